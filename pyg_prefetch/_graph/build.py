@@ -1,0 +1,88 @@
+"""The job that a library thread runs for each batch: sample, gather, send."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .._item import Item
+from .._source import Run
+from .._transfer import Parcel
+from .._tree import Tree
+from . import memory
+from .cache import FeatureCache, is_ranked
+from .layout import Layout, Request, Stores
+from .subgraph import Output
+from .table import Table
+
+Sample = Callable[[memory.Allocate], Output]
+
+
+class Builder:
+    """Builds the batches of one epoch, as parcels."""
+
+    def __init__(self, layout: Layout, run: Run, cache: FeatureCache | None) -> None:
+        self._layout, self._transfer, self._cache = layout, run.transfer, cache
+        self._streams = run.transfer.stream is not None
+        self._sends = run.sends and self._streams
+        self._allocate = memory.pinned if self._streams else memory.Recycler(run.depth + 2)
+
+    def build(self, sample: Output | Sample, item: Item) -> Item:
+        with self._transfer.on_side_stream():
+            out = item.timed("sampling", sample, self._allocate) if callable(sample) else sample
+            stores, late, cached = item.timed("gathering", self._gather, out, item)
+            parcel = Parcel(lambda: None)
+            if self._sends:
+                stores = item.timed("staging", self._send, stores, cached, parcel)
+        parcel.open = partial(self._finish, stores, late)
+        item.value = parcel
+        return item
+
+    def _gather(
+        self, out: Output, item: Item
+    ) -> tuple[Stores, list[Request], list[tuple[Request, Table]]]:
+        stores, requests = self._layout.outline(out, self._allocate)
+        late, cached = [], []
+        for request in requests:
+            key, name, column, ids = request
+            travels = self._travels(request)
+            table = self._cache._table(column) if self._cache and travels else None
+            if column.late:
+                late.append(request)
+                is_there = travels and column.value.device == self._transfer.device
+                stores[key][name] = ids if is_there else None
+            elif table is not None:
+                cached.append((request, table))
+                stores[key][name], hits = table.split(column, ids, self._allocate)
+            else:
+                stores[key][name] = column.gather(ids, self._allocate)
+            if self._cache and travels and is_ranked(column):
+                item.add("cache_lookups", len(ids))
+                item.add("cache_hits", 0 if table is None else hits)
+        return stores, late, cached
+
+    def _travels(self, request: Request) -> bool:
+        keep = self._transfer.keep
+        return self._sends and request.name not in keep and request.key not in keep
+
+    def _send(self, stores: Stores, cached: list[tuple[Request, Table]], parcel: Parcel) -> Stores:
+        transfer = self._transfer
+        tree = Tree(stores, transfer.keep)
+        sent: Stores = tree.build(transfer.upload(tree.tensors, parcel))
+        for (key, name, _, _), table in cached:
+            sent[key][name] = table.merge(sent[key][name], transfer.stream)
+            parcel.tensors.append(sent[key][name])
+        parcel.events.append(transfer.stream.record_event())
+        return sent
+
+    def _finish(self, stores: Stores, late: list[Request]) -> Any:
+        """Runs at hand-over, so learned rows are fresh and in the caller's autograd graph."""
+        for request in late:
+            key, name, column, ids = request
+            assert isinstance(column.value, Tensor)
+            sent = stores[key][name]
+            index = ids.to(column.value.device) if sent is None else sent
+            rows = column.value.index_select(column.dim, index)
+            stores[key][name] = rows.to(self._transfer.device) if self._travels(request) else rows
+        return self._layout.graph(stores, at_home=not self._sends)

@@ -1,0 +1,11 @@
+"""The columns of the integer tables through which Python and the kernels talk."""
+
+# One row per edge type. COLPTR and ROW are addresses.
+RELATION_COLUMNS = 6
+COLPTR, ROW, ROW_BYTES, NUM_EDGES, SRC_TYPE, DST_TYPE = range(RELATION_COLUMNS)
+
+# One row per segment. FIRST_LABEL is the batch-local id of its first node.
+SEGMENT_COLUMNS = 7
+NODE_TYPE, RELATION, FIRST_LABEL, NODE_START, NODE_END, EDGE_START, EDGE_END = range(
+    SEGMENT_COLUMNS
+)

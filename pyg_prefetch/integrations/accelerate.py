@@ -1,0 +1,39 @@
+"""Hugging Face Accelerate."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._loader import PrefetchLoader
+from .._loaders import altered
+
+__all__ = ["prepare"]
+
+
+def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
+    """Use in place of `accelerator.prepare(loader)`; `options` go to `PrefetchLoader`.
+
+    Prefetching goes beneath Accelerate's loader, which can then still tell the last batch of an
+    epoch. The `PrefetchLoader` is the result's `base_dataloader`.
+    """
+    if isinstance(loader, PrefetchLoader):
+        options = {**loader._arguments(), **options}
+        loader = loader.loader
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"Accelerate can shard only a DataLoader, got {type(loader).__name__}")
+    if hasattr(loader, "base_dataloader"):
+        raise TypeError("Pass the loader itself, not the result of accelerator.prepare(loader)")
+    if options.get("device") is None:
+        options["device"] = accelerator.device
+    prepared = accelerator.prepare_data_loader(loader, device_placement=False)
+    shard = prepared.base_dataloader
+    if hasattr(loader, "filter_fn"):
+        # Accelerate rebuilds every loader as a plain one, which loses PyG's second step.
+        if hasattr(shard, "state_dict"):
+            raise ValueError(
+                f"use_stateful_dataloader=True does not work with {type(loader).__name__}"
+            )
+        shard = altered(loader, batch_sampler=shard.batch_sampler, sampler=shard.sampler)
+    prepared.base_dataloader = PrefetchLoader(shard, **options)
+    return prepared
