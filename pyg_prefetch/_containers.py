@@ -129,7 +129,7 @@ def split_attributes(obj: Any) -> Parts:
             cells += [(k, v, partial(raw.__setitem__, clone, k)) for k, v in items]
     state: Any = getattr(clone, "__dict__", {})
     if state is getattr(obj, "__dict__", None):  # a `__setstate__` adopted the original's
-        state = dict(state)
+        state = {**vars(obj)}
         object.__setattr__(clone, "__dict__", state)
     cells += [(k, v, partial(state.__setitem__, k)) for k, v in state.items()]
     for name, slot in _slots(type(obj)):

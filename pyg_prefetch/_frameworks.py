@@ -23,7 +23,7 @@ _ACCELERATE_ADVICE = (
 )
 _INJECTED = {"sampler", "batch_sampler"}
 # Lightning passes these too. They restate the two above, or the loader's own settings.
-_RESTATED = {"shuffle", "batch_size", "drop_last", "multiprocessing_context"}
+_RESTATED = {"dataset", "shuffle", "batch_size", "drop_last", "multiprocessing_context"}
 
 
 class _Unshardable(IterableDataset[Any]):

@@ -78,6 +78,7 @@ class PrefetchLoader(DataLoader[Any]):
             vars(options),
             device=None if device is None else helper.device,
             feature_cache=feature_cache,
+            dataset=...,  # Lightning insists that it is there, but reading it asks the loader
             loader=_frameworks.with_injected(loader, injected),
             device_helper=helper,
             _options=options,
@@ -203,13 +204,13 @@ _OWN = frozenset({*vars(PrefetchLoader), "device_helper"})
 
 def _loaders_first(name: str) -> property:
     def get(self: PrefetchLoader) -> Any:
-        state = vars(self)
-        return getattr(self.loader, name, state[name]) if name in state else self.__getattr__(name)
+        own = vars(self).get(name, ...)
+        return self.__getattr__(name) if own is ... else getattr(self.loader, name, own)
 
     return property(get, lambda self, value: vars(self).update({name: value}))
 
 
 # Our arguments and DataLoader's own members must not hide the loader's: its `transform`, say.
-for _name in {*_ARGUMENTS, *vars(DataLoader)} - _OWN:
+for _name in {*_ARGUMENTS, "dataset", *vars(DataLoader)} - _OWN:
     if not _name.startswith("_"):
         setattr(PrefetchLoader, _name, _loaders_first(_name))

@@ -193,12 +193,12 @@ def _leave_torch() -> None:
     readers = _all_readers()
     for reader in readers:
         reader._cancel()
-    for thread in (thread for reader in readers for thread in reader._threads):
-        if thread.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-            )
-        for _ in range(60):
+    threads = [thread for reader in readers for thread in reader._threads if thread.is_alive()]
+    for thread in threads:  # raised as soon as the thread is back in Python
+        ident, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
+    for thread in threads:
+        for _ in range(60):  # for as long as the process is computing
             before = time.process_time()
             thread.join(GRACE)
             if not thread.is_alive() or time.process_time() - before < GRACE / 20:

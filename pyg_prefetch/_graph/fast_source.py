@@ -100,11 +100,12 @@ class FastSource(GraphSource):
         return number, copy.deepcopy({"loader": self._describe(), **self._schedule.state(place)})
 
     def load(self, state: Any) -> None:
+        saved = state.get("loader", {})
         for name, value in self._describe().items():
-            if state["loader"].get(name) != value:
+            if saved.get(name) != value:
                 raise ValueError(
                     f"The state does not match this loader: its {name} is "
-                    f"{state['loader'].get(name)!r}, but the loader's is {value!r}"
+                    f"{saved.get(name)!r}, but the loader's is {value!r}"
                 )
         self._schedule.load(copy.deepcopy(state))
 

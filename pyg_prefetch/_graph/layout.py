@@ -33,7 +33,8 @@ _NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
 @dataclasses.dataclass
 class _Placeholder:
     value: Any
-    level: str | None  # "node", "edge", or None for what every batch shares
+    level: str | None  # "node", "edge", "structure", or None for what every batch shares
+    device = "cpu"  # `filter_fn` asks this of `edge_index`
 
 
 class Request(NamedTuple):
@@ -100,12 +101,9 @@ class Layout:
                 skeleton[key]  # creates the store, even an empty one
         bones = {key: contents(store) for key, store in keyed_stores(skeleton).items()}
         for key, store, name, value, level in _attributes(data):
-            if level != "structure":
-                bones[key][name] = _Placeholder(value, level)
-            elif name == "edge_index":
-                bones[key][name], self._homes[key] = _NO_IDS, value.device
-            else:
-                bones[key][name] = value
+            bones[key][name] = _Placeholder(value, level)
+            if level == "structure" and name == "edge_index":
+                self._homes[key] = value.device
             if level in ("node", "edge"):
                 dim = data.__cat_dim__(name, value, store)
                 self.columns[key, name] = Column((key, name), value, dim, level)

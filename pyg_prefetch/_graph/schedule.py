@@ -53,9 +53,10 @@ class Schedule:
         with dice or nullcontext():
             start = self._generators(capture())
             # The same draws in the same order as torch's DataLoader, hence the same shuffle.
-            batches = iter(self._loader.batch_sampler)
+            order = iter(self._loader.batch_sampler)
             self.seed = seed = int(draw_keys(1, self._loader.generator)[0])
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+            rest = _only_next(order)
+            batches = itertools.chain(list(itertools.islice(rest, 1)), rest)
             keys = draw_keys((length_of(self._loader) or 0) if global_keys else 0)
         # torch's samplers have made all their draws by now. Others get a generator of their own.
         is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(self._loader))
@@ -110,6 +111,12 @@ class Schedule:
     @property
     def is_resuming(self) -> bool:
         return self._saved is not None
+
+
+def _only_next(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Some samplers are their own iterators, and start again on a second `iter`."""
+    while (batch := next(iterator, None)) is not None:
+        yield batch
 
 
 def _tasks(
