@@ -30,6 +30,17 @@ void register_fallback(c10::DispatchKey key) {
   new_library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<Kernel>());
 }
 
+template <c10::DispatchKey CpuKey>
+void register_sparse(c10::DispatchKey key) {
+  register_fallback<&sparse_fallback<CpuKey>>(key);
+  // These have default kernels that raise, and a default outranks a fallback.
+  torch::Library& aten = new_library("aten", key);
+  for (const char* name :
+       {"indices", "values", "crow_indices", "col_indices", "ccol_indices", "row_indices"}) {
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&sparse_fallback<CpuKey>>());
+  }
+}
+
 void register_operators(bool xpu) {
   using Key = c10::DispatchKey;
   torch::Library& aten = new_library("aten", dispatch_key);
@@ -38,9 +49,8 @@ void register_operators(bool xpu) {
   aten.impl("copy_", &copy_kernel);
   aten.impl("record_stream", &record_stream_kernel);
   register_fallback<&dense_fallback>(dispatch_key);
-  register_fallback<&sparse_fallback<Key::SparseCPU>>(xpu ? Key::SparseXPU : Key::SparseCUDA);
-  register_fallback<&sparse_fallback<Key::SparseCsrCPU>>(xpu ? Key::SparseCsrXPU
-                                                             : Key::SparseCsrCUDA);
+  register_sparse<Key::SparseCPU>(xpu ? Key::SparseXPU : Key::SparseCUDA);
+  register_sparse<Key::SparseCsrCPU>(xpu ? Key::SparseCsrXPU : Key::SparseCsrCUDA);
 }
 
 // Holding the mutex across a fork gives the child a consistent state.

@@ -1,0 +1,104 @@
+"""A test that takes `device`, `gpu` or `sim` is written once and runs on every device there is.
+
+The simulator cannot be uninstalled, so test_devices.py runs pytest again for each of its kinds.
+"""
+
+import gc
+import os
+import threading
+
+import pytest
+import simacc
+import torch
+
+DEVICE_FIXTURES = {"device", "gpu", "sim"}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["sim-cuda", "sim-xpu"],
+        help="run only the device tests, on the simulator",
+    )
+
+
+def simulated(config):
+    return (config.getoption("--device") or "").removeprefix("sim-")
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+    if kind := simulated(config):
+        try:
+            simacc.install(kind)
+        except simacc.Unavailable as error:
+            pytest.exit(f"simulator unavailable: {error}", returncode=77)
+
+
+def pytest_generate_tests(metafunc):
+    gpus = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()]
+    if "device" in metafunc.fixturenames:
+        hosts = [] if simulated(metafunc.config) else ["cpu"]
+        metafunc.parametrize("device", hosts + gpus, indirect=True)
+    if "gpu" in metafunc.fixturenames:
+        metafunc.parametrize("gpu", gpus, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_here(item):
+        if simulated(config):
+            return DEVICE_FIXTURES.intersection(item.fixturenames)
+        has_gpu = torch.cuda.is_available() or torch.xpu.is_available()
+        return "sim" not in item.fixturenames and (has_gpu or "gpu" not in item.fixturenames)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # the many collections in these tests need not walk torch itself
+
+
+def watched(request):
+    """The last device of its kind, as faults hide on index 0. The simulator must find none."""
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
+    device = torch.device(request.param, getattr(torch, request.param).device_count() - 1)
+    if not simulated(request.config):
+        yield device
+        return
+    with simacc.watch() as report:
+        yield device
+    assert not report.problems
+
+
+device = pytest.fixture(name="device")(watched)
+gpu = pytest.fixture(name="gpu")(watched)
+
+
+@pytest.fixture
+def sim(request):
+    """The simulated kind, for tests that read the simulator's report themselves."""
+    return simulated(request.config)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_no_thread_left():
+    torch.manual_seed(0)
+    yield
+    for _ in range(2):
+        left = [t for t in threading.enumerate() if t.name.startswith("pyg_prefetch")]
+        if not left:
+            return
+        gc.collect()
+        for thread in left:
+            thread.join(5)
+    assert not any(thread.is_alive() for thread in left)
+
+
+@pytest.fixture
+def unavailable():
+    """Skips, except in CI, which must not pass by leaving tests out."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip

@@ -1,0 +1,89 @@
+"""Runs on each of two ranks, and writes which samples every Lightning set-up gave it."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+from support import graph
+from torch.utils.data import DataLoader
+from torch_geometric.data.lightning import LightningNodeData
+from torch_geometric.loader import NeighborLoader
+
+from pyg_prefetch import PrefetchLoader
+
+OPTIONS = {"device": "cpu", "transform": lambda b: {"ids": getattr(b, "input_id", b)}, "depth": 2}
+
+
+def plain(**options):
+    return PrefetchLoader(DataLoader(range(16), batch_size=2, **options), **OPTIONS)
+
+
+def nodes(**options):
+    loader = NeighborLoader(graph(16, 60), [2], batch_size=2, **options)
+    return PrefetchLoader(loader, fast_sampling=True, **OPTIONS)
+
+
+class NodeData(LightningNodeData):
+    def dataloader(self, *args, **kwargs):
+        return PrefetchLoader(super().dataloader(*args, **kwargs), fast_sampling=True, **OPTIONS)
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen, self.paths = torch.nn.Parameter(torch.ones(1)), {}, set()
+
+    def training_step(self, batch, index):
+        self.paths.add(self.trainer.train_dataloader.stats.path)
+        self.validation_step(batch, index)
+        return self.weight.sum()
+
+    def validation_step(self, batch, index):
+        self.seen.setdefault(self.current_epoch, []).extend(batch["ids"].tolist())
+
+    predict_step = validation_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Hooked(Recorder):
+    def train_dataloader(self):
+        return nodes(shuffle=True)
+
+
+def run(verb, cls=Recorder, *args, **kwargs):
+    model = cls()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=2,
+        limit_val_batches=0 if verb == "fit" else None,
+        logger=False,
+        enable_progress_bar=False,
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        getattr(trainer, verb)(model, *args, **kwargs)
+    warned = any("cannot shard" in str(w.message) for w in caught)
+    return {"epochs": list(model.seen.values()), "paths": sorted(model.paths), "warned": warned}
+
+
+if __name__ == "__main__":
+    data = NodeData(graph(16, 60), torch.arange(16), num_neighbors=[2], batch_size=2)
+    results = {
+        "fit": run("fit", Recorder, plain(shuffle=True)),
+        "fit, graph": run("fit", Recorder, nodes(shuffle=True)),
+        "fit, graph, workers": run("fit", Recorder, nodes(num_workers=1, persistent_workers=True)),
+        "fit, graph, hook": run("fit", Hooked),
+        "fit, graph, LightningNodeData": run("fit", Recorder, datamodule=data),
+        "validate": run("validate", Recorder, nodes()),
+        "predict": run("predict", Recorder, nodes()),
+        "predict, workers": run("predict", Recorder, plain(num_workers=1)),
+        "unshardable": run("fit", Recorder, PrefetchLoader(torch.arange(16).split(2), **OPTIONS)),
+    }
+    Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+import torch
+from support import ROOT, graph, two_ranks
+from torch.utils.data import DataLoader
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.nn import GraphSAGE
+
+from pyg_prefetch import PrefetchLoader
+from pyg_prefetch.integrations.accelerate import prepare
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
+
+
+def results(script, folder):
+    two_ranks(ROOT / "tests/ranks" / script, cwd=folder)
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_distributed_example(tmp_path):
+    two_ranks(ROOT / "examples/distributed.py", "--device", "cpu", "--save", tmp_path)
+    a, b = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    assert all(torch.equal(a["weights"][name], b["weights"][name]) for name in a["weights"])
+    for ours, theirs in zip(a["seeds"], b["seeds"], strict=True):
+        assert len(ours) == len(theirs)
+        seeds = [seed for batch in ours + theirs for seed in batch]
+        assert len(set(seeds)) == len(seeds) >= max(seeds)  # all but an odd one
+    assert a["seeds"][0] != a["seeds"][1] != a["seeds"][2]
+
+
+def test_lightning_shards_and_reshuffles(tmp_path):
+    pytest.importorskip("lightning")
+    first, second = results("lightning_ranks.py", tmp_path)
+    assert first.pop("unshardable")["warned"]
+    for name, result in first.items():
+        assert len(result["epochs"]) == (2 if "fit" in name else 1), name
+        for ours, theirs in zip(result["epochs"], second[name]["epochs"], strict=True):
+            assert (len(ours), sorted(ours + theirs)) == (8, list(range(16))), name
+        if "fit" in name:
+            assert result["epochs"][0] != result["epochs"][1], name
+            assert result["paths"] == ["graph" if "graph" in name else "ordinary"], name
+        assert not result["warned"], name
+
+
+@pytest.mark.parametrize("kind", ["list", "plain", "graph"])
+def test_lightning_checkpoints_and_predicts_with_any_loader(tmp_path, kind):
+    lightning = pytest.importorskip("lightning")
+    from ranks.lightning_ranks import OPTIONS, Recorder, nodes, plain
+
+    def as_list():
+        return PrefetchLoader(torch.arange(16).split(2), **OPTIONS)
+
+    make = {"list": as_list, "plain": plain, "graph": nodes}[kind]
+    options = {"accelerator": "cpu", "logger": False, "default_root_dir": tmp_path}
+    lightning.Trainer(max_epochs=1, limit_val_batches=0, **options).fit(Recorder(), make())
+    trainer, model = lightning.Trainer(max_epochs=2, limit_val_batches=0, **options), Recorder()
+    trainer.fit(model, make(), ckpt_path=next(tmp_path.rglob("*.ckpt")))
+    trainer.predict(model, make())
+    assert model.seen == {1: list(range(16)), 2: list(range(16))}
+
+
+def test_loader_that_may_ignore_an_injected_sampler_is_reported():
+    class Own(DataLoader):
+        def __iter__(self):
+            return iter([0])
+
+    injected = {"sampler": [0], "batch_sampler": None}
+    with pytest.warns(UserWarning, match="every rank"):
+        PrefetchLoader(Own([0]), **injected)
+    with pytest.raises(TypeError, match="cannot shard list"):
+        PrefetchLoader([0], **injected)
+
+
+def test_accelerate_shards_gathers_and_accumulates(tmp_path):
+    pytest.importorskip("accelerate")
+    first, second = results("accelerate_ranks.py", tmp_path)
+    assert [result["stats"] for result in first] == [["ordinary", True, 3], ["graph", False, 3]]
+    for ours, theirs in zip(first, second, strict=True):
+        for a, b in zip(ours["epochs"], theirs["epochs"], strict=True):
+            assert (len(a["own"]), set(a["own"] + b["own"])) == (12, set(range(21)))
+            assert sorted(a["gathered"]) == list(range(21))
+            assert a["syncs"] == [False, True, True]
+        assert ours["epochs"][0]["own"] != ours["epochs"][1]["own"]
+
+
+def test_accelerate_wrong_order_is_reported():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    loader = DataLoader(range(4))
+    with pytest.raises(TypeError, match=r"integrations\.accelerate\.prepare"):
+        accelerator.prepare(PrefetchLoader(loader))
+    with pytest.raises(TypeError, match=r"integrations\.accelerate\.prepare"):
+        PrefetchLoader(accelerator.prepare(loader))
+    with pytest.raises(TypeError, match="loader itself"):
+        prepare(accelerator, accelerator.prepare(loader))
+
+
+def test_compiled_model_trains():
+    model = GraphSAGE(8, 16, 2, 5)
+    compiled, losses = torch.compile(model, dynamic=True, backend="aot_eager"), []
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    loader = NeighborLoader(graph(), [4, 4], batch_size=100)
+    for batch, _ in zip(PrefetchLoader(loader, "cpu").cycle(), range(30), strict=False):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(compiled(batch.x, batch.edge_index), batch.y)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.8 * losses[0]

@@ -1,0 +1,82 @@
+import json
+
+import pytest
+import torch
+from support import graph, needs_pyg_lib, numbered
+from torch_geometric.loader import NeighborLoader
+
+from pyg_prefetch import PrefetchLoader, _item, _iteration
+
+
+class Clock:
+    """Time passes only when a test says so."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        for module in (_item, _iteration):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+
+    def spend(self, seconds, result=None):
+        self.now += seconds
+        return result
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        (1, "waited 75% of the epoch, mostly on source: try background=True"),
+        (97, "waited 3% of the epoch: loading is not the bottleneck"),
+    ],
+)
+def test_times_and_advice(monkeypatch, step, advice):
+    clock = Clock(monkeypatch)
+    loader = PrefetchLoader((clock.spend(3, i) for i in range(4)), "cpu")
+    for _ in loader:
+        clock.spend(step)
+    stats = loader.stats
+    assert (stats.wait_seconds, stats.source_seconds, stats.epoch_seconds) == (
+        12,
+        12,
+        12 + 4 * step,
+    )
+    lines = str(stats).splitlines()
+    assert lines[0] == "ordinary path: generator is not a PyG node or link loader"
+    assert lines[-1].startswith(advice)
+
+
+@needs_pyg_lib
+def test_slow_stock_sampler_is_told_of_fast_sampling():
+    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=100))
+    list(loader)
+    loader.stats.sampling_seconds = loader.stats.wait_seconds = loader.stats.epoch_seconds = 9
+    assert str(loader.stats).endswith("mostly on sampling: try fast_sampling=True")
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_counts_are_per_epoch_and_ignore_the_look_ahead(device, background):
+    loader = PrefetchLoader(numbered(), device, depth=3, background=background)
+    assert "no batches yet" in str(loader.stats)
+    list(loader)
+    first = loader.stats
+    next(iter(loader))
+    assert (first.batches, loader.stats.batches) == (6, 1)
+    assert loader.stats.bytes_sent == (0 if device.type == "cpu" else 16)
+
+
+def test_graph_stages_in_a_flat_dict(device):
+    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=50), device, fast_sampling=True)
+    list(loader)
+    flat = json.loads(json.dumps(loader.stats.as_dict()))
+    assert {type(value) for value in flat.values()} == {int, float}
+    assert min(flat["sampling_seconds"], flat["gathering_seconds"]) > 0
+    assert (flat["staging_seconds"] > 0) == (device.type != "cpu")
+    assert str(loader.stats).startswith("graph path: built-in sampler\n4 batches")
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_stages_appear_in_profiles(threads):
+    inner = NeighborLoader(graph(), [2], batch_size=50)
+    with torch.profiler.profile() as profile:
+        list(PrefetchLoader(inner, "meta", fast_sampling=True, num_threads=threads))
+    names = {event.name.split()[0] for event in profile.events()}
+    assert names >= {f"pyg_prefetch.{s}" for s in ("source", "sampling", "gathering", "staging")}

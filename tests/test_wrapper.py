@@ -1,0 +1,139 @@
+"""Options, and how faithful the wrapper is to the loader inside."""
+
+import copy
+import io
+import pickle
+import re
+
+import pytest
+import torch
+from support import graph, numbered, numbers, run_python, same, seeded
+from torch.utils.data import DataLoader
+from torch_geometric.loader import NeighborLoader
+from tqdm import tqdm
+
+from pyg_prefetch import PrefetchLoader, _options
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("loader", 3),
+        ("device", "gpu"),
+        ("device", 1.5),
+        ("depth", 0),
+        ("depth", 1.5),
+        ("depth", True),
+        ("num_threads", -1),
+        ("background", "yes"),
+        ("timeout", 0),
+        ("timeout", float("nan")),
+        ("timeout", "1"),
+        ("transform", "relu"),
+        ("keep_on_host", [1]),
+        ("keep_on_host", None),
+        ("fast_sampling", "auto"),
+        ("fast_sampling", True),
+        ("feature_cache", "4 potatoes"),
+        ("feature_cache", -1),
+        ("feature_cache", 0.5),
+        ("shuffle", True),
+        ("sampler", [0]),
+        ("deepth", 2),
+    ],
+)
+def test_bad_argument_is_named_and_shown(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"{name}.*{re.escape(repr(value))}"):
+        PrefetchLoader(**{"loader": [1], name: value})
+
+
+def test_import_and_construction_have_no_side_effects():
+    code = """
+        import random, sys, threading, torch
+        from support import graph
+        from torch_geometric.loader import NeighborLoader
+        loader = NeighborLoader(graph(), [2])
+        before = torch.get_rng_state().tolist(), random.getstate(), threading.active_count()
+        modules = set(sys.modules)
+        from pyg_prefetch import PrefetchLoader
+        PrefetchLoader(loader, fast_sampling=True, feature_cache="1GB")
+        list(PrefetchLoader([torch.ones(1)], "cpu"))
+        after = torch.get_rng_state().tolist(), random.getstate(), threading.active_count()
+        optional = {"numba", "tensordict", "torch_frame", "torchdata", "lightning", "accelerate"}
+        print(before == after, sorted(optional & set(sys.modules) - modules))
+    """
+    assert run_python(code=code).strip() == "True []"
+
+
+def test_loaders_public_attributes_are_reachable():
+    inner = NeighborLoader(graph(), [2], batch_size=7, transform=copy.copy)
+    loader = PrefetchLoader(inner, transform=print, timeout=5)
+    for name in (name for name in vars(inner) if not name.startswith("_")):
+        assert getattr(loader, name) is getattr(inner, name)
+    assert loader.enable_cpu_affinity == inner.enable_cpu_affinity
+    assert loader.multiprocessing_context is None
+    assert "input_data" in dir(loader)
+    with pytest.raises(AttributeError, match="nonsense"):
+        _ = loader.nonsense
+    assert not hasattr(PrefetchLoader([1]), "dataset")
+
+
+def test_setting_an_attribute_is_never_lost():
+    inner = NeighborLoader(graph(), [2], batch_size=100)
+    inner.mixup_enabled = True
+    loader = PrefetchLoader(inner, fast_sampling=True)
+    loader.mixup_enabled, loader.note = False, "mine"
+    loader.transform = lambda batch: batch.batch_size
+    assert (inner.mixup_enabled, loader.note, list(loader)) == (False, "mine", [100, 100])
+    with pytest.raises(ValueError, match="batch_size"):
+        loader.batch_size = 3
+    with pytest.raises(AttributeError, match="depth is fixed"):
+        loader.depth = 3
+    with pytest.raises(AttributeError):
+        loader.device = "cpu"
+    other = PrefetchLoader([1])
+    other.loader = [2, 3]
+    assert list(other) == [2, 3]
+
+
+def test_length():
+    unsized = PrefetchLoader(iter([1]))
+    with pytest.raises(TypeError):
+        len(unsized)
+    assert (bool(unsized), list(unsized)) == (True, [1])
+    assert tqdm(PrefetchLoader(DataLoader(range(9), 2)), file=io.StringIO()).total == 5
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
+def test_copies_work_even_in_mid_epoch(device, clone):
+    loader = PrefetchLoader(numbered(), device, background=True, transform=torch.neg)
+    batches = iter(loader)
+    next(batches)
+    assert numbers(clone(loader)) == [0, -1, -2, -3, -4, -5]
+    inner = NeighborLoader(graph(), [3], batch_size=50, shuffle=True)
+    loader = PrefetchLoader(inner, device, fast_sampling=True, feature_cache="2kB")
+    assert same(seeded(loader), seeded(clone(loader), device))
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "ranks", "expected"),
+    [
+        ("", {}, "", 12),
+        ("", {}, "4", 3),
+        ("", {}, "64", 1),
+        ("0::/a/b", {"a/cpu.max": "450000 100000", "a/b/cpu.max": "max 100000"}, "2", 2),
+        ("0::/", {"cpu.max": "50000 100000"}, "", 1),
+        ("3:cpu:/x", {"cpu/cpu.cfs_quota_us": "300\n", "cpu/cpu.cfs_period_us": "100\n"}, "", 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100\n"}, "", 12),
+    ],
+)
+def test_cores_respect_affinity_quota_and_ranks(
+    tmp_path, monkeypatch, groups, files, ranks, expected
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    files = {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert _options.usable_cores(tmp_path) == expected
