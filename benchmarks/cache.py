@@ -1,0 +1,89 @@
+"""Hit rate, bytes sent and host time for several cache sizes. Needs no GPU.
+
+The cache's own ranking, choice of rows and host step run as they do for a GPU. Only the device's
+side is left out: the table lives on the "meta" device, and nothing is merged.
+"""
+
+import time
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import graphs
+import numpy as np
+import torch
+from shapes import BATCH_SIZE, SHAPES, pick
+from timing import interleave, per_batch
+from torch_geometric.loader import NeighborLoader
+
+from pyg_prefetch import FeatureCache, PrefetchLoader
+from pyg_prefetch._graph import memory, table
+from pyg_prefetch._graph.gather import Column
+
+NO_DEVICE = SimpleNamespace(
+    device=torch.device("meta"),
+    on_side_stream=nullcontext,
+    stream=SimpleNamespace(record_event=lambda: None),
+)
+
+
+def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
+    return [batch.n_id for _, batch in zip(range(count), loader.cycle(), strict=False)]
+
+
+def host_step(cache: FeatureCache, column: Column, batches: list[torch.Tensor]) -> Any:
+    """Returns a timer of the host's work on the features, with its hit rate and bytes."""
+    rows, allocate = cache._table(column), memory.Recycler(2)
+
+    def one(ids: torch.Tensor) -> tuple[int, int]:
+        if rows is None:
+            return 0, column.gather(ids, allocate).nbytes
+        parts, hits = rows.split(column, ids, allocate)
+        return hits, sum(part.nbytes for part in parts)
+
+    hits, sent = np.sum([one(ids) for ids in batches], axis=0)
+    timer = per_batch(batches, torch.device("cpu"), one)
+    return timer, hits / sum(map(len, batches)), sent / len(batches)
+
+
+def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None:
+    bare = NeighborLoader(data, fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
+    plain = PrefetchLoader(bare, "cpu", fast_sampling=True)
+    visits = np.zeros(data.num_nodes)
+    for ids in node_ids(plain, 300):
+        visits[ids.numpy()] += 1
+    batches = node_ids(plain, 30)
+    epoch = per_batch(plain, torch.device("cpu"))() * len(bare) / 1e3
+    start = time.perf_counter()
+    plain._source.visits()
+    print(f"\n{title}: ranking {time.perf_counter() - start:.2f} s, an epoch {epoch:.2f} s")
+
+    asked, fifth = torch.cat(batches).numpy(), data.num_nodes // 5
+    degree = np.bincount(data.edge_index[0], minlength=data.num_nodes)
+    for name, score in (("visits in 300 other batches", visits), ("degree", degree)):
+        kept = np.zeros(data.num_nodes, bool)
+        kept[np.argsort(-score)[:fifth]] = True
+        print(f"  20% of the rows by {name}: {kept[asked].mean():.1%} hits")
+
+    timers, figures = {}, {}
+    for percent in (0, 10, 20, 50, 100):
+        cache = FeatureCache(data.x.nbytes * percent // 100)
+        loader = PrefetchLoader(bare, "cpu", fast_sampling=True, feature_cache=cache)
+        with mock.patch.object(table, "_always_pinned", memory.plain):
+            cache._update(loader._source, NO_DEVICE)
+        timers[percent], *figures[percent] = host_step(cache, Column("x", data.x), batches)
+    for percent, ms in interleave(timers, 3).items():
+        rate, sent = figures[percent]
+        print(f"  {percent:3}% cached: {rate:6.1%} hits {sent / 1e6:7.1f} MB {ms:6.2f} ms a batch")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    shape = SHAPES["large"]
+    study("large graph", graphs.homogeneous(shape), shape.fanout, pick(shape.nodes, 196_615))
+    study("seeds in one community", graphs.communities(), [10, 10], pick(50_000, 25_000))
+
+
+if __name__ == "__main__":
+    main()

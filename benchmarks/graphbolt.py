@@ -1,0 +1,32 @@
+"""DGL GraphBolt as a contender. It needs its own environment, so it runs as a child process.
+
+For each line on standard input it times one epoch and prints the milliseconds per batch.
+"""
+
+import sys
+import time
+
+import dgl.graphbolt as gb
+import torch
+from shapes import BATCH_SIZE, SHAPES, generate, pick
+
+
+def main(name: str, batches: int) -> None:
+    shape = SHAPES[name]
+    (sources, targets), x, y = generate(shape)
+    indptr = torch.searchsorted(targets, torch.arange(shape.nodes + 1))
+    graph = gb.fused_csc_sampling_graph(indptr.int(), sources.int())
+    features = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(x)})
+    seeds = pick(shape.nodes, batches * BATCH_SIZE)
+    items = gb.ItemSet((seeds.int(), y[seeds]), names=("seeds", "labels"))
+    pipe = gb.ItemSampler(items, batch_size=BATCH_SIZE, shuffle=True)
+    pipe = pipe.sample_neighbor(graph, shape.fanout[::-1])  # DGL lists the last hop first
+    loader = gb.DataLoader(pipe.fetch_feature(features, node_feature_keys=["x"]))
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        count = sum(1 for _ in loader)
+        print(1e3 * (time.perf_counter() - start) / count, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

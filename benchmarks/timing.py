@@ -1,0 +1,41 @@
+"""Interleaved timing: on a noisy machine only ratios within one run mean anything."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+
+def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of what each contender measures, after one round of warming up."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return {name: statistics.median(values[1:]) for name, values in results.items()}
+
+
+def per_batch(
+    loader: Iterable[object],
+    device: torch.device,
+    step: Callable[[object], object] = lambda _: None,
+) -> Callable[[], float]:
+    """Times one whole epoch, its start included, in milliseconds per batch."""
+
+    def measure() -> float:
+        start, count = time.perf_counter(), 0
+        for batch in loader:
+            step(batch)
+            count += 1
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return 1e3 * (time.perf_counter() - start) / count
+
+    return measure
+
+
+def report(title: str, times: dict[str, float], baseline: float) -> None:
+    print(f"\n{title}")
+    for name, value in times.items():
+        print(f"  {name:<36}{value:9.2f} ms {baseline / value:7.2f}x", flush=True)

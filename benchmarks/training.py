@@ -1,0 +1,95 @@
+"""Whole training epochs, and the share of an epoch spent waiting. Needs pyg-lib."""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import graphs
+import torch
+import torch.nn.functional as F
+from shapes import BATCH_SIZE, SHAPES, pick
+from timing import interleave, per_batch, report
+from torch_geometric.datasets import Planetoid
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.loader import PrefetchLoader as PygPrefetchLoader
+from torch_geometric.nn import GraphSAGE
+
+from pyg_prefetch import DeviceHelper, PrefetchLoader
+
+
+def trainer(data: Any, hops: int, device: torch.device) -> Callable[[Any], None]:
+    model = GraphSAGE(data.num_features, 64, hops, int(data.y.max()) + 1, dropout=0.5).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def step(batch: Any) -> None:
+        optimizer.zero_grad()
+        out = model(batch.x, batch.edge_index)[: batch.batch_size]
+        F.cross_entropy(out, batch.y[: batch.batch_size]).backward()
+        optimizer.step()
+
+    return step
+
+
+def compare(title: str, loader: Any, step: Any, device: torch.device, rounds: int) -> None:
+    timed = partial(per_batch, device=device, step=step)
+    stock = {"plain .to()": per_batch(loader, device, lambda batch: step(batch.to(device)))}
+    if device.type != "cpu":
+        stock["pinned, non-blocking"] = per_batch(
+            loader, device, lambda batch: step(batch.pin_memory().to(device, non_blocking=True))
+        )
+        stock["PyG PrefetchLoader"] = timed(PygPrefetchLoader(loader, device))
+    kept = [copy.copy(batch).to(device) for batch, _ in zip(loader, range(8), strict=False)]
+    ours = {
+        "default options": timed(PrefetchLoader(loader, device)),
+        "fast_sampling=True": timed(PrefetchLoader(loader, device, fast_sampling=True)),
+        "replayed batches (the ceiling)": timed([kept[i % len(kept)] for i in range(len(loader))]),
+    }
+    if device.type != "cpu":
+        cached = PrefetchLoader(loader, device, fast_sampling=True, feature_cache="4GB")
+        ours["fast_sampling=True, feature_cache"] = timed(cached)
+    times = interleave(stock | ours, rounds)
+    report(f"{title} on {device}", times, min(times[name] for name in stock))
+
+
+def waiting(name: str, data: Any, device: torch.device) -> None:
+    seeds = pick(data.num_nodes, 100 * BATCH_SIZE)
+    bare = NeighborLoader(data, SHAPES[name].fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
+    loader = PrefetchLoader(bare, device, fast_sampling=True)
+    pause = 1.5e-3 * interleave({"": per_batch(loader, device)}, 3)[""]
+
+    def share() -> float:
+        per_batch(loader, device, lambda _: time.sleep(pause))()
+        return loader.stats.wait_share
+
+    waited = interleave({"": share}, 3)[""]
+    print(f"\n{name}: with a step that sleeps {1e3 * pause:.1f} ms, {waited:.1%} is spent waiting")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--root", help="a folder that holds, or may receive, Cora")
+    parser.add_argument("--cases", nargs="*", choices=list(SHAPES), default=list(SHAPES))
+    args = parser.parse_args()
+    device = DeviceHelper(args.device).device
+    if args.root:
+        data = Planetoid(args.root, "Cora")[0]
+        for seeds, name in ((data.train_mask, "training nodes"), (None, "all nodes")):
+            loader = NeighborLoader(data, [10, 10], seeds, batch_size=64, shuffle=True)
+            compare(f"Cora, {name}, no step", loader, lambda _: None, device, 100)
+            compare(f"Cora, {name}, training", loader, trainer(data, 2, device), device, 40)
+    for name in args.cases:
+        shape = SHAPES[name]
+        data = graphs.homogeneous(shape)
+        batches = 100 if device.type != "cpu" else {"small": 20, "large": 4}[name]
+        seeds = pick(shape.nodes, batches * BATCH_SIZE)
+        loader = NeighborLoader(data, shape.fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
+        compare(f"{name}, training", loader, trainer(data, len(shape.fanout), device), device, 5)
+        waiting(name, data, device)
+
+
+if __name__ == "__main__":
+    main()
