@@ -3,15 +3,18 @@
 For each line on standard input it times one epoch and prints the milliseconds per batch.
 """
 
+import os
 import sys
 import time
 
-import dgl.graphbolt as gb
 import torch
 from shapes import BATCH_SIZE, SHAPES, generate, pick
 
 
 def main(name: str, batches: int) -> None:
+    os.environ["DGLBACKEND"] = "pytorch"  # or DGL's first import prints to standard output
+    import dgl.graphbolt as gb
+
     shape = SHAPES[name]
     (sources, targets), x, y = generate(shape)
     indptr = torch.searchsorted(targets, torch.arange(shape.nodes + 1))

@@ -22,11 +22,13 @@ Sample = Callable[[memory.Allocate], Output]
 class Builder:
     """Builds the batches of one epoch, as parcels."""
 
-    def __init__(self, layout: Layout, run: Run, cache: FeatureCache | None) -> None:
+    def __init__(
+        self, layout: Layout, run: Run, recycler: memory.Recycler, cache: FeatureCache | None
+    ) -> None:
         self._layout, self._transfer, self._cache = layout, run.transfer, cache
-        self._streams = run.transfer.stream is not None
-        self._sends = run.sends and self._streams
-        self._allocate = memory.pinned if self._streams else memory.Recycler(run.depth + 2)
+        streams = run.transfer.stream is not None
+        self._sends = run.sends and streams
+        self._allocate = memory.pinned if streams else recycler
 
     def build(self, sample: Output | Sample, item: Item) -> Item:
         with self._transfer.on_side_stream():

@@ -171,4 +171,6 @@ def _stack(row: Tensor, col: Tensor, key: Key, allocate: Allocate) -> Tensor:
     if n and solid and (row.data_ptr(), col.data_ptr() - row.nbytes) == (storage.data_ptr(),) * 2:
         # The built-in sampler wrote them side by side.
         return row.new_empty(0).set_(storage, 0, (2, n))  # type: ignore[call-overload,no-any-return]
-    return torch.stack([row, col], out=allocate((key, "pair"), (2, n), row.dtype))
+    out = allocate((key, "pair"), (2, n), row.dtype)
+    np.stack([row.numpy(), col.numpy()], out=out.numpy())  # torch would wake its thread pool
+    return out

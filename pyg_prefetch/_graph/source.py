@@ -15,6 +15,7 @@ from .build import Builder
 from .cache import FeatureCache, is_cacheable
 from .gather import Column
 from .layout import Layout, is_inert
+from .memory import Recycler
 from .ranking import expected_visits
 from .sampler import refusal_for
 from .sampling import Samples, Sampling, sampler_attribute
@@ -32,6 +33,7 @@ class GraphSource(Source):
         self.loader: Any = loader
         self._keep, self._cache = keep, cache
         self._samples: Samples | None = None  # kept only for persistent workers
+        self._recycler: Recycler | None = None
         self._checked = False
         if cache is not None:
             cache._join(self)
@@ -75,7 +77,7 @@ class GraphSource(Source):
         return built if run.sends else map(partial(_on_host, self.loader.transform), built)
 
     def close(self) -> None:
-        self._samples = None
+        self._samples = self._recycler = None
 
     def _in_lockstep(self) -> bool:
         """Whether reading ahead would reorder the random draws of sampler and transform."""
@@ -108,9 +110,14 @@ class GraphSource(Source):
             yield item
 
     def _builder(self, run: Run, sampler: Any) -> Builder:
-        layout, cache = Layout(self.loader, sampler.edge_permutation), self._cache
-        if cache is None or run.transfer.device.type == "cpu":
-            return Builder(layout, run, None)
+        if self._recycler is None:  # in flight, in use, and the one that the loop has yet to drop
+            self._recycler = Recycler(run.depth + 2)
+        layout = Layout(self.loader, sampler.edge_permutation)
+        return Builder(layout, run, self._recycler, self._ready_cache(run))
+
+    def _ready_cache(self, run: Run) -> FeatureCache | None:
+        if self._cache is None or run.transfer.device.type == "cpu":
+            return None
         if reason := self.why_no_cache():
             self.decline_cache(reason)
         elif not run.sends:
@@ -118,9 +125,9 @@ class GraphSource(Source):
         elif not any(column.level == "node" for _, column in self.cacheable()):
             self.decline_cache("all node features are learned, on a device, or kept on the host")
         else:
-            cache._update(self, run.transfer)
-            return Builder(layout, run, cache)
-        return Builder(layout, run, None)
+            self._cache._update(self, run.transfer)
+            return self._cache
+        return None
 
     def why_no_cache(self) -> str | None:
         if self.loader.transform is not None:

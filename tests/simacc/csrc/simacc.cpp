@@ -35,8 +35,8 @@ void register_sparse(c10::DispatchKey key) {
   register_fallback<&sparse_fallback<CpuKey>>(key);
   // These have default kernels that raise, and a default outranks a fallback.
   torch::Library& aten = new_library("aten", key);
-  for (const char* name :
-       {"indices", "values", "crow_indices", "col_indices", "ccol_indices", "row_indices"}) {
+  for (const char* name : {"indices", "values", "crow_indices", "col_indices", "ccol_indices",
+                           "row_indices", "is_coalesced"}) {
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&sparse_fallback<CpuKey>>());
   }
 }
