@@ -1,5 +1,6 @@
 """Interleaved timing: on a noisy machine only ratios within one run mean anything."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -10,9 +11,11 @@ import torch
 def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """The median of what each contender measures, after one round of warming up."""
     results: dict[str, list[float]] = {name: [] for name in contenders}
+    names, rng = list(contenders), random.Random(0)
     for _ in range(rounds + 1):
-        for name, measure in contenders.items():
-            results[name].append(measure())
+        for name in names:
+            results[name].append(contenders[name]())
+        rng.shuffle(names)  # each inherits caches and heap from the one before
     return {name: statistics.median(values[1:]) for name, values in results.items()}
 
 

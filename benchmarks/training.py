@@ -79,12 +79,13 @@ def main() -> None:
         data = Planetoid(args.root, "Cora")[0]
         for seeds, name in ((data.train_mask, "training nodes"), (None, "all nodes")):
             loader = NeighborLoader(data, [10, 10], seeds, batch_size=64, shuffle=True)
-            compare(f"Cora, {name}, no step", loader, lambda _: None, device, 100)
-            compare(f"Cora, {name}, training", loader, trainer(data, 2, device), device, 40)
+            rounds = 1 + 120 // len(loader)
+            compare(f"Cora, {name}, no step", loader, lambda _: None, device, 10 * rounds)
+            compare(f"Cora, {name}, training", loader, trainer(data, 2, device), device, 2 * rounds)
     for name in args.cases:
         shape = SHAPES[name]
         data = graphs.homogeneous(shape)
-        batches = 100 if device.type != "cpu" else {"small": 20, "large": 4}[name]
+        batches = 100 if device.type != "cpu" else {"small": 10, "large": 3}[name]
         seeds = pick(shape.nodes, batches * BATCH_SIZE)
         loader = NeighborLoader(data, shape.fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
         compare(f"{name}, training", loader, trainer(data, len(shape.fanout), device), device, 5)

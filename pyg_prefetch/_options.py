@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, int(min(allowed, *_quotas(root)) / int(ranks)))
 
 
+@cache
 def _quotas(root: Path) -> list[float]:
     """The CPU limits of this process's control groups and their parents, v1 or v2."""
     listing, limits = root / "proc/self/cgroup", [math.inf]

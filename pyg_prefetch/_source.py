@@ -24,7 +24,8 @@ class Run:
     depth: int
     timeout: float | None
     ahead: bool  # whether whole batches are read ahead of the consumer
-    sends: bool = False  # whether the source itself sends its batches to the device
+    is_light: bool  # whether to make batches on the spot, in the loader's own way
+    sends: bool  # whether the source itself sends its batches to the device
 
 
 @dataclass
@@ -56,6 +57,10 @@ class Source:
 
     def default_depth(self, threads: int) -> int:
         return 1
+
+    def is_light(self, transfer: Transfer) -> bool:
+        """Whether batches are too cheap to be worth a thread."""
+        return False
 
     def can_send(self, transfer: Transfer) -> bool:
         """Whether `prepare` can yield parcels instead of batches."""

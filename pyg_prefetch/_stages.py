@@ -30,16 +30,19 @@ class Stages:
         self._source, self._transfer, self._mover = source, transfer, mover
         self._transform = options.transform
         self._options = options
-        self._depth = options.depth or source.default_depth(options.threads())
+        is_light = options.num_threads is None and source.is_light(transfer)
+        threads = 0 if is_light else options.threads()
+        self._depth = options.depth or source.default_depth(threads)
         self._last_share = 1 if source.prepares else self._depth
         self._moves = transfer.device.type != "cpu" or mover is not None
         self._run = Run(
             options,
             transfer,
-            Workers(options.threads(), transfer.enter_thread),
+            Workers(threads, transfer.enter_thread),
             self._depth,
             None if options.background else options.timeout,
             ahead=options.background or transfer.stream is not None,
+            is_light=is_light,
             sends=mover is None and source.can_send(transfer),
         )
         self.crews: list[Workers] = [self._run.pool]

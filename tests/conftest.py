@@ -98,6 +98,13 @@ def seeded_and_no_thread_left():
     assert not any(thread.is_alive() for thread in left)
 
 
+@pytest.fixture(autouse=True)
+def small_graphs_count_as_large(request, monkeypatch):
+    """Otherwise the tests' tiny graphs would never reach the threads on the CPU."""
+    if not request.node.get_closest_marker("small_graphs"):
+        monkeypatch.setattr("pyg_prefetch._graph.layout.SMALL_EDGES", 0)
+
+
 @pytest.fixture
 def unavailable():
     """Skips, except in CI, which must not pass by leaving tests out."""

@@ -21,14 +21,14 @@ from support import (
     same,
     seeded,
 )
-from torch.utils.data import SubsetRandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler
 from torch_geometric.data import Data
 from torch_geometric.loader import HGTLoader, LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 from torch_geometric.transforms import ToSparseTensor
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch._graph import build, gather, memory
+from pyg_prefetch._graph import build, gather, memory, order
 
 CPU = torch.device("cpu")
 
@@ -190,6 +190,36 @@ def test_shuffle_is_the_bare_loaders_and_the_loader_is_untouched(device):
     assert same(order, list(torch.utils.data.DataLoader(range(200), 32, shuffle=True)))
     for old, new in zip(before, (vars(loader), dict(loader.data.items())), strict=True):
         assert {k: id(v) for k, v in old.items()} == {k: id(v) for k, v in new.items()}
+
+
+@pytest.mark.small_graphs
+@pytest.mark.parametrize("fast_sampling", [True, pytest.param(False, marks=needs_pyg_lib)])
+@pytest.mark.parametrize("case", ["rich", "hetero-triplet", "transform", "both"])
+def test_small_graph_on_the_cpu_starts_no_thread_and_is_the_same(case, fast_sampling):
+    def wrap(**options):
+        loader = make(**{**CASES, **RANDOM_USER_CODE}[case])
+        return PrefetchLoader(loader, "cpu", fast_sampling=fast_sampling, **options)
+
+    assert not any(our_threads() for _ in wrap())
+    assert same(seeded(wrap(), epochs=2), seeded(wrap(num_threads=2), epochs=2))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("size", [1, 4, 10, 11])
+@pytest.mark.parametrize("kind", ["sequential", "random", "generator", "fewer", "replacement"])
+def test_order_and_draws_are_those_of_torchs_samplers(kind, size, drop_last):
+    def run(iterate):
+        torch.manual_seed(0)
+        options = {
+            "generator": {"generator": torch.Generator().manual_seed(1)},
+            "fewer": {"num_samples": 7},
+            "replacement": {"replacement": True},
+        }
+        cls = SequentialSampler if kind == "sequential" else RandomSampler
+        sampler = BatchSampler(cls(range(10), **options.get(kind, {})), size, drop_last)
+        return [[list(batch) for batch in iterate(sampler)] for _ in range(3)], torch.rand(1)
+
+    assert run(order.batches_of) == run(iter)
 
 
 def test_weighted_negatives(device):

@@ -28,6 +28,7 @@ def example(monkeypatch, capsys, tmp_path):
     return accuracy
 
 
+@pytest.mark.small_graphs
 @pytest.mark.parametrize(
     ("name", "least"),
     [("node_classification", 0.85), ("link_prediction", 0.58), ("graph_classification", 0.95)],
@@ -100,6 +101,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = {page: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
 
 
+@pytest.mark.small_graphs
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE[page]], ids=lambda p: p.name)
 @pytest.mark.filterwarnings("ignore:.*does not have many workers")
 def test_code_in_the_docs_runs(page, monkeypatch, tmp_path):

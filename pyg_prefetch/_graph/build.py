@@ -7,16 +7,32 @@ from typing import Any
 from torch import Tensor
 
 from .._item import Item
+from .._loaders import altered
 from .._source import Run
 from .._transfer import Parcel
 from .._tree import Tree
 from . import memory
 from .cache import FeatureCache, is_ranked
 from .layout import Layout, Request, Stores
+from .sampling import sampler_attribute
 from .subgraph import Output
 from .table import Table
 
 Sample = Callable[[memory.Allocate], Output]
+
+
+class PlainBuilder:
+    """Builds with the loader's own `filter_fn`, for graphs too small to gain from more."""
+
+    def __init__(self, loader: Any, sampler: Any) -> None:
+        changes = {sampler_attribute(loader): sampler, "transform_sampler_output": None}
+        self._filter = altered(loader, transform=None, **changes).filter_fn
+
+    def build(self, sample: Output | Sample, item: Item) -> Item:
+        out = item.timed("sampling", sample, memory.plain) if callable(sample) else sample
+        batch = item.timed("gathering", self._filter, out)
+        item.value = Parcel(lambda: batch)
+        return item
 
 
 class Builder:

@@ -14,7 +14,7 @@ from .._item import END, Item
 from .._loaders import length_of
 from .._source import Epoch, Run
 from .._stats import Stats
-from .build import Builder
+from .build import PlainBuilder
 from .cache import FeatureCache
 from .sampler import NeighborSampler, stand_in
 from .sampling import Sampling, seeds_of
@@ -46,6 +46,9 @@ class FastSource(GraphSource):
     def default_depth(self, threads: int) -> int:
         return max(1, threads)
 
+    def _passes_through(self, run: Run) -> bool:
+        return False
+
     def _in_lockstep(self) -> bool:
         """The user's code around the sampler may draw numbers, so `depth` must not move it."""
         negatives = getattr(self.loader, "neg_sampling", None)
@@ -54,7 +57,10 @@ class FastSource(GraphSource):
 
     def open(self, run: Run, follows: bool = False) -> Epoch:
         sampler, stats = self._sampler(), self.new_stats()
-        builder, resumed = self._builder(run, sampler), self._schedule.is_resuming
+        resumed = self._schedule.is_resuming
+        builder = (
+            PlainBuilder(self.loader, sampler) if run.is_light else self._builder(run, sampler)
+        )
         draw = partial(self._draw, run, follows, sampler, builder, stats)
         # As in a bare loader, an epoch is drawn by its first `next`, unless others will read it.
         if self.loader.num_workers or run.options.background:
@@ -63,7 +69,7 @@ class FastSource(GraphSource):
         return Epoch(stats, (item for _ in [0] for item in draw()[1]), None, resumed)
 
     def _draw(
-        self, run: Run, follows: bool, sampler: NeighborSampler, builder: Builder, stats: Stats
+        self, run: Run, follows: bool, sampler: NeighborSampler, builder: Any, stats: Stats
     ) -> tuple[Any, Iterator[Item]]:
         number = self.epoch_number
         start, tasks = self._schedule.epoch(
@@ -130,7 +136,7 @@ class FastSource(GraphSource):
 
 
 def _deferred(
-    tasks: Iterator[Task], sampling: Sampling, builder: Builder, stats: Stats
+    tasks: Iterator[Task], sampling: Sampling, builder: Any, stats: Stats
 ) -> Iterator[Item]:
     while True:
         item = Item(stats)

@@ -27,6 +27,7 @@ from .subgraph import Output
 from .topology import Key
 
 Stores = dict[Key, dict[str, Any]]
+SMALL_BYTES, SMALL_EDGES = 64 << 20, 100_000
 _NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
 
 
@@ -63,18 +64,27 @@ def _attributes(data: Any) -> Iterator[tuple[Key, Any, str, Any, str | None]]:
 def why_no_layout(data: Any) -> str | None:
     if not isinstance(data, Data | HeteroData):
         return "the graph is in a FeatureStore"
-    for _, _, name, value, level in _attributes(copy.copy(data)):
+    for _, _, name, value, level in _attributes(data):
         if name in ("adj", "adj_t") or (level in ("node", "edge") and not is_gatherable(value)):
             return f"the graph's {name!r} is a {type(value).__name__}, not a dense array"
     return None
+
+
+def is_small(data: Any) -> bool:
+    """Whether a batch of this graph takes about as long to make as to hand to a thread."""
+    size = edges = 0
+    for store in keyed_stores(data).values():
+        for name, value in contents(store).items():
+            size += value.nbytes if is_gatherable(value) else 0
+            edges += value.shape[1] if name == "edge_index" else 0
+    return size < SMALL_BYTES and edges < SMALL_EDGES
 
 
 def is_inert(data: Any, device: torch.device) -> bool:
     """Whether a batch of this graph reaches `device` without running any of the user's code."""
     if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
         return False
-    found = _attributes(copy.copy(data))
-    return all(level or _is_inert(value, device) for *_, value, level in found)
+    return all(level or _is_inert(value, device) for *_, value, level in _attributes(data))
 
 
 def _is_inert(value: Any, device: torch.device) -> bool:
@@ -91,7 +101,7 @@ class Layout:
     """The loader's graph as it stands at the start of an epoch. Safe to use from any thread."""
 
     def __init__(self, loader: Any, permutation: Any) -> None:
-        self._graph = data = copy.copy(loader.data)
+        data, self._graph = loader.data, copy.copy(loader.data)
         self._hetero = isinstance(data, HeteroData)
         self.columns: dict[tuple[Key, str], Column] = {}
         self._homes: dict[Key, torch.device] = {}

@@ -10,8 +10,8 @@ from torch_geometric import sampler as pyg
 from .._loaders import length_of
 from .dice import Dice
 from .sampler import NeighborSampler, refusal_for, stand_in
-from .sampling import Sampling, seeds_of
-from .topology import Key, check_ids, edge_indices, ends, node_counts
+from .sampling import Sampling, check_seeds, seeds_of
+from .topology import Key, edge_indices, ends, node_counts
 
 Visits = dict[Key, np.ndarray]
 
@@ -20,6 +20,7 @@ _MOST_TRIALS = 64
 
 def expected_visits(loader: Any, sampler: Any) -> Visits:
     """Takes less than an epoch, and leaves the user's generators and index sampler alone."""
+    check_seeds(loader)
     weights = _seed_weights(loader)
     size = getattr(loader.batch_sampler, "batch_size", None)
     batches = max(1, length_of(loader) or len(weights) // (size or 1024))
@@ -49,7 +50,6 @@ def _seed_chances(loader: Any, weights: np.ndarray) -> Visits:
     negatives = getattr(loader, "neg_sampling", None)
     for (kind, ids), end in zip(seeds_of(loader.input_data), ("src", "dst"), strict=False):
         count = len(rates[kind])
-        check_ids(ids, count, "A seed is")
         rates[kind] += np.bincount(ids.numpy(), weights, count)
         if negatives is not None and (end == "dst" or negatives.is_binary()):
             bias = getattr(negatives, f"{end}_weight")

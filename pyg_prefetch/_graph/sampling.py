@@ -34,6 +34,14 @@ def seeds_of(inputs: Any) -> list[tuple[Key, Tensor]]:
     return list(zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True))
 
 
+def check_seeds(loader: Any) -> None:
+    counts = node_counts(loader.data)
+    for kind, ids in seeds_of(loader.input_data):
+        if kind not in counts:
+            raise ValueError(f"The seeds have the unknown node type {kind!r}")
+        check_ids(ids, counts[kind], "A seed is")
+
+
 class Sampling:
     """Turns a `Task`, or for PyG's samplers a list of indices, into ids.
 
@@ -46,7 +54,6 @@ class Sampling:
         self._is_link = isinstance(loader, LinkLoader)
         self._negatives = loader.neg_sampling if self._is_link else None
         self._hook = hook
-        self._num_nodes = node_counts(loader.data)
 
     def __call__(self, task: Any, allocate: memory.Allocate = memory.plain) -> Output:
         if isinstance(task, Task):
@@ -54,8 +61,6 @@ class Sampling:
             out = sample_with_key(self.sampler, inputs, self._negatives, task.key, allocate)
         else:
             inputs = self._inputs[task]
-            for kind, ids in seeds_of(inputs):  # pyg-lib would read past its arrays
-                check_ids(ids, self._num_nodes[kind], "A seed is")
             if self._is_link:
                 out = self.sampler.sample_from_edges(inputs, neg_sampling=self._negatives)
             else:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from .._loaders import length_of, samplers_of
 from .dice import Dice, State, capture
+from .order import batches_of
 from .sampler import draw_keys
 
 
@@ -53,10 +54,9 @@ class Schedule:
         with dice or nullcontext():
             start = self._generators(capture())
             # The same draws in the same order as torch's DataLoader, hence the same shuffle.
-            order = iter(self._loader.batch_sampler)
+            order = batches_of(self._loader.batch_sampler)
             self.seed = seed = int(draw_keys(1, self._loader.generator)[0])
-            rest = _only_next(order)
-            batches = itertools.chain(list(itertools.islice(rest, 1)), rest)
+            batches = itertools.chain(list(itertools.islice(order, 1)), order)
             keys = draw_keys((length_of(self._loader) or 0) if global_keys else 0)
         # torch's samplers have made all their draws by now. Others get a generator of their own.
         is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(self._loader))
@@ -113,12 +113,6 @@ class Schedule:
         return self._saved is not None
 
 
-def _only_next(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Some samplers are their own iterators, and start again on a second `iter`."""
-    while (batch := next(iterator, None)) is not None:
-        yield batch
-
-
 def _tasks(
     batches: Iterator[Any],
     dice: AbstractContextManager[Any],
@@ -129,11 +123,9 @@ def _tasks(
     start, done, checksum = position
     while True:
         with dice:
-            batch = next(batches, None)
-        if batch is None:
+            indices = next(batches, None)
+        if indices is None:
             return
-        indices = np.array(batch if isinstance(batch, list) else list(batch))
-        indices = indices.astype(np.int64, casting="safe" if len(indices) else "unsafe")
         key = int(keys[done]) if done < len(keys) else seed + done
         done, checksum = done + 1, zlib.crc32(indices.data, checksum)
         yield Task(indices, key), Position(start, done, checksum)

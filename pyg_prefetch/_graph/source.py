@@ -14,11 +14,11 @@ from .._transfer import Transfer
 from .build import Builder
 from .cache import FeatureCache, is_cacheable
 from .gather import Column
-from .layout import Layout, is_inert
+from .layout import Layout, is_inert, is_small
 from .memory import Recycler
 from .ranking import expected_visits
 from .sampler import refusal_for
-from .sampling import Samples, Sampling, sampler_attribute
+from .sampling import Samples, Sampling, check_seeds, sampler_attribute
 from .topology import Key, check_edges
 
 
@@ -54,6 +54,10 @@ class GraphSource(Source):
         # Without workers, the caller's thread samples more slowly than one thread gathers.
         return max(1, min(threads, self.loader.num_workers))
 
+    def is_light(self, transfer: Transfer) -> bool:
+        is_local = transfer.device.type == "cpu" and not self.loader.num_workers
+        return is_local and is_small(self.loader.data)
+
     def can_send(self, transfer: Transfer) -> bool:
         if self.loader.transform is not None:
             return False
@@ -62,14 +66,20 @@ class GraphSource(Source):
         return is_inert(self.loader.data, transfer.device)
 
     def open(self, run: Run, follows: bool = False) -> Epoch:
-        if not self._checked:
+        if not self._checked:  # pyg-lib would read past its arrays
             check_edges(self.loader.data)
+            check_seeds(self.loader)
             self._checked = True
+        if self._passes_through(run):
+            stats = Stats(reason="on the CPU, a graph this small gains nothing from threads")
+            return Epoch(stats, self._items(iter(self.loader), stats, track=False))
         stats, builder = self.new_stats(), self._builder(run, self._stock)
         outs = self._workers(self._stock, keyed=False).of_loader()
         return Epoch(stats, self._sampled(outs, builder, stats))
 
     def prepare(self, items: Iterator[Item], run: Run, depth: int) -> Iterator[Item]:
+        if self._passes_through(run):
+            return items
         if self._in_lockstep() or not (run.pool.count or run.transfer.stream is not None):
             depth = 0
         jobs = map(lambda item: partial(item.value, item), items)  # noqa: C417
@@ -78,6 +88,9 @@ class GraphSource(Source):
 
     def close(self) -> None:
         self._samples = self._recycler = None
+
+    def _passes_through(self, run: Run) -> bool:
+        return run.is_light
 
     def _in_lockstep(self) -> bool:
         """Whether reading ahead would reorder the random draws of sampler and transform."""
@@ -97,7 +110,7 @@ class GraphSource(Source):
         self._samples = samples if self.loader.persistent_workers else None
         return samples
 
-    def _sampled(self, outs: Iterator[Any], builder: Builder, stats: Stats) -> Iterator[Item]:
+    def _sampled(self, outs: Iterator[Any], builder: Any, stats: Stats) -> Iterator[Item]:
         hook = self._hooks()[1]
         while True:
             item = Item(stats)

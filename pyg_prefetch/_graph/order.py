@@ -1,0 +1,39 @@
+"""The seed indices of each batch, as arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from .sampler import draw_keys
+
+
+def batches_of(batch_sampler: Any) -> Iterator[np.ndarray]:
+    """Like `iter(batch_sampler)`, and with the same random draws at the same moments."""
+    order: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    is_shuffle = type(order) is RandomSampler and not order.replacement
+    if type(order) is SequentialSampler or (is_shuffle and len(order) == len(order.data_source)):
+        return _slices(order, batch_sampler.batch_size, batch_sampler.drop_last)
+    return _converted(iter(batch_sampler))
+
+
+def _slices(order: Any, size: int, drop_last: bool) -> Iterator[np.ndarray]:
+    """torch's own samplers would make a Python integer of every seed, on the caller's thread."""
+    count, shuffled = len(order), None
+    if isinstance(order, RandomSampler):
+        generator = order.generator or torch.Generator().manual_seed(int(draw_keys(1)[0]))
+        shuffled = torch.randperm(count, generator=generator, device="cpu").numpy()
+    for start in range(0, count - size + 1 if drop_last else count, size):
+        end = min(start + size, count)
+        yield np.arange(start, end) if shuffled is None else shuffled[start:end].copy()
+    if shuffled is not None and order.generator is not None:
+        torch.randperm(count, generator=generator, device="cpu")  # torch draws this and drops it
+
+
+def _converted(batches: Iterator[Any]) -> Iterator[np.ndarray]:
+    # Only `next`: some samplers are their own iterators, and start again on a second `iter`.
+    while (batch := next(batches, None)) is not None:
+        indices = np.array(batch if isinstance(batch, list) else list(batch))
+        yield indices.astype(np.int64, casting="safe" if len(indices) else "unsafe")
