@@ -23,7 +23,7 @@ from torch_geometric.loader import PrefetchLoader as PygPrefetchLoader
 
 from pyg_prefetch import DeviceHelper, PrefetchLoader
 
-BATCHES = {"large": 48, "small": 160, "hetero": 64, "link": 24}
+BATCHES = {"large": 48, "small": 160, "hetero": 64, "link": 16}
 STOCK = ("NeighborLoader", "with 2 workers", "PyG PrefetchLoader")
 
 
@@ -76,13 +76,16 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
     # Ours get a graph of their own, since they move it onto huge pages.
     bare, ours = make(data), make(data.clone())
     fast = partial(PrefetchLoader, ours, device, fast_sampling=True)
+    next(iter(fast()))
+    # Fork before anything is timed: after a fork, each page costs a fault when next written.
+    workers = make(data, num_workers=2, persistent_workers=True)
+    next(iter(workers))
     contenders = {
         "fast_sampling=True": per_batch(fast(), device),
         "fast_sampling=True, 1 thread": per_batch(fast(num_threads=1), device),
         "default options": per_batch(PrefetchLoader(ours, device), device),
     }
     move = partial(per_batch, device=device, step=lambda batch: batch.to(device))
-    workers = make(data, num_workers=2, persistent_workers=True)
     stock = move(bare), move(workers), per_batch(PygPrefetchLoader(bare, device), device)
     contenders.update(zip(STOCK, stock, strict=True))
     contenders["memcpy of the features"] = memcpy_floor(next(iter(bare)))

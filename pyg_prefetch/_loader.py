@@ -178,18 +178,19 @@ class PrefetchLoader(DataLoader[Any]):
         try:
             if name.startswith("_") or "loader" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return getattr(self.loader, name)
+            owner = _owner(self.loader, name)
+            return getattr(self.loader if owner is None else owner, name)
         except AttributeError as missing:
             return _frameworks.answer(name, missing)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        loader = vars(self).get("loader")
+        loader, is_public = vars(self).get("loader"), not name.startswith("_")
         if name == "loader" and loader is not None:
             self.close()
             vars(self)[name] = value
             self._attach()
-        elif not name.startswith("_") and name not in _OWN and hasattr(loader, name):
-            setattr(loader, name, value)
+        elif is_public and name not in _OWN and (owner := _owner(loader, name)) is not None:
+            setattr(owner, name, value)
         elif name in _ARGUMENTS and type(self) is PrefetchLoader:
             raise AttributeError(f"{name} is fixed: pass {name}={value!r} to a new PrefetchLoader")
         else:
@@ -200,6 +201,14 @@ class PrefetchLoader(DataLoader[Any]):
 
 
 _OWN = frozenset({*vars(PrefetchLoader), "device_helper"})
+
+
+def _owner(loader: Any, name: str) -> Any:
+    """The loader, or else its `collate_fn`, for the one setting that timm keeps there."""
+    if hasattr(loader, name):
+        return loader
+    collate = getattr(loader, "collate_fn", None)
+    return collate if name == "mixup_enabled" and hasattr(collate, name) else None
 
 
 def _loaders_first(name: str) -> property:

@@ -96,6 +96,17 @@ def test_setting_an_attribute_is_never_lost():
     assert list(other) == [2, 3]
 
 
+def test_timms_mixup_switch_reaches_the_collate_function():
+    def collate(samples):
+        return collate.mixup_enabled
+
+    collate.mixup_enabled = True
+    loader = PrefetchLoader(DataLoader([0], collate_fn=collate))
+    assert loader.mixup_enabled
+    loader.mixup_enabled = False
+    assert list(loader) == [False]
+
+
 def test_length():
     unsized = PrefetchLoader(iter([1]))
     with pytest.raises(TypeError):
