@@ -71,7 +71,8 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
         cache = FeatureCache(data.x.nbytes * percent // 100)
         loader = PrefetchLoader(bare, "cpu", fast_sampling=True, feature_cache=cache)
         with mock.patch.object(table, "_always_pinned", memory.plain):
-            cache._update(loader._source, NO_DEVICE)
+            cache._update(NO_DEVICE)
+        loader.close()
         timers[percent], *figures[percent] = host_step(cache, Column("x", data.x), batches)
     for percent, ms in interleave(timers, 3).items():
         rate, sent = figures[percent]

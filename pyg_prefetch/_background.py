@@ -1,11 +1,11 @@
 """`background=True`: reads the stages below it on one thread, a batch at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from concurrent.futures import Future
 
 from ._ambient import Ambient
 from ._item import Item
-from ._pipeline import Lookahead, WaitTimeoutError, wait
+from ._pipeline import Lookahead
 from ._workers import Reader
 
 
@@ -58,13 +58,12 @@ def read_in_background(
     With a `length`, that thread learns of an epoch's end a step early and starts the next in time.
     """
 
-    def pulls(length: int | None) -> Iterator[Callable[[], Item | None]]:
+    def pulls(length: int | None) -> Iterator[Callable[[], Item | None] | Future[None]]:
         for feed in feeds:
             asked = 0
             while not feed.ended:
                 if asked == length:
-                    with suppress(WaitTimeoutError):  # the wait for the batch reports it
-                        wait(reader.submit(feed.peek), timeout, what)
+                    yield reader.submit(feed.peek)
                     length = None
                 else:
                     asked += 1

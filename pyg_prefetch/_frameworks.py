@@ -21,6 +21,10 @@ _ACCELERATE_ADVICE = (
     "Call pyg_prefetch.integrations.accelerate.prepare(accelerator, loader) on the "
     "unprepared loader instead"
 )
+_REBUILDING = {
+    "_is_accelerate_prepared": _ACCELERATE_ADVICE,
+    "collate_fn": "In place of skip_first_batches, set loader.skip_batches for one epoch",
+}
 _INJECTED = {"sampler", "batch_sampler"}
 # Lightning passes these too. They restate the two above, or the loader's own settings.
 _RESTATED = {"dataset", "shuffle", "batch_size", "drop_last", "multiprocessing_context"}
@@ -59,10 +63,14 @@ def is_calling() -> bool:
     return _caller() in (*_LIGHTNING, *_ACCELERATE)
 
 
-def answer(name: str, missing: AttributeError) -> Any:
+def refuse_rebuilding(name: str) -> None:
+    """Accelerate reads these attributes only to make a plain loader without the wrapper."""
+    if name in _REBUILDING and _caller() in _ACCELERATE:
+        raise TypeError(f"Accelerate would drop the PrefetchLoader. {_REBUILDING[name]}")
+
+
+def stand_in(name: str, missing: AttributeError) -> Any:
     """For an attribute that neither the wrapper nor the loader has."""
-    if name == "_is_accelerate_prepared" and _caller() in _ACCELERATE:
-        raise TypeError(f"accelerator.prepare would drop the PrefetchLoader. {_ACCELERATE_ADVICE}")
     if name in _STAND_INS and _caller() in _LIGHTNING:
         return _STAND_INS[name]
     raise missing

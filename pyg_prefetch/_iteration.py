@@ -46,9 +46,9 @@ class Iteration(Iterator[Any]):
         try:
             item = next(items, None)
             batch = None if item is None else self._stages.deliver(item)
-        except WaitTimeoutError:
-            raise  # the batch is still on its way, and the next call waits again
         except BaseException as error:
+            if isinstance(error, WaitTimeoutError) and error.workers in self._stages.crews:
+                raise  # the batch is still on its way, and the next call waits again
             if self._items is None and isinstance(error, CancelledError):
                 raise StopIteration from None  # closed from another thread
             del items  # the traceback must not keep the loader's workers alive

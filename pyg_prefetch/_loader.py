@@ -4,10 +4,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
-
 from . import _frameworks, _state
 from ._device import DeviceHelper, DeviceLike
+from ._forwarding import ARGUMENTS, Forwarding
 from ._graph.cache import FeatureCache
 from ._graph.route import choose_source
 from ._iteration import Iteration, Progress
@@ -17,15 +16,14 @@ from ._source import Source
 from ._stages import Stages
 from ._stats import Stats
 from ._transfer import Transfer
+from ._workers import wait_until_unread
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 
-# Lightning rebuilds a loader from `vars()`, so the arguments are kept there under their names.
-_ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
 _TRANSIENT = ("_source", "_progress", "_iterations")
 
 
-class PrefetchLoader(DataLoader[Any]):
+class PrefetchLoader(Forwarding):
     """Yields the batches of `loader`, already on `device`.
 
     Other public attributes are read from and written to `loader`. The class derives from
@@ -86,13 +84,18 @@ class PrefetchLoader(DataLoader[Any]):
         )
         self._attach()
 
+    def _replace_loader(self, loader: Iterable[Any]) -> None:
+        self.close()
+        vars(self)["loader"] = loader
+        self._attach()
+
     def _attach(self) -> None:
         self._source = choose_source(self.loader, self._options, self._cache)
         self._progress = Progress(self._source.new_stats())
         self._iterations = vars(self).get("_iterations") or weakref.WeakSet()
 
     def _arguments(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _ARGUMENTS}
+        return {name: vars(self)[name] for name in ARGUMENTS}
 
     @property
     def device(self) -> Any:
@@ -151,11 +154,16 @@ class PrefetchLoader(DataLoader[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the position in `state_dict`."""
-        if _frameworks.is_calling() and not state_dict:
-            return
-        _state.load(self._source, state_dict)
+        if _frameworks.is_calling():
+            if not state_dict:
+                return
+            if "kind" not in state_dict:  # a checkpoint from before the loader was wrapped
+                state_dict = _state.around(self._source, state_dict)
+        _state.check(self._source, state_dict)
         for iteration in list(self._iterations):
             iteration.close()
+        wait_until_unread(self.loader, self._options.timeout)
+        _state.load(self._source, state_dict)
         self._progress.position = None
 
     def __len__(self) -> int:
@@ -173,53 +181,3 @@ class PrefetchLoader(DataLoader[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            if name.startswith("_") or "loader" not in vars(self):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            owner = _owner(self.loader, name)
-            return getattr(self.loader if owner is None else owner, name)
-        except AttributeError as missing:
-            return _frameworks.answer(name, missing)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        loader, is_public = vars(self).get("loader"), not name.startswith("_")
-        if name == "loader" and loader is not None:
-            self.close()
-            vars(self)[name] = value
-            self._attach()
-        elif is_public and name not in _OWN and (owner := _owner(loader, name)) is not None:
-            setattr(owner, name, value)
-        elif name in _ARGUMENTS and type(self) is PrefetchLoader:
-            raise AttributeError(f"{name} is fixed: pass {name}={value!r} to a new PrefetchLoader")
-        else:
-            object.__setattr__(self, name, value)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *(n for n in dir(self.loader) if n[0] != "_")})
-
-
-_OWN = frozenset({*vars(PrefetchLoader), "device_helper"})
-
-
-def _owner(loader: Any, name: str) -> Any:
-    """The loader, or else its `collate_fn`, for the one setting that timm keeps there."""
-    if hasattr(loader, name):
-        return loader
-    collate = getattr(loader, "collate_fn", None)
-    return collate if name == "mixup_enabled" and hasattr(collate, name) else None
-
-
-def _loaders_first(name: str) -> property:
-    def get(self: PrefetchLoader) -> Any:
-        own = vars(self).get(name, ...)
-        return self.__getattr__(name) if own is ... else getattr(self.loader, name, own)
-
-    return property(get, lambda self, value: vars(self).update({name: value}))
-
-
-# Our arguments and DataLoader's own members must not hide the loader's: its `transform`, say.
-for _name in {*_ARGUMENTS, "dataset", *vars(DataLoader)} - _OWN:
-    if not _name.startswith("_"):
-        setattr(PrefetchLoader, _name, _loaders_first(_name))

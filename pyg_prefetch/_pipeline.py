@@ -12,14 +12,9 @@ T = TypeVar("T")
 
 
 class WaitTimeoutError(TimeoutError):
-    """Our own `timeout` ran out, as opposed to a `TimeoutError` of the user's code."""
+    """The iteration that owns `workers` may wait again; to any other it is a plain error."""
 
-
-def wait(future: Future[Any], timeout: float | None, what: str) -> None:
-    try:
-        future.exception(timeout)
-    except futures.TimeoutError:
-        raise WaitTimeoutError(f"Waited {timeout} s for {what}") from None
+    workers: Workers | None = None
 
 
 class Lookahead(Iterator[T]):
@@ -27,18 +22,20 @@ class Lookahead(Iterator[T]):
 
     `jobs` is advanced only on the thread that calls `next`. An error, from a job or from `jobs`
     itself, takes its place in the order. With `serial`, `jobs` is not advanced while a job runs.
+    In place of a job, `jobs` may yield a future, which must be done before it is advanced again.
     """
 
     def __init__(
         self,
-        jobs: Iterator[Callable[[], T]],
+        jobs: Iterator[Callable[[], T] | Future[Any]],
         workers: Workers,
         depth: int,
         timeout: float | None,
         what: str,
         serial: bool = False,
     ) -> None:
-        self._jobs: Iterator[Callable[[], T]] | None = jobs
+        self._jobs: Iterator[Any] | None = jobs
+        self._gate: Future[Any] | None = None
         self._workers = workers
         self._depth = depth
         self._timeout = timeout
@@ -48,30 +45,50 @@ class Lookahead(Iterator[T]):
 
     def fill(self, count: int) -> None:
         while self._jobs is not None and len(self._started) < count:
-            if self._serial and self._started:
-                wait(self._started[-1], self._timeout, self._what)
+            if self._gate is not None:
+                if not self._gate.done() and len(self._started) > 1 and not self._serial:
+                    return  # there are results to hand out first
+                self._wait(self._gate)
+                self._gate = None
             try:
                 job = next(self._jobs)
             except StopIteration:
                 self._jobs = None
-            except KeyboardInterrupt:
-                raise
             except BaseException as error:
+                is_ours = isinstance(error, WaitTimeoutError) and error.workers is self._workers
+                if is_ours or isinstance(error, KeyboardInterrupt):
+                    raise
                 self._jobs = None
                 self._started.append(Future())
                 self._started[-1].set_exception(error)
             else:
-                self._started.append(self._workers.submit(job))
+                if isinstance(job, Future):
+                    self._gate = job
+                else:
+                    self._started.append(self._workers.submit(job))
+                    self._gate = self._started[-1] if self._serial else None
+
+    def _wait(self, future: Future[Any]) -> None:
+        try:
+            future.exception(self._timeout)
+        except futures.TimeoutError:
+            raise self._timed_out() from None
+
+    def _timed_out(self) -> WaitTimeoutError:
+        error = WaitTimeoutError(f"Waited {self._timeout} s for {self._what}")
+        error.workers = self._workers
+        return error
 
     def __next__(self) -> T:
         if not self._depth:  # nothing to overlap with, so spare the trip to a thread
             assert self._jobs is not None
-            return next(self._jobs)()
+            job: Callable[[], T] = next(self._jobs)
+            return job()
         self.fill(self._depth + 1)
         if not self._started:
             raise StopIteration
-        wait(self._started[0], self._timeout, self._what)
+        self._wait(self._started[0])
         if self._started[0].exception() is not None:
             # The traceback will refer to this object: let go of the source and the batches.
-            self._jobs, self._started = None, deque([self._started[0]])
+            self._jobs, self._gate, self._started = None, None, deque([self._started[0]])
         return self._started.popleft().result()

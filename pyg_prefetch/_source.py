@@ -135,6 +135,9 @@ class Source:
             raise position
         return copy.deepcopy(position)  # type: ignore[no-any-return]
 
+    def check(self, state: Any) -> None:
+        """Raises if it can tell that `state` is another loader's."""
+
     def load(self, state: Any) -> None:
         self.loader.load_state_dict(copy.deepcopy(state))  # type: ignore[attr-defined]
         self._resumed = True

@@ -109,7 +109,7 @@ class Stages:
         transform, value = self._transform, item.value
         assert transform is not None
         # On the CPU this is the loader's own batch, to which the transform may assign.
-        sent = value if type(value) is Parcel else Parcel(lambda: detached_copy(value, []))
+        sent = value if type(value) is Parcel else Parcel(lambda: detached_copy(value))
         parcel = item.timed(
             "transform", self._transfer.run, lambda: transform(self._transfer.receive(sent))
         )

@@ -15,7 +15,7 @@ def save(source: Source, position: Any) -> dict[str, Any]:
     return {"version": VERSION, "kind": source.kind, "epoch": epoch, "state": state}
 
 
-def load(source: Source, saved: Any) -> None:
+def check(source: Source, saved: Any) -> None:
     _require_resumable(source)
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the dict that state_dict returned, got {type(saved).__name__}")
@@ -31,8 +31,17 @@ def load(source: Source, saved: Any) -> None:
             f"The state does not match this loader: it is of kind {saved['kind']!r}, "
             f"not {source.kind!r}"
         )
+    source.check(saved["state"])
+
+
+def load(source: Source, saved: Mapping[str, Any]) -> None:
     source.load(saved["state"])
     source.set_epoch(saved["epoch"])
+
+
+def around(source: Source, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Wraps a state that the bare loader saved."""
+    return {"version": VERSION, "kind": source.kind, "epoch": source.epoch_number, "state": own}
 
 
 def _require_resumable(source: Source) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._device import DeviceHelper, on_stream
 from ._staging import upload_all
-from ._tree import Tree, detached_copy
+from ._tree import Tree, detached_copy, tensors_in
 from ._watch import Watch
 
 
@@ -64,8 +64,7 @@ class Transfer:
             parcel.events.append(self.current_stream().record_event())
         movers: list[Callable[[], Any]] = []
         for path, mover in tree.movers:
-            held: list[Tensor] = []
-            move = partial(self._call_to, path, detached_copy(mover, held))
+            held, move = tensors_in(mover), partial(self._call_to, path, detached_copy(mover))
             if any(t.requires_grad for t in held):
                 movers.append(move)  # at hand-over, like every learned tensor
             else:
@@ -106,7 +105,7 @@ class Transfer:
         else:
             with self._module.device(self.device):
                 tensors = self.upload(tree.tensors, parcel)
-        movers = [self._call_to(path, detached_copy(obj, [])) for path, obj in tree.movers]
+        movers = [self._call_to(path, detached_copy(obj)) for path, obj in tree.movers]
         moved = tree.build(self._move_rest(tensors), movers)
         return parcel
 
@@ -115,14 +114,14 @@ class Transfer:
         if self.stream is None:
             result = code()
             return Parcel(lambda: result)
+        consumer = self.current_stream()
         if after_consumer:  # it may read what the step has written
-            self.stream.wait_stream(self.current_stream())
+            self.stream.wait_stream(consumer)
         with self.on_side_stream():
-            with Watch(self.stream) as watch:
+            with Watch(self._module, self.stream, consumer) as watch:
                 result = code()
             event = self.stream.record_event()
-        returned: list[Tensor] = []  # compiled code hides its calls, but not its result
-        detached_copy(result, returned)
+        returned = tensors_in(result)  # compiled code hides its calls, but not its result
         return Parcel(lambda: result, watch.survivors(returned), [event], watch.bytes_sent)
 
     def receive(self, parcel: Parcel) -> Any:

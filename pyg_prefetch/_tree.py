@@ -92,19 +92,28 @@ def storages_of(tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
-def detached_copy(obj: Any, found: list[Tensor], memo: dict[int, Any] | None = None) -> Any:
-    """A copy that a `.to` working in place cannot harm. It shares the tensors, put in `found`."""
+def tensors_in(obj: Any) -> list[Tensor]:
+    """The tensors in containers, and in objects that have their own `.to`."""
+    seen, pending = {}, [obj]
+    while pending:
+        obj = pending.pop()
+        if id(obj) not in seen:
+            seen[id(obj)] = obj
+            split = None if isinstance(obj, Tensor) else classify(type(obj))[0]
+            pending += split(obj)[1] if split else ()
+    return [obj for obj in seen.values() if isinstance(obj, Tensor)]
+
+
+def detached_copy(obj: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A copy that shares the tensors, but that a `.to` working in place cannot harm."""
     memo = {} if memo is None else memo
-    if isinstance(obj, Tensor):
-        found.append(obj)
-        return obj
     if isinstance(obj, torch.nn.Module):  # its `.to` edits the parameters themselves
         return copy.deepcopy(obj)
-    split, _ = classify(type(obj))
+    split = None if isinstance(obj, Tensor) else classify(type(obj))[0]
     if split is None:
         return obj
     if id(obj) not in memo:
         memo[id(obj)] = (obj, obj)  # a reference back to a parent stays as it is
         _, children, make = split(obj)
-        memo[id(obj)] = (obj, make([detached_copy(child, found, memo) for child in children]))
+        memo[id(obj)] = (obj, make([detached_copy(child, memo) for child in children]))
     return memo[id(obj)][1]

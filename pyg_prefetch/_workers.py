@@ -92,6 +92,7 @@ class Reader(Workers):
     def __init__(self, loader: object, setup: Callable[[], None]) -> None:
         super().__init__(1, setup, "background")
         self._loader_id = id(loader)
+        self._is_stuck = False  # whether the present job has already been waited for in vain
         with _registry_lock:
             # Two iterations of one loader take turns: data sets are rarely thread-safe.
             peers = _readers_of(loader)
@@ -100,10 +101,12 @@ class Reader(Workers):
 
     def _run(self, job: Callable[[], T]) -> T:
         with self._inside:
+            self._is_stuck = False
             return super()._run(job)
 
     def _finish(self) -> None:
         if not self._join(GRACE):
+            self._is_stuck = True
             _log.warning(
                 "The background thread is still inside the wrapped loader. "
                 "It will end when the loader returns."
@@ -170,9 +173,10 @@ def _before_fork() -> None:
     # the child for ever.
     _paused.locks = []
     for reader in _all_readers():
-        if reader._inside.acquire(timeout=0 if reader._stopped else FORK_GRACE):
+        if reader._inside.acquire(timeout=0 if reader._is_stuck else FORK_GRACE):
             _paused.locks.append(reader._inside)
         else:
+            reader._is_stuck = True
             _log.warning("Forking while a background thread is blocked inside its loader.")
 
 

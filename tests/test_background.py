@@ -115,3 +115,58 @@ def test_fork_does_not_inherit_a_lock_that_the_source_holds(device):
     )
     assert list(validation) == [False]
     assert list(batches) == [1]
+
+
+def test_timeout_of_an_inner_wrapper_is_an_error_like_any_other(device, source):
+    inner = PrefetchLoader(source, "cpu", background=True, timeout=0.2)
+    batches = iter(PrefetchLoader(inner, device))
+    assert next(batches) == 0
+    with pytest.raises(TimeoutError):
+        next(batches)
+    assert batches._items is None
+
+
+def test_cycle_hands_out_what_is_ready(device, source):
+    class Sized(Source):
+        def __len__(self):
+            return 2
+
+    batches = PrefetchLoader(Sized(source.generate), device, background=True, depth=3).cycle()
+    assert (next(batches), source.blocked.wait(30), source.inside) == (0, True, 1)
+    source.gate.set()
+    assert [next(batches) for _ in range(3)] == [1, 0, 1]
+
+
+def test_forks_wait_for_a_blocked_source_only_once(source, monkeypatch):
+    monkeypatch.setattr(_workers, "FORK_GRACE", 0.01)
+    batches = started(PrefetchLoader(source, "cpu", background=True))
+    for grace in (0.01, 3600):
+        monkeypatch.setattr(_workers, "FORK_GRACE", grace)
+        _workers._before_fork()
+        _workers._after_fork_in_parent()
+        assert source.inside == 1
+    source.gate.set()
+    assert list(batches) == [1]
+
+
+def test_loading_a_state_waits_for_the_thread(device):
+    class Counter:
+        at = 0
+
+        def __iter__(self):
+            while self.at < 6:
+                time.sleep(0.02)
+                self.at += 1
+                yield self.at - 1
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    loader = PrefetchLoader(Counter(), device, background=True, depth=2)
+    batches = iter(loader)
+    next(batches), next(batches)
+    loader.load_state_dict(loader.state_dict())
+    assert list(loader) == [2, 3, 4, 5]

@@ -224,3 +224,27 @@ def test_ranking_is_close_to_counting_visits_and_draws_nothing(cls, options, lea
     )
     hits = asked[budget.best_rows([ours], [1], 2000)[0]].sum()
     assert hits >= least * asked[counted.topk(2000).indices].sum()
+
+
+def test_edit_while_cycling_is_no_later_than_without_a_cache(gpu):
+    data = graph()
+    batches = cached(data, gpu, 3000, depth=1).cycle()
+    read(itertools.islice(batches, 13))  # an epoch, so the next has begun
+    expected = data.x + 1
+    data.x += 1
+    later = list(itertools.islice(batches, 30))[1:]
+    assert all(same(batch.x, expected[batch.n_id.cpu()]) for batch in later)
+
+
+def test_only_what_has_changed_is_filled_again(gpu):
+    data, cache = graph(), FeatureCache("1MB")
+    loader = cached(data, gpu, cache)
+    read(loader)
+    features, size = cache._tables[id(data.x)], cache.nbytes
+    for edit in (lambda: data.y.add_(1), lambda: setattr(data, "y", data.y + 1)):
+        edit()
+        assert all(same(batch.y, data.y[batch.n_id.cpu()]) for batch in list(loader))
+        assert (cache._tables[id(data.x)], cache.nbytes) == (features, size)
+    data.x.requires_grad_()
+    read(loader)
+    assert cache.nbytes == size - data.x.nbytes

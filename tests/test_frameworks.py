@@ -91,8 +91,34 @@ def test_accelerate_wrong_order_is_reported():
         accelerator.prepare(PrefetchLoader(loader))
     with pytest.raises(TypeError, match=r"integrations\.accelerate\.prepare"):
         PrefetchLoader(accelerator.prepare(loader))
-    with pytest.raises(TypeError, match="loader itself"):
-        prepare(accelerator, accelerator.prepare(loader))
+    prepared = prepare(accelerator, loader)
+    for again in (accelerator.prepare(loader), prepared):
+        with pytest.raises(TypeError, match="loader itself"):
+            prepare(accelerator, again)
+    with pytest.raises(TypeError, match="loop over epochs"):
+        prepared.cycle()
+    with pytest.raises(TypeError, match="skip_batches"):
+        accelerator.skip_first_batches(prepared, 3)
+    prepared.skip_batches = 3
+    assert [int(batch) for batch in accelerator.prepare(prepared)] == [3]
+
+
+def test_lightning_resumes_a_stateful_loader_wrapped_or_not(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from ranks.lightning_ranks import Recorder
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def bare():
+        return StatefulDataLoader([{"ids": i} for i in range(6)])
+
+    options = {"accelerator": "cpu", "logger": False, "default_root_dir": tmp_path}
+    for first in (bare(), PrefetchLoader(bare(), "cpu", background=True)):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=2)
+        lightning.Trainer(max_steps=3, callbacks=saver, **options).fit(Recorder(), first)
+        model, second = Recorder(), PrefetchLoader(bare(), "cpu", background=True)
+        trainer = lightning.Trainer(max_steps=5, **options)
+        trainer.fit(model, second, ckpt_path=saver.best_model_path)
+        assert list(model.seen.values()) == [[2, 3, 4]]
 
 
 def test_compiled_model_trains():

@@ -18,6 +18,7 @@ from support import (
     needs_torch_sparse,
     our_threads,
     read,
+    run_python,
     same,
     seeded,
 )
@@ -48,6 +49,7 @@ def rich_graph():
     data.half_x, data.mask = data.x.bfloat16()[:, 5:9], data.y > 2
     data.strided, data.cube = data.x[:, ::50], torch.randn(200, 2, 3, dtype=torch.cfloat)
     data.array, data.nothing = np.arange(400, dtype=np.int16).reshape(200, 2), torch.ones(200, 0)
+    data.wide = torch.arange(600).view(3, 200).to(torch.uint16).t()
     data.edge_label_index = data.edge_index[:, :9]
     return data
 
@@ -80,6 +82,7 @@ CASES = {
     "triplet": {**LINK, "data": rich_graph, "neg_sampling": NegativeSampling("triplet", 2)},
     "hetero-binary": {**HETERO_LINK, "neg_sampling": "binary"},
     "hetero-triplet": {**HETERO_LINK, "neg_sampling": "triplet"},
+    "new-edge-type": {**HETERO_LINK, "edge_label_index": (("paper", "new", "paper"), PAIRS % 99)},
     "workers": {"num_workers": 2, "filter_per_worker": True},
     "persistent": {"num_workers": 1, "filter_per_worker": False, "persistent_workers": True},
 }
@@ -420,3 +423,72 @@ def test_graph_with_its_own_to_is_moved_by_it(gpu):
 def test_device_without_streams():
     batch = next(iter(PrefetchLoader(make(), "meta", fast_sampling=True)))
     assert (batch.x.is_meta, batch.edge_index.is_meta) == (True, True)
+
+
+def test_own_generator_after_a_break_does_not_depend_on_depth(device):
+    def run(depth):
+        loader = make(generator=torch.Generator().manual_seed(0))
+        loader = PrefetchLoader(loader, device, fast_sampling=True, depth=depth)
+        next(iter(loader))
+        return read(loader)
+
+    assert same(run(1), run(20))
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_features_replaced_in_mid_epoch_are_seen(device, learned):
+    data, seen = graph(), []
+    data.x = torch.zeros(200, 1, requires_grad=learned)
+    loader = PrefetchLoader(make(lambda: data), device, fast_sampling=True, depth=2)
+    for i, batch in enumerate(loader):
+        seen.append(batch.x.detach().max())
+        data.x = torch.full((200, 1), i + 1.0, requires_grad=learned)
+    assert [int(x) for x in seen] == (list(range(7)) if learned else [0, 0, 0, 1, 2, 3, 4])
+
+
+def test_property_setter_takes_the_ordinary_path(device):
+    class Renaming(Data):
+        n_id = property(None, lambda self, ids: self.__setitem__("ids", ids))
+
+    def renaming():
+        return make(lambda: Renaming(**graph().to_dict()), own_sampler=True)
+
+    assert_same_as_bare(renaming, device, "ordinary")
+
+
+def test_two_iterators_share_persistent_workers_as_when_bare(device):
+    with PrefetchLoader(make(**CASES["persistent"]), device, fast_sampling=True) as loader:
+        assert 0 < len(list(zip(loader, loader, strict=False))) <= 7
+
+
+@pytest.mark.parametrize("transform", [None, jitter])
+def test_no_batch_is_lost_to_a_timeout(device, monkeypatch, transform):
+    gate, original = threading.Event(), build.Builder._gather
+    monkeypatch.setattr(build.Builder, "_gather", lambda *args: gate.wait(60) and original(*args))
+    options = {"fast_sampling": True, "depth": 3, "timeout": 0.5}
+    batches = iter(PrefetchLoader(make(transform=transform), device, **options))
+    with pytest.raises(TimeoutError, match="sampled and gathered"):
+        next(batches)
+    gate.set()
+    assert len(list(batches)) == 7
+
+
+def test_pickling_the_graph_for_a_worker_waits_for_the_threads():
+    code = """
+        import threading, time
+        from multiprocessing.reduction import ForkingPickler
+        from test_graph_path import PrefetchLoader, build, make
+
+        loader, original, moved = make(), build.Builder._gather, []
+        def slow(*args):
+            before = loader.data.x.data_ptr()
+            time.sleep(0.1)
+            moved.append(loader.data.x.data_ptr() != before)
+            return original(*args)
+        build.Builder._gather = slow
+        for _ in PrefetchLoader(loader, "cpu", fast_sampling=True, num_threads=1, depth=3):
+            time.sleep(0.02)
+            ForkingPickler.dumps(loader.data.x)
+        print(loader.data.x.is_shared(), any(moved))
+    """
+    assert run_python(code=code).split() == ["True", "False"]

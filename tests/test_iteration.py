@@ -181,8 +181,10 @@ class Suicidal:
 
 @pytest.mark.parametrize("background", [False, True])
 def test_killed_worker_gives_torchs_error(device, background):
-    loader = PrefetchLoader(DataLoader(Suicidal(), num_workers=1), device, background=background)
-    with pytest.raises((RuntimeError, OSError, EOFError), match=r"DataLoader worker|Errno|^$"):
+    loader = PrefetchLoader(
+        DataLoader(Suicidal(), num_workers=1, collate_fn=list), device, background=background
+    )
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(loader)
 
 

@@ -26,8 +26,8 @@ class Shuffled:
         return 200
 
 
-def nodes(fanout=(3, 3), batch_size=40, **options):
-    return NeighborLoader(graph(), list(fanout), batch_size=batch_size, **options)
+def nodes(fanout=(3, 3), batch_size=40, seed=0, **options):
+    return NeighborLoader(graph(seed=seed), list(fanout), batch_size=batch_size, **options)
 
 
 LOADERS = {
@@ -142,6 +142,7 @@ def test_loader_that_cannot_resume_says_so(inner):
         ({"fanout": [3]}, {}, "num_neighbors"),
         ({"input_nodes": torch.arange(200).flip(0)}, {}, "seed checksum"),
         ({"shuffle": True}, {}, "sampler"),
+        ({"seed": 1}, {}, "edge checksum"),
         ({"generator": torch.Generator()}, {}, "generator"),
         ({}, {"version": 2}, "version 2"),
         ({}, {"kind": "loader"}, "kind"),

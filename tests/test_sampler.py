@@ -270,3 +270,10 @@ def test_same_mean_size_as_pyg_lib(data, seeds, fanout, replace):
         return np.mean([(b.num_nodes, b.num_edges) for _ in epochs for b in loader], axis=0)
 
     assert mean(PrefetchLoader(stock, fast_sampling=True)) == pytest.approx(mean(stock), rel=0.01)
+
+
+def test_huge_fan_out():
+    (batch,) = ours(star(9), [2**63 - 1], torch.tensor([0, 0]))
+    assert batch.num_edges == 18
+    with pytest.raises(OverflowError, match="too large"):
+        list(ours(star(9), [2**63 - 1], torch.tensor([0, 0]), replace=True))

@@ -102,3 +102,19 @@ def test_compiled_transform(device):
     if device.type != "cpu" and not torch.backends.cuda.is_built() and not torch.version.xpu:
         double = torch.jit.trace(lambda batch: batch * 2, torch.ones(4))  # as opaque to `Watch`
     assert numbers(PrefetchLoader(numbered(3), device, transform=double)) == [0, 2, 4]
+
+
+def test_blocking_copy_from_the_users_pinned_buffer_stays_blocking(gpu):
+    buffer, counts = torch.zeros(4).pin_memory(), iter(range(9))
+    loader = PrefetchLoader(numbered(), gpu, transform=lambda _: buffer.fill_(next(counts)).to(gpu))
+    assert numbers(loader) == list(range(6))
+
+
+def test_learned_transform_trains(device):
+    weight = torch.zeros(4, device=device, requires_grad=True)
+    for batch in PrefetchLoader(numbered(), device, transform=lambda b: (b + 1) * weight):
+        batch.sum().backward()
+        with torch.no_grad():
+            weight.add_(weight.grad)
+        weight.grad = None
+    assert weight.tolist() == [21] * 4

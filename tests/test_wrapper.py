@@ -148,3 +148,16 @@ def test_cores_respect_affinity_quota_and_ranks(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert _options.usable_cores(tmp_path) == expected
+
+
+def test_subclass_keeps_its_own_attributes():
+    class Mine(PrefetchLoader):
+        def __init__(self, loader):
+            super().__init__(loader)
+            self.transform = self.data = "mine"
+
+    inner = NeighborLoader(graph(), [2], batch_size=100)
+    loader = Mine(inner)
+    loader.data += "!"
+    assert (loader.transform, loader.data, inner.transform) == ("mine", "mine!", None)
+    assert len(list(loader)) == 2

@@ -4,14 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from .._item import Item
 from .._loaders import altered
 from .._source import Run
 from .._transfer import Parcel
 from .._tree import Tree
-from . import memory
+from . import memory, sharing
 from .cache import FeatureCache, is_ranked
 from .layout import Layout, Request, Stores
 from .sampling import sampler_attribute
@@ -28,7 +26,10 @@ class PlainBuilder:
         changes = {sampler_attribute(loader): sampler, "transform_sampler_output": None}
         self._filter = altered(loader, transform=None, **changes).filter_fn
 
-    def build(self, sample: Output | Sample, item: Item) -> Item:
+    def job(self, sample: Output | Sample) -> Callable[[Item], Item]:
+        return partial(self._build, sample)
+
+    def _build(self, sample: Output | Sample, item: Item) -> Item:
         out = item.timed("sampling", sample, memory.plain) if callable(sample) else sample
         batch = item.timed("gathering", self._filter, out)
         item.value = Parcel(lambda: batch)
@@ -39,28 +40,40 @@ class Builder:
     """Builds the batches of one epoch, as parcels."""
 
     def __init__(
-        self, layout: Layout, run: Run, recycler: memory.Recycler, cache: FeatureCache | None
+        self,
+        lay_out: Callable[[], Layout],
+        run: Run,
+        recycler: memory.Recycler,
+        cache: FeatureCache | None,
     ) -> None:
-        self._layout, self._transfer, self._cache = layout, run.transfer, cache
+        sharing.guard_pickling()
+        self._lay_out, self._layout = lay_out, lay_out()
+        self._transfer, self._cache = run.transfer, cache
         streams = run.transfer.stream is not None
         self._sends = run.sends and streams
         self._allocate = memory.pinned if streams else recycler
 
-    def build(self, sample: Output | Sample, item: Item) -> Item:
-        with self._transfer.on_side_stream():
+    def job(self, sample: Output | Sample) -> Callable[[Item], Item]:
+        """Call on the thread that runs the user's code; the result runs on any."""
+        if not self._layout.is_current():
+            self._layout = self._lay_out()
+        return partial(self._build, self._layout, sample)
+
+    def _build(self, layout: Layout, sample: Output | Sample, item: Item) -> Item:
+        with self._transfer.on_side_stream(), sharing.reading():
             out = item.timed("sampling", sample, self._allocate) if callable(sample) else sample
-            stores, late, cached = item.timed("gathering", self._gather, out, item)
+            stores, late, cached = item.timed("gathering", self._gather, layout, out, item)
             parcel = Parcel(lambda: None)
             if self._sends:
                 stores = item.timed("staging", self._send, stores, cached, parcel)
-        parcel.open = partial(self._finish, stores, late)
+        parcel.open = partial(self._finish, layout, stores, late)
         item.value = parcel
         return item
 
     def _gather(
-        self, out: Output, item: Item
+        self, layout: Layout, out: Output, item: Item
     ) -> tuple[Stores, list[Request], list[tuple[Request, Table]]]:
-        stores, requests = self._layout.outline(out, self._allocate)
+        stores, requests = layout.outline(out, self._allocate)
         late, cached = [], []
         for request in requests:
             key, name, column, ids = request
@@ -94,13 +107,11 @@ class Builder:
         parcel.events.append(transfer.stream.record_event())
         return sent
 
-    def _finish(self, stores: Stores, late: list[Request]) -> Any:
+    def _finish(self, layout: Layout, stores: Stores, late: list[Request]) -> Any:
         """Runs at hand-over, so learned rows are fresh and in the caller's autograd graph."""
         for request in late:
             key, name, column, ids = request
-            assert isinstance(column.value, Tensor)
-            sent = stores[key][name]
-            index = ids.to(column.value.device) if sent is None else sent
-            rows = column.value.index_select(column.dim, index)
+            value, sent = layout.live_value(request), stores[key][name]
+            rows = value.index_select(column.dim, (ids if sent is None else sent).to(value.device))
             stores[key][name] = rows.to(self._transfer.device) if self._travels(request) else rows
-        return self._layout.graph(stores, at_home=not self._sends)
+        return layout.graph(stores, at_home=not self._sends)

@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +24,15 @@ class Client(Protocol):
     def cacheable(self) -> list[tuple[Key, Column]]: ...
 
     def visits(self) -> dict[Key, np.ndarray]: ...
+
+
+class _Known(NamedTuple):
+    """Features as they were when the cache last looked."""
+
+    value: weakref.ref[Any]
+    shape: Hashable
+    edits: int | None  # made through torch
+    probe: int  # a checksum of some rows, which shows most other edits that touch them all
 
 
 class FeatureCache:
@@ -50,7 +59,7 @@ class FeatureCache:
     def clear(self) -> None:
         """Frees the device memory. The next epoch reads the features afresh."""
         self._tables: dict[int, Table] = {}  # like `_known`, by the id of the features
-        self._known: dict[int, tuple[weakref.ref[Any], Hashable]] = {}
+        self._known: dict[int, _Known] = {}
         self._device: torch.device | None = None
 
     def __repr__(self) -> str:
@@ -63,18 +72,22 @@ class FeatureCache:
         self._clients[client] = None
 
     def _table(self, column: Column) -> Table | None:
-        known = self._known.get(id(column.value))
-        return self._tables.get(id(column.value)) if known and known[0]() is column.value else None
+        """None also if the features were edited since the epoch began."""
+        table, known = self._tables.get(id(column.value)), self._recall(column)
+        return table if known is not None and known.edits == _edits(column) else None
 
-    def _update(self, client: Client, transfer: Transfer) -> None:
-        """Refills the cache if it has not seen the features of `client` as they are now."""
+    def _recall(self, column: Column) -> _Known | None:
+        known = self._known.get(id(column.value))
+        if known is not None and known.value() is column.value and known.shape == _shape(column):
+            return known
+        return None
+
+    def _update(self, transfer: Transfer) -> None:
+        """Brings the cache in line with the features of all its loaders."""
         if self._device not in (None, transfer.device):
             raise ValueError(
                 f"This feature_cache is on {self._device}, but the loader is on {transfer.device}"
             )
-        if all(self._is_current(column) for _, column in client.cacheable()):
-            return
-        self.clear()
         try:
             self._fill(transfer)
             return
@@ -89,41 +102,44 @@ class FeatureCache:
             f"choose a smaller size. {cause}"
         )
 
-    def _is_current(self, column: Column) -> bool:
-        known = self._known.get(id(column.value))
-        return known is not None and known[0]() is column.value and known[1] == _signature(column)
-
     def _fill(self, transfer: Transfer) -> None:
         wanted = {client: client.cacheable() for client in list(self._clients)}
         columns = {id(c.value): c for found in wanted.values() for _, c in found}
-        plan: dict[int, np.ndarray | None] = {}
-        left = self.max_bytes
-        ranked = {i: column for i, column in columns.items() if is_ranked(column)}
-        if 0 < left < sum(column.rows * column.row_bytes for column in ranked.values()):
-            visits = {i: np.zeros(column.rows, np.float32) for i, column in ranked.items()}
-            for client, found in wanted.items():
-                by_type = client.visits() if any(is_ranked(c) for _, c in found) else {}
-                for kind, column in found:
-                    if is_ranked(column):
-                        visits[id(column.value)] += by_type[kind]
-            sizes = [column.row_bytes for column in ranked.values()]
-            chosen = best_rows(list(visits.values()), sizes, left)
-            for (i, column), ids in zip(ranked.items(), chosen, strict=True):
-                left -= len(ids) * column.row_bytes
-                if len(ids):
-                    plan[i] = None if len(ids) == column.rows else ids
-        for i, column in {**ranked, **columns}.items():
-            if i not in plan and column.rows * column.row_bytes <= left:
-                plan[i], left = None, left - column.rows * column.row_bytes
-
+        now = {i: _observe(column) for i, column in columns.items()}
+        before = {i: known for i, c in columns.items() if (known := self._recall(c)) is not None}
+        if any(is_ranked(column) and i not in before for i, column in columns.items()):
+            self.clear()
+            plan = self._rank(wanted, {i: c for i, c in columns.items() if is_ranked(c)})
+        else:  # the same matrices, so the same rows of those that have changed
+            held = [i for i in self._tables if i in before]
+            plan = {i: self._tables[i].ids() for i in held if before[i][1:] != now[i][1:]}
+            self._tables = {i: self._tables[i] for i in held if i not in plan}
         for i, rows in plan.items():
             self._tables[i] = Table(columns[i], rows, transfer)
-        self._known = {i: (weakref.ref(c.value), _signature(c)) for i, c in columns.items()}
-        self._device = transfer.device
+        for i, column in sorted(columns.items(), key=lambda entry: not is_ranked(entry[1])):
+            if i not in self._tables and self.nbytes + _nbytes(column) <= self.max_bytes:
+                self._tables[i] = Table(column, None, transfer)
+        self._known, self._device = now, transfer.device
+
+    def _rank(
+        self, wanted: dict[Client, list[tuple[Key, Column]]], ranked: dict[int, Column]
+    ) -> dict[int, np.ndarray | None]:
+        """The rows to hold of each matrix, unless all of them fit, or none."""
+        if not 0 < self.max_bytes < sum(map(_nbytes, ranked.values())):
+            return {}
+        visits = {i: np.zeros(column.rows, np.float32) for i, column in ranked.items()}
+        for client, found in wanted.items():
+            own = [(kind, id(column.value)) for kind, column in found if is_ranked(column)]
+            by_type = client.visits() if own else {}
+            for kind, i in own:
+                visits[i] += by_type[kind]
+        sizes = [column.row_bytes for column in ranked.values()]
+        chosen = zip(ranked, best_rows(list(visits.values()), sizes, self.max_bytes), strict=True)
+        return {i: None if len(ids) == ranked[i].rows else ids for i, ids in chosen if len(ids)}
 
 
 def is_cacheable(column: Column) -> bool:
-    return not column.late and column.dim == 0 and column.rows * column.row_bytes > 0
+    return not column.late and column.dim == 0 and _nbytes(column) > 0
 
 
 def is_ranked(column: Column) -> bool:
@@ -131,10 +147,19 @@ def is_ranked(column: Column) -> bool:
     return is_cacheable(column) and column.level == "node" and column.row_bytes > 8
 
 
-def _signature(column: Column) -> Hashable:
-    """Changes with any edit through torch, and with most others that touch every row."""
-    value = column.value
+def _nbytes(column: Column) -> int:
+    return column.rows * column.row_bytes
+
+
+def _shape(column: Column) -> Hashable:
+    return column.rows, column.row_shape, column.dtype
+
+
+def _edits(column: Column) -> int | None:
+    return version(column.value) if isinstance(column.value, Tensor) else None
+
+
+def _observe(column: Column) -> _Known:
     probe = torch.from_numpy(np.linspace(0, column.rows - 1, _PROBED_ROWS).astype(np.int64))
     rows = column.gather(probe, memory.plain).flatten().view(torch.uint8).numpy()
-    edits = version(value) if isinstance(value, Tensor) else None
-    return edits, tuple(value.shape), column.dtype, zlib.crc32(rows.data)
+    return _Known(weakref.ref(column.value), _shape(column), _edits(column), zlib.crc32(rows.data))

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from .._item import END, Item
 from .._loaders import length_of
 from .._source import Epoch, Run
 from .._stats import Stats
-from .build import PlainBuilder
+from .build import Builder, PlainBuilder
 from .cache import FeatureCache
 from .sampler import NeighborSampler, stand_in
 from .sampling import Sampling, seeds_of
@@ -69,21 +69,29 @@ class FastSource(GraphSource):
         return Epoch(stats, (item for _ in [0] for item in draw()[1]), None, resumed)
 
     def _draw(
-        self, run: Run, follows: bool, sampler: NeighborSampler, builder: Any, stats: Stats
+        self,
+        run: Run,
+        follows: bool,
+        sampler: NeighborSampler,
+        builder: Builder | PlainBuilder,
+        stats: Stats,
     ) -> tuple[Any, Iterator[Item]]:
         number = self.epoch_number
         start, tasks = self._schedule.epoch(
             follows, global_keys=sampler is self._stock, isolate=not run.options.background
         )
-        positions: deque[Position] = deque()
+        samples = self._workers(sampler, keyed=True) if self.loader.num_workers else None
+        # Persistent workers serve every iterator of the loader, so their positions are shared.
+        positions: deque[Position] = deque() if samples is None else samples.positions
+        positions.clear()
 
         def noted() -> Iterator[Task]:
             for task, position in tasks:
                 positions.append(position)
                 yield task
 
-        if self.loader.num_workers:
-            outs = self._workers(sampler, keyed=True).of_tasks(noted(), self._schedule.seed)
+        if samples is not None:
+            outs = samples.of_tasks(noted(), self._schedule.seed)
             items = self._sampled(outs, builder, stats)
         elif self._in_lockstep():
             items = self._sampled(
@@ -105,7 +113,7 @@ class FastSource(GraphSource):
         number, place = position or (self.epoch_number, None)
         return number, copy.deepcopy({"loader": self._describe(), **self._schedule.state(place)})
 
-    def load(self, state: Any) -> None:
+    def check(self, state: Any) -> None:
         saved = state.get("loader", {})
         for name, value in self._describe().items():
             if saved.get(name) != value:
@@ -113,18 +121,26 @@ class FastSource(GraphSource):
                     f"The state does not match this loader: its {name} is "
                     f"{saved.get(name)!r}, but the loader's is {value!r}"
                 )
+        self._schedule.check(state)
+
+    def load(self, state: Any) -> None:
         self._schedule.load(copy.deepcopy(state))
+
+    def close(self) -> None:
+        super().close()
+        self._stand_in = None  # and with it the scratch space
 
     def _describe(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same batches."""
         loader, sampler = self.loader, self._sampler()
-        seeds = [ids[:: len(ids) // 4096 + 1].long() for _, ids in seeds_of(loader.input_data)]
+        rows = [row for _, row in sampler._core.topology.csc.values()]
         negatives = getattr(loader, "neg_sampling", None)
         return {
             "node count": list(node_counts(loader.data).values()),
-            "edge count": [len(row) for _, row in sampler._core.topology.csc.values()],
+            "edge count": [len(row) for row in rows],
+            "edge checksum": _checksum(rows),
             "seed count": len(loader.dataset),
-            "seed checksum": zlib.crc32(np.concatenate(seeds).data),
+            "seed checksum": _checksum([ids for _, ids in seeds_of(loader.input_data)]),
             "batch_size": loader.batch_size,
             "length": length_of(loader),
             "sampler": type(loader.sampler).__name__,
@@ -135,13 +151,18 @@ class FastSource(GraphSource):
         }
 
 
+def _checksum(arrays: list[Tensor]) -> int:
+    """Of a few thousand evenly spaced values from each."""
+    return zlib.crc32(repr([ids[:: len(ids) // 2048 + 1].tolist() for ids in arrays]).encode())
+
+
 def _deferred(
-    tasks: Iterator[Task], sampling: Sampling, builder: Any, stats: Stats
+    tasks: Iterator[Task], sampling: Sampling, builder: Builder | PlainBuilder, stats: Stats
 ) -> Iterator[Item]:
     while True:
         item = Item(stats)
         task = item.timed("source", next, tasks, END)
         if task is END:
             return
-        item.value = partial(builder.build, partial(sampling, task))
+        item.value = builder.job(partial(sampling, task))
         yield item

@@ -20,6 +20,12 @@ def is_gatherable(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and is_dense(value)
 
 
+def raw_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Rows are moved as integers, which every operator supports and none rounds."""
+    sized = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return sized.get(dtype.itemsize, dtype)
+
+
 class Column:
     """A node or edge attribute, whose rows lie along `dim`. It is never copied whole."""
 
@@ -66,6 +72,10 @@ class Column:
         elif isinstance(value, Tensor) and value.is_contiguous():
             torch.index_select(value, self.dim, ids, out=out)
         else:  # `index_select` and `take` would first make the whole table contiguous
-            index = ids if isinstance(value, Tensor) else ids.numpy()
-            out.copy_(torch.as_tensor(value[(*[slice(None)] * self.dim, index)], device="cpu"))
+            before = (slice(None),) * self.dim
+            if isinstance(value, np.ndarray):
+                out.copy_(torch.from_numpy(value[(*before, ids.numpy())]))
+            else:
+                raw = value.dtype if value.is_conj() or value.is_neg() else raw_dtype(value.dtype)
+                out.view(raw).copy_(value.view(raw)[(*before, ids)])
         return out

@@ -64,6 +64,10 @@ def _attributes(data: Any) -> Iterator[tuple[Key, Any, str, Any, str | None]]:
 def why_no_layout(data: Any) -> str | None:
     if not isinstance(data, Data | HeteroData):
         return "the graph is in a FeatureStore"
+    for cls in type(data).__mro__:
+        is_users = not cls.__module__.startswith("torch_geometric.")
+        if is_users and any(getattr(member, "fset", None) for member in vars(cls).values()):
+            return f"{cls.__name__} has a property setter"
     for _, _, name, value, level in _attributes(data):
         if name in ("adj", "adj_t") or (level in ("node", "edge") and not is_gatherable(value)):
             return f"the graph's {name!r} is a {type(value).__name__}, not a dense array"
@@ -98,10 +102,11 @@ def _is_inert(value: Any, device: torch.device) -> bool:
 
 
 class Layout:
-    """The loader's graph as it stands at the start of an epoch. Safe to use from any thread."""
+    """The loader's graph as it stands at one moment. Safe to use from any thread."""
 
     def __init__(self, loader: Any, permutation: Any) -> None:
         data, self._graph = loader.data, copy.copy(loader.data)
+        self._loader, self._identities = loader, _identities(data)
         self._hetero = isinstance(data, HeteroData)
         self.columns: dict[tuple[Key, str], Column] = {}
         self._homes: dict[Key, torch.device] = {}
@@ -128,6 +133,14 @@ class Layout:
             transform=None,
             transform_sampler_output=None,
         ).filter_fn
+
+    def is_current(self) -> bool:
+        """Whether the loader's graph still holds the same objects."""
+        return _identities(self._loader.data) == self._identities
+
+    def live_value(self, request: Request) -> Any:
+        store = keyed_stores(self._loader.data)[request.key]
+        return contents(store).get(request.name, request.column.value)
 
     def outline(self, out: Output, allocate: Allocate) -> tuple[Stores, list[Request]]:
         """Everything in the batch but the rows of its columns, and which rows those are."""
@@ -167,12 +180,19 @@ class Layout:
     def graph(self, stores: Stores, at_home: bool) -> Any:
         """A graph of the user's own class. With `at_home`, edges go where the original's are."""
         batch = copy.copy(self._graph)
+        for key in stores:
+            if key is not None:
+                batch[key]  # the type of the edges to predict need not be in the graph
         for key, store in keyed_stores(batch).items():
             contents(store).clear()
             contents(store).update(stores[key])
             if at_home and key in self._homes and self._homes[key].type != "cpu":
                 store["edge_index"] = store["edge_index"].to(self._homes[key])
         return batch
+
+
+def _identities(data: Any) -> list[int]:
+    return [id(value) for s in keyed_stores(data).values() for value in contents(s).values()]
 
 
 def _stack(row: Tensor, col: Tensor, key: Key, allocate: Allocate) -> Tensor:

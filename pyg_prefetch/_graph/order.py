@@ -11,7 +11,7 @@ from .sampler import draw_keys
 
 
 def batches_of(batch_sampler: Any) -> Iterator[np.ndarray]:
-    """Like `iter(batch_sampler)`, and with the same random draws at the same moments."""
+    """Like `iter(batch_sampler)`, with the same random draws."""
     order: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
     is_shuffle = type(order) is RandomSampler and not order.replacement
     if type(order) is SequentialSampler or (is_shuffle and len(order) == len(order.data_source)):
@@ -25,11 +25,11 @@ def _slices(order: Any, size: int, drop_last: bool) -> Iterator[np.ndarray]:
     if isinstance(order, RandomSampler):
         generator = order.generator or torch.Generator().manual_seed(int(draw_keys(1)[0]))
         shuffled = torch.randperm(count, generator=generator, device="cpu").numpy()
+        if order.generator is not None:  # torch draws a second one at the epoch's end, and drops it
+            torch.randperm(count, generator=generator, device="cpu")
     for start in range(0, count - size + 1 if drop_last else count, size):
         end = min(start + size, count)
         yield np.arange(start, end) if shuffled is None else shuffled[start:end].copy()
-    if shuffled is not None and order.generator is not None:
-        torch.randperm(count, generator=generator, device="cpu")  # torch draws this and drops it
 
 
 def _converted(batches: Iterator[Any]) -> Iterator[np.ndarray]:

@@ -17,6 +17,7 @@ from . import memory
 from .subgraph import Output, SubgraphSampler
 from .topology import Topology, check_edges, node_counts, topology_of
 
+_MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
 GET_PYG_LIB = (
     "PyG's own sampler does, with pyg-lib: `pip install pyg-lib -f https://data.pyg.org/whl/"
     f"torch-{torch.__version__}.html` or `conda install -c conda-forge pyg-lib`"
@@ -187,7 +188,7 @@ def fanout_table(wanted: NumNeighbors, edge_types: list[Any]) -> np.ndarray:
         if counts is None:
             raise ValueError(f"num_neighbors has no entry for edge type {name}")
         try:
-            table.append([operator.index(count) for count in counts])
+            table.append([max(-1, min(operator.index(count), _MOST_PICKS)) for count in counts])
         except TypeError as error:
             raise TypeError(f"num_neighbors must be a list of integers, got {counts!r}") from error
         if len(counts) != wanted.num_hops:

@@ -1,5 +1,6 @@
 """The sampling step of a loader, apart from its features, here or in worker processes."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch_geometric.loader import LinkLoader
 
 from . import memory
 from .sampler import sample_with_key
-from .schedule import Task
+from .schedule import Position, Task
 from .subgraph import Output
 from .topology import Key, check_ids, ends, node_counts
 
@@ -87,6 +88,7 @@ class Samples:
         options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
         if not loader.num_workers:
             options = {"timeout": loader.timeout}
+        self.positions: deque[Position] = deque()  # of the tasks that the workers hold
         self._tasks = _Tasks()
         self._generator = torch.Generator()
         if keyed:

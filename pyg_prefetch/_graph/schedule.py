@@ -103,9 +103,11 @@ class Schedule:
         now = capture() if self._sequel is None else self._sequel.state
         return {**self._generators(now), "under_way": under_way}
 
-    def load(self, state: State) -> None:
+    def check(self, state: State) -> None:
         if len(state["own"]) != len(self._own()):
             raise ValueError("The state does not match this loader: only one has a `generator`")
+
+    def load(self, state: State) -> None:
         self._saved = state
 
     @property

@@ -11,7 +11,7 @@ from .._pipeline import Lookahead
 from .._source import Epoch, Run, Source
 from .._stats import Stats
 from .._transfer import Transfer
-from .build import Builder
+from .build import Builder, PlainBuilder
 from .cache import FeatureCache, is_cacheable
 from .gather import Column
 from .layout import Layout, is_inert, is_small
@@ -110,7 +110,9 @@ class GraphSource(Source):
         self._samples = samples if self.loader.persistent_workers else None
         return samples
 
-    def _sampled(self, outs: Iterator[Any], builder: Any, stats: Stats) -> Iterator[Item]:
+    def _sampled(
+        self, outs: Iterator[Any], builder: Builder | PlainBuilder, stats: Stats
+    ) -> Iterator[Item]:
         hook = self._hooks()[1]
         while True:
             item = Item(stats)
@@ -119,14 +121,14 @@ class GraphSource(Source):
                 return
             if hook is not None:
                 out = item.timed("source", hook, out)
-            item.value = partial(builder.build, out)
+            item.value = builder.job(out)
             yield item
 
     def _builder(self, run: Run, sampler: Any) -> Builder:
         if self._recycler is None:  # in flight, in use, and the one that the loop has yet to drop
             self._recycler = Recycler(run.depth + 2)
-        layout = Layout(self.loader, sampler.edge_permutation)
-        return Builder(layout, run, self._recycler, self._ready_cache(run))
+        lay_out = partial(Layout, self.loader, sampler.edge_permutation)
+        return Builder(lay_out, run, self._recycler, self._ready_cache(run))
 
     def _ready_cache(self, run: Run) -> FeatureCache | None:
         if self._cache is None or run.transfer.device.type == "cpu":
@@ -137,8 +139,9 @@ class GraphSource(Source):
             self.decline_cache("the device, or a custom type or method, needs whole host batches")
         elif not any(column.level == "node" for _, column in self.cacheable()):
             self.decline_cache("all node features are learned, on a device, or kept on the host")
+            self._cache._update(run.transfer)  # frees what was cached before they were
         else:
-            self._cache._update(self, run.transfer)
+            self._cache._update(run.transfer)
             return self._cache
         return None
 

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from .._transfer import Transfer
 from . import memory
-from .gather import Column
+from .gather import Column, raw_dtype
 from .topology import check_ids
 
 CHUNK_BYTES = 16 << 20
-# Rows are moved as integers, which every operator supports and none rounds.
-_RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Table:
@@ -25,7 +23,7 @@ class Table:
 
         self._split = split
         self._dtype = column.dtype
-        self._raw = _RAW.get(column.dtype.itemsize, column.dtype)
+        self._raw = raw_dtype(column.dtype)
         count = column.rows if ids is None else len(ids)
         self._slots: np.ndarray | None = None  # by node: its place in the table, or -1
         if ids is not None:
@@ -44,6 +42,9 @@ class Table:
                 self._rows[start:end].copy_(rows.view(self._raw), non_blocking=True)
             self._filled = transfer.stream.record_event()
         self.nbytes = self._rows.nbytes
+
+    def ids(self) -> np.ndarray | None:
+        return None if self._slots is None else np.flatnonzero(self._slots >= 0)
 
     def split(
         self, column: Column, ids: Tensor, allocate: memory.Allocate

@@ -17,13 +17,13 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
     Prefetching goes beneath Accelerate's loader, which can then still tell the last batch of an
     epoch. The `PrefetchLoader` is the result's `base_dataloader`.
     """
+    if hasattr(loader, "base_dataloader"):
+        raise TypeError("Pass the loader itself, not one that is already prepared")
+    wrap = PrefetchLoader
     if isinstance(loader, PrefetchLoader):
-        options = {**loader._arguments(), **options}
-        loader = loader.loader
+        wrap, options, loader = type(loader), {**loader._arguments(), **options}, loader.loader
     if not isinstance(loader, DataLoader):
         raise TypeError(f"Accelerate can shard only a DataLoader, got {type(loader).__name__}")
-    if hasattr(loader, "base_dataloader"):
-        raise TypeError("Pass the loader itself, not the result of accelerator.prepare(loader)")
     if options.get("device") is None:
         options["device"] = accelerator.device
     prepared = accelerator.prepare_data_loader(loader, device_placement=False)
@@ -35,5 +35,11 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
                 f"use_stateful_dataloader=True does not work with {type(loader).__name__}"
             )
         shard = altered(loader, batch_sampler=shard.batch_sampler, sampler=shard.sampler)
-    prepared.base_dataloader = PrefetchLoader(shard, **options)
+    prepared.base_dataloader = wrap(shard, **options)
+    prepared._is_accelerate_prepared = True  # a later `accelerator.prepare` then leaves it alone
+    prepared.cycle = _no_cycle
     return prepared
+
+
+def _no_cycle() -> None:
+    raise TypeError("cycle() would bypass Accelerate's shuffling across ranks: loop over epochs")

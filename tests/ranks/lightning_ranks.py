@@ -37,7 +37,8 @@ class Recorder(lightning.LightningModule):
         self.weight, self.seen, self.paths = torch.nn.Parameter(torch.ones(1)), {}, set()
 
     def training_step(self, batch, index):
-        self.paths.add(self.trainer.train_dataloader.stats.path)
+        if isinstance(self.trainer.train_dataloader, PrefetchLoader):
+            self.paths.add(self.trainer.train_dataloader.stats.path)
         self.validation_step(batch, index)
         return self.weight.sum()
 
