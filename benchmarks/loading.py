@@ -1,6 +1,7 @@
 """Time per batch with no training step, against the best stock set-up. Needs pyg-lib."""
 
 import argparse
+import gc
 import importlib.util
 import json
 import subprocess
@@ -71,12 +72,13 @@ def graphbolt(python: str, case: str, batches: int, stack: ExitStack) -> Callabl
 
 
 def run(case: str, args: argparse.Namespace) -> dict[str, float]:
+    gc.collect()  # PyG's loaders refer to themselves, so the last case's graphs are still here
     device, batches = DeviceHelper(args.device).device, args.batches or BATCHES[case]
     data, make = loader_maker(case, batches)
     # Ours get a graph of their own, since they move it onto huge pages.
     bare, ours = make(data), make(data.clone())
     fast = partial(PrefetchLoader, ours, device, fast_sampling=True)
-    next(iter(fast()))
+    next(iter(fast())), next(iter(PrefetchLoader(ours, device)))
     # Fork before anything is timed: after a fork, each page costs a fault when next written.
     workers = make(data, num_workers=2, persistent_workers=True)
     next(iter(workers))
@@ -92,7 +94,7 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
     with ExitStack() as stack:
         if args.graphbolt and case in SHAPES and device.type == "cpu":
             contenders["DGL GraphBolt"] = graphbolt(args.graphbolt, case, batches, stack)
-        times = interleave(contenders, args.rounds)
+        times = interleave(contenders, args.rounds, rest=0.3)
     report(f"{case}, {batches} batches on {device}", times, min(times[name] for name in STOCK))
     return times
 

@@ -1,11 +1,13 @@
 """What the core costs per batch on the host."""
 
+import time
 import timeit
 from collections import deque
 from collections.abc import Callable
 
 import torch
-from timing import interleave
+from timing import interleave, per_batch, report
+from torch.utils.data import DataLoader
 from torch_geometric.data import HeteroData
 
 from pyg_prefetch import PrefetchLoader
@@ -29,6 +31,10 @@ def rebuild(batch: HeteroData) -> None:
     tree.build(tree.tensors)
 
 
+def pause(_: object) -> None:
+    time.sleep(0.02)
+
+
 def main() -> None:
     source = list(range(100_000))
     wrapped = PrefetchLoader(source, "cpu")
@@ -47,6 +53,12 @@ def main() -> None:
         )
     for name, value in interleave(contenders, 9).items():
         print(f"{name:<52}{value:8.2f} µs")
+
+    cpu, loads = torch.device("cpu"), DataLoader(range(50), collate_fn=pause)
+    overlapped = PrefetchLoader(loads, cpu, background=True)
+    timers = {"bare": loads, "background=True": overlapped}
+    times = interleave({name: per_batch(one, cpu, pause) for name, one in timers.items()}, 3)
+    report("a 20 ms load and a 20 ms step", times, times["bare"])
 
 
 if __name__ == "__main__":

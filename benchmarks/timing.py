@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterable
 import torch
 
 
-def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of what each contender measures, after one round of warming up."""
+def interleave(
+    contenders: dict[str, Callable[[], float]], rounds: int, rest: float = 0
+) -> dict[str, float]:
+    """The median of what each contender measures, after one round of warming up.
+
+    `rest` is a pause before each: OpenMP threads spin for a while after their last task.
+    """
     results: dict[str, list[float]] = {name: [] for name in contenders}
     names, rng = list(contenders), random.Random(0)
     for _ in range(rounds + 1):
         for name in names:
+            time.sleep(rest)
             results[name].append(contenders[name]())
         rng.shuffle(names)  # each inherits caches and heap from the one before
     return {name: statistics.median(values[1:]) for name, values in results.items()}

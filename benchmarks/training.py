@@ -79,7 +79,7 @@ def main() -> None:
         data = Planetoid(args.root, "Cora")[0]
         for seeds, name in ((data.train_mask, "training nodes"), (None, "all nodes")):
             loader = NeighborLoader(data, [10, 10], seeds, batch_size=64, shuffle=True)
-            rounds = 1 + 120 // len(loader)
+            rounds = 8 + 100 // len(loader)
             compare(f"Cora, {name}, no step", loader, lambda _: None, device, 10 * rounds)
             compare(f"Cora, {name}, training", loader, trainer(data, 2, device), device, 2 * rounds)
     for name in args.cases:

@@ -21,8 +21,9 @@ _ACCELERATE_ADVICE = (
     "Call pyg_prefetch.integrations.accelerate.prepare(accelerator, loader) on the "
     "unprepared loader instead"
 )
+PREPARED = "_is_accelerate_prepared"
 _REBUILDING = {
-    "_is_accelerate_prepared": _ACCELERATE_ADVICE,
+    PREPARED: _ACCELERATE_ADVICE,
     "collate_fn": "In place of skip_first_batches, set loader.skip_batches for one epoch",
 }
 _INJECTED = {"sampler", "batch_sampler"}

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import carray
 
-from .jit import kernel, pointer, prefetch, step
+from .jit import count_bits, kernel, pointer, step
 from .tables import COLPTR, NUM_EDGES, ROW, ROW_BYTES
 
 Array = np.ndarray
@@ -42,14 +42,17 @@ def spread(
         _spread(colptr, carray(row, size, np.int64), chance, fanout, replace, floor, rate)
 
 
-@kernel("int64(int32[::1], int64[::1], int32[::1], int32[::1], int64[::1])")
-def split(table: Array, ids: Array, slots: Array, places: Array, missed: Array) -> int:
-    """Gives each id its slot, or slot 0, and lists the misses. Returns their number."""
-    n, address, misses = len(ids), np.int64(table.ctypes.data), 0
-    for i in range(n):
-        prefetch(address + 4 * ids[min(i + 32, n - 1)])
-        slot = table[ids[i]]
-        slots[i] = max(slot, 0)
-        places[misses], missed[misses] = i, ids[i]
-        misses += slot < 0
+@kernel("int64(int64[:, ::1], int64[::1], int32[::1], int32[::1], int64[::1])")
+def split(directory: Array, ids: Array, slots: Array, places: Array, missed: Array) -> int:
+    """Gives each id its slot, or slot 0, and lists the misses. Returns their number.
+
+    `directory` has a row per 64 nodes: a bit for each that is held, and the count of those before.
+    """
+    misses = 0
+    for i in range(len(ids)):
+        word, bit = np.uint64(ids[i] >> 6), ids[i] & 63
+        held = (directory[word, 0] >> bit) & 1
+        slots[i] = (directory[word, 1] + count_bits(directory[word, 0] & ~(-1 << bit))) & -held
+        places[np.uint64(misses)], missed[np.uint64(misses)] = i, ids[i]
+        misses += 1 - held
     return misses

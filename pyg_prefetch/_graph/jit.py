@@ -79,6 +79,14 @@ def _fence(typing_context: Any) -> Any:
     return types.void(), emit
 
 
+def _count_bits(typing_context: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), emit
+
+
+count_bits = intrinsic(_count_bits)  # (word)
 prefetch = intrinsic(_prefetch)  # (address)
 pointer = intrinsic(_pointer)  # (address), for `numba.carray`
 copy = intrinsic(_copy)  # (to, source, size)

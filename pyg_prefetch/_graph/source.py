@@ -19,7 +19,7 @@ from .memory import Recycler
 from .ranking import expected_visits
 from .sampler import refusal_for
 from .sampling import Samples, Sampling, check_seeds, sampler_attribute
-from .topology import Key, check_edges
+from .topology import Key, check_edges, prefer_huge_csc
 
 
 class GraphSource(Source):
@@ -69,6 +69,7 @@ class GraphSource(Source):
         if not self._checked:  # pyg-lib would read past its arrays
             check_edges(self.loader.data)
             check_seeds(self.loader)
+            prefer_huge_csc(self._stock)
             self._checked = True
         if self._passes_through(run):
             stats = Stats(reason="on the CPU, a graph this small gains nothing from threads")

@@ -18,19 +18,16 @@ class Table:
     """Never changes once it is filled, so any thread and any stream may read it."""
 
     def __init__(self, column: Column, ids: np.ndarray | None, transfer: Transfer) -> None:
-        """Holds the rows `ids`, or all of them."""
+        """Holds the rows `ids`, which ascend, or all of them."""
         from .cache_kernel import split
 
         self._split = split
         self._dtype = column.dtype
         self._raw = raw_dtype(column.dtype)
         count = column.rows if ids is None else len(ids)
-        self._slots: np.ndarray | None = None  # by node: its place in the table, or -1
-        if ids is not None:
-            if count >= 2**31:
-                raise OverflowError(f"feature_cache cannot index {count} rows of {column.name}")
-            self._slots = np.full(column.rows, -1, np.int32)
-            self._slots[ids] = np.arange(count, dtype=np.int32)
+        if ids is not None and count >= 2**31:
+            raise OverflowError(f"feature_cache cannot index {count} rows of {column.name}")
+        self._directory = None if ids is None else _directory(ids, column.rows)
         step = max(1, CHUNK_BYTES // column.row_bytes)
         with transfer.on_side_stream():
             shape = (count, *column.row_shape)
@@ -44,23 +41,24 @@ class Table:
         self.nbytes = self._rows.nbytes
 
     def ids(self) -> np.ndarray | None:
-        return None if self._slots is None else np.flatnonzero(self._slots >= 0)
+        if self._directory is None:
+            return None
+        bits = self._directory[:, 0].astype("<i8").view(np.uint8)
+        return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 
     def split(
         self, column: Column, ids: Tensor, allocate: memory.Allocate
     ) -> tuple[tuple[Tensor, ...], int]:
         """On the host: what `merge` will need on the device, and the number of hits."""
         check_ids(ids, column.rows, "The batch has")
-        if self._slots is None:
+        if self._directory is None:
             return (ids,), len(ids)
-        slots = allocate((column.name, "slots"), ids.shape, torch.int32)
-        places, missed = np.empty(len(ids), np.int32), np.empty(len(ids), np.int64)
+        kinds = {"slots": torch.int32, "places": torch.int32, "missed": torch.int64}
+        slots, places, missed = (allocate((column.name, k), ids.shape, t) for k, t in kinds.items())
         index = np.ascontiguousarray(ids.numpy(), np.int64)
-        misses = self._split(self._slots, index, slots.numpy(), places, missed)
-        where = allocate((column.name, "places"), (misses,), torch.int32)
-        where.numpy()[:] = places[:misses]
-        rows = column.gather(torch.from_numpy(missed[:misses]), allocate)
-        return (slots, where, rows), len(ids) - misses
+        misses = self._split(self._directory, index, slots.numpy(), places.numpy(), missed.numpy())
+        rows = column.gather(missed[:misses], allocate)
+        return (slots, places[:misses], rows), len(ids) - misses
 
     def merge(self, parts: tuple[Tensor, ...], stream: Any) -> Tensor:
         """On `stream`, which is current and may be another loader's than the one that filled."""
@@ -70,6 +68,15 @@ class Table:
         if len(parts) > 1 and len(parts[1]):
             out.index_copy_(0, parts[1].long(), parts[2].view(self._raw))
         return out.view(self._dtype)
+
+
+def _directory(ids: np.ndarray, rows: int) -> np.ndarray:
+    """Two bits a node, so lookups stay in the CPU's cache. `split` describes it."""
+    held = np.zeros((-(-rows // 64), 64), bool)
+    held.ravel()[ids] = True
+    counts = held.sum(axis=1)
+    bits = np.packbits(held, bitorder="little").view("<i8")
+    return np.stack([bits, counts.cumsum() - counts], axis=1).astype(np.int64)
 
 
 def _always_pinned(purpose: object, shape: Any, dtype: torch.dtype) -> Tensor:

@@ -70,6 +70,15 @@ def topology_of(sampler: Any, data: Any) -> Topology:
     return _known[sampler][1]
 
 
+def prefer_huge_csc(sampler: Any) -> None:
+    """PyG's back ends read these at random too."""
+    for name in ("colptr", "row"):
+        arrays = getattr(sampler, f"{name}_dict", None) or {None: getattr(sampler, name, None)}
+        for tensor in arrays.values():
+            if type(tensor) is Tensor:
+                prefer_huge_pages(tensor)
+
+
 def ends(edge_type: Key) -> tuple[Key, Key]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 

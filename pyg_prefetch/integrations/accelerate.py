@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._frameworks import PREPARED
 from .._loader import PrefetchLoader
 from .._loaders import altered
 
@@ -36,7 +37,7 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
             )
         shard = altered(loader, batch_sampler=shard.batch_sampler, sampler=shard.sampler)
     prepared.base_dataloader = wrap(shard, **options)
-    prepared._is_accelerate_prepared = True  # a later `accelerator.prepare` then leaves it alone
+    setattr(prepared, PREPARED, True)  # a later `accelerator.prepare` then leaves it alone
     prepared.cycle = _no_cycle
     return prepared
 
