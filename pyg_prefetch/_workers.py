@@ -7,7 +7,6 @@ import atexit
 import ctypes
 import logging
 import os
-import sys
 import threading
 import time
 import weakref
@@ -59,8 +58,6 @@ class Workers:
         return future
 
     def _serve(self) -> None:
-        if not isinstance(self, Reader):  # the user's code may fork, and pass this on
-            _yield_to_the_caller()
         while (entry := self._jobs.get()) is not None:
             if not entry[1].cancelled():
                 _settle(entry[1], partial(self._run, entry[0]), (BaseException,))
@@ -156,16 +153,6 @@ def stop(crews: Iterable[Workers]) -> None:
         crew._cancel()
     for crew in ours:
         crew._finish()
-
-
-def _yield_to_the_caller() -> None:
-    """On Linux, keeps this thread from taking the core of the thread that wakes it."""
-    if sys.platform == "linux":
-        try:
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        except OSError as error:  # some sandboxes refuse
-            _log.debug("Keeping the default scheduling policy: %s", error)
 
 
 def _settle(
