@@ -60,12 +60,14 @@ def waiting(name: str, data: Any, device: torch.device) -> None:
     loader = PrefetchLoader(bare, device, fast_sampling=True)
     pause = 1.5e-3 * interleave({"": per_batch(loader, device)}, 3)[""]
 
-    def share() -> float:
+    def share(loader: PrefetchLoader) -> float:
         per_batch(loader, device, lambda _: time.sleep(pause))()
         return loader.stats.wait_share
 
-    waited = interleave({"": share}, 3)[""]
-    print(f"\n{name}: with a step that sleeps {1e3 * pause:.1f} ms, {waited:.1%} is spent waiting")
+    deeper = PrefetchLoader(bare, device, fast_sampling=True, depth=4)
+    shares = interleave({"default": partial(share, loader), "depth=4": partial(share, deeper)}, 3)
+    waited = ", ".join(f"{depth} {value:.1%}" for depth, value in shares.items())
+    print(f"\n{name}: share spent waiting with a step that sleeps {1e3 * pause:.1f} ms: {waited}")
 
 
 def main() -> None:

@@ -4,11 +4,10 @@ import gc
 import os
 import random
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psutil
 import simacc
-import torch
 from support import Source, graph, numbered
 from torch_geometric.loader import NeighborLoader
 
@@ -42,13 +41,14 @@ def test_soak_stays_flat(device, request):
     def run(epochs):
         for _ in range(epochs):
             loader, stop = rng.choice(loaders), rng.randrange(8)
-            with suppress(PlantedError):
+            # A watch per epoch, or the simulator's own trace would grow.
+            watch = simacc.watch() if is_simulated else nullcontext()
+            with watch as report, suppress(PlantedError):
                 for i, batch in enumerate(loader.cycle() if rng.random() < 0.2 else loader):
                     getattr(batch, "x", batch).sum()
                     if i == stop:
                         break
-            if device.type != "cpu":
-                torch.get_device_module(device).synchronize(device)
+            assert not (is_simulated and report.problems)
         batch = None
         gc.collect()
         process = psutil.Process()
