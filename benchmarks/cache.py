@@ -13,13 +13,13 @@ from unittest import mock
 import graphs
 import numpy as np
 import torch
+from pyg_prefetch._graph.gather import Column
 from shapes import BATCH_SIZE, SHAPES, pick
 from timing import interleave, per_batch
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._graph import memory, table
-from pyg_prefetch._graph.gather import Column
 
 NO_DEVICE = SimpleNamespace(
     device=torch.device("meta"),

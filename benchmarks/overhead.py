@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import HeteroData
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._tree import Tree
+from pyg_prefetch._transfer.tree import Tree
 
 
 def microseconds(code: Callable[[], object], calls: int, items: int = 1) -> Callable[[], float]:

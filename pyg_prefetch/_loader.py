@@ -1,26 +1,32 @@
 """`PrefetchLoader`: options and wiring."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from . import _frameworks, _state
-from ._device import DeviceHelper, DeviceLike
-from ._forwarding import ARGUMENTS, Forwarding
-from ._graph.cache import FeatureCache
-from ._graph.route import choose_source
+import torch
+
+from . import _state
+from ._compat import frameworks, ranks
+from ._compat.callers import warn
+from ._compat.dataloaders import has_state
+from ._compat.forwarding import Forwarding, mirror, record_arguments
+from ._features.cache import FeatureCache
+from ._graph.attributes import features_device
 from ._iteration import Iteration, Progress
-from ._loaders import has_state
+from ._kept import Kept
 from ._options import Options, key_set
-from ._source import Source
-from ._stages import Stages
+from ._pipeline.reader import wait_until_unread
+from ._pipeline.weak import WeakList
+from ._plan import Plan, Request, make_plan
 from ._stats import Stats
-from ._transfer import Transfer
-from ._workers import wait_until_unread
+from ._transfer.device import DeviceHelper, DeviceLike
+from ._transfer.streams import StreamTransfer
+from ._transfer.transfer import Transfer
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 
-_TRANSIENT = ("_source", "_progress", "_iterations")
+_TRANSIENT = ("_kept", "_progress", "_iterations")
 
 
 class PrefetchLoader(Forwarding):
@@ -46,9 +52,9 @@ class PrefetchLoader(Forwarding):
     device_helper: DeviceHelper
     _options: Options
     _cache: FeatureCache | None
-    _source: Source
+    _kept: Kept
     _progress: Progress
-    _iterations: weakref.WeakSet[Iteration]
+    _iterations: WeakList[Iteration]
 
     def __init__(
         self,
@@ -67,22 +73,32 @@ class PrefetchLoader(Forwarding):
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"loader must be iterable, got {loader!r}")
-        _frameworks.refuse_prepared(loader)
-        keep = key_set(keep_on_host)
-        options = Options(depth, num_threads, background, timeout, transform, keep, fast_sampling)
-        shared = feature_cache is None or isinstance(feature_cache, FeatureCache)
+        frameworks.refuse_prepared(loader)
+        original = frameworks.being_rebuilt(type(self), loader) if injected else None
+        if original is not None:
+            # Lightning passes only what a subclass's own signature names.
+            vars(self).update({**original.__getstate__(), **vars(self)})
+        else:
+            keep = key_set(keep_on_host)
+            options = Options(
+                depth, num_threads, background, timeout, transform, keep, fast_sampling
+            )
+            self._configure(options, device, feature_cache)
+        vars(self)["loader"] = frameworks.with_injected(loader, injected)
+        self._attach()
+
+    def _configure(
+        self, options: Options, device: DeviceLike, cache: FeatureCache | int | str | None
+    ) -> None:
         helper = DeviceHelper(device)
+        record_arguments(self, vars(options))
         vars(self).update(
-            vars(options),
             device=None if device is None else helper.device,
-            feature_cache=feature_cache,
-            dataset=...,  # Lightning insists that it is there, but reading it asks the loader
-            loader=_frameworks.with_injected(loader, injected),
+            feature_cache=cache,
             device_helper=helper,
             _options=options,
-            _cache=feature_cache if shared else FeatureCache(feature_cache),  # type: ignore[arg-type]
+            _cache=cache if isinstance(cache, FeatureCache | None) else FeatureCache(cache),
         )
-        self._attach()
 
     def _replace_loader(self, loader: Iterable[Any]) -> None:
         self.close()
@@ -90,15 +106,43 @@ class PrefetchLoader(Forwarding):
         self._attach()
 
     def _attach(self) -> None:
-        self._source = choose_source(self.loader, self._options, self._cache)
-        self._progress = Progress(self._source.new_stats())
-        self._iterations = vars(self).get("_iterations") or weakref.WeakSet()
+        mirror(self)
+        self._kept = Kept(self.loader, self._cache, self._options.keep_on_host)
+        self._iterations = WeakList()
+        self._progress = Progress(self._plan(self._request()).stats)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ARGUMENTS}
+    def _request(self) -> Request:
+        # Code written for PyG's class overrides this method to move its own types.
+        move = self.non_blocking_transfer
+        is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
+        self._follow_features()
+        transfer = self._transfer()
+        return Request(self.loader, self._options, transfer, None if is_ours else move, self._kept)
+
+    def _follow_features(self) -> None:
+        """PyG's multi-GPU examples move the features to the rank's GPU and never set a device."""
+        helper = self.device_helper
+        if vars(self)["device"] is None and self._kept.graph and ranks.is_one_of_several():
+            home = features_device(self._kept.graph.loader.data, helper.device.type)
+            if home is not None and helper.is_gpu:
+                is_set = helper.module.current_device() != 0
+                helper.device = torch.device(home.type) if is_set else home
+
+    def _transfer(self) -> Transfer:
+        helper, keep = self.device_helper, self._options.keep_on_host
+        if helper.is_gpu:
+            return StreamTransfer(helper, keep, self._kept.pace)
+        return Transfer(helper.device, keep)
+
+    def _plan(self, request: Request) -> Plan:
+        plan, warned = make_plan(request), request.kept.warned
+        if self._cache is not None and plan.no_cache and "feature_cache" not in warned:
+            warned.add("feature_cache")
+            warn(f"feature_cache has no effect: {plan.no_cache}")
+        return plan
 
     @property
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         """The `torch.device` on which batches arrive."""
         return self.device_helper.device
 
@@ -115,14 +159,8 @@ class PrefetchLoader(Forwarding):
         return self._start(forever=True)
 
     def _start(self, forever: bool) -> Iteration:
-        _frameworks.warn_if_unsharded(self.loader)
-        self._source = choose_source(self.loader, self._options, self._cache, self._source)
-        # Code written for PyG's class overrides this method to move its own types.
-        move = self.non_blocking_transfer
-        is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
-        transfer = Transfer(self.device_helper, self._options.keep_on_host)
-        stages = Stages(self._source, self._options, transfer, None if is_ours else move)
-        iteration = Iteration(stages, self._progress, forever)
+        frameworks.warn_if_unsharded(self.loader)
+        iteration = Iteration(self._request(), self._plan, self._progress, forever)
         self._iterations.add(iteration)
         return iteration
 
@@ -130,13 +168,15 @@ class PrefetchLoader(Forwarding):
         """A copy of `batch` on the device, with its copies queued on the current stream."""
         if self.device.type == "cpu":
             return batch
-        return Transfer(self.device_helper, self._options.keep_on_host).move(batch).open()
+        transfer = self._transfer()
+        transfer.open()
+        return transfer.move(batch).open()
 
     def close(self) -> None:
         """Ends every iteration under way and frees what is kept between epochs."""
-        for iteration in list(self._iterations):
+        for iteration in self._iterations:
             iteration.close()
-        self._source.close()
+        self._kept.close()
         if self._cache is not None and self._cache is not vars(self)["feature_cache"]:
             self._cache.clear()
 
@@ -148,22 +188,33 @@ class PrefetchLoader(Forwarding):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered."""
-        if _frameworks.is_calling() and not has_state(self.loader):
-            return {}  # they save whatever has this method; the bare loader would save nothing
-        return _state.save(self._source, self._progress.position)
+        source, position = make_plan(self._request()).resumable, self._progress.position
+        # Frameworks save whatever has this method. They get what the bare loader would give them.
+        if frameworks.is_calling() and not has_state(self.loader):
+            return {}
+        if isinstance(source, str):
+            if frameworks.is_calling(through=self):
+                return {}
+            raise TypeError(f"This loader cannot resume: {source}")
+        saved = _state.envelope(source.kind, *source.state(position))
+        return saved["state"] if frameworks.is_calling() else saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the position in `state_dict`."""
-        if _frameworks.is_calling():
+        source = make_plan(self._request()).resumable
+        if frameworks.is_calling(through=self):
             if not state_dict:
                 return
-            if "kind" not in state_dict:  # a checkpoint from before the loader was wrapped
-                state_dict = _state.around(self._source, state_dict)
-        _state.check(self._source, state_dict)
-        for iteration in list(self._iterations):
+            if "kind" not in state_dict:
+                state_dict = _state.envelope("loader", self._kept.counter.number, state_dict)
+        if isinstance(source, str):
+            raise TypeError(f"This loader cannot resume: {source}")
+        _state.check(source, state_dict)
+        for iteration in self._iterations:
             iteration.close()
-        wait_until_unread(self.loader, self._options.timeout)
-        _state.load(self._source, state_dict)
+        wait_until_unread(self.loader, self._options.patience)
+        source.load(state_dict["state"])
+        self._kept.counter.set(state_dict["epoch"])
         self._progress.position = None
 
     def __len__(self) -> int:
@@ -181,3 +232,15 @@ class PrefetchLoader(Forwarding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
+
+
+def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:
+    """A copy of `wrapper`, with all that a subclass has added, around another loader."""
+    clone = type(wrapper).__new__(type(wrapper))
+    vars(clone).update(wrapper.__getstate__(), loader=loader)
+    device, cache = (changes.pop(name, vars(wrapper)[name]) for name in ("device", "feature_cache"))
+    if "keep_on_host" in changes:
+        changes["keep_on_host"] = key_set(changes["keep_on_host"])
+    clone._configure(replace(wrapper._options, **changes), device, cache)
+    clone._attach()
+    return clone

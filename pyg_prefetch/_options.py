@@ -1,25 +1,22 @@
-"""Checks the options of `PrefetchLoader` and fills in their defaults."""
+"""Checks the options of `PrefetchLoader`."""
 
 import math
-import os
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
-
-# Past this, memory bandwidth is the limit, and each thread adds a batch in flight.
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Options:
+    """An option added after 0.1.0 has a default, which pickles from before it fall back on."""
+
     depth: int | None
     num_threads: int | None
     background: bool
     timeout: float | None
-    transform: Callable[[Any], Any] | None
+    transform: Callable[[Any], object] | None
     keep_on_host: frozenset[str]
     fast_sampling: bool | None
 
@@ -40,10 +37,10 @@ class Options:
             if not 0 < self.timeout < math.inf:
                 raise ValueError(f"timeout must be positive and finite, got {self.timeout!r}")
 
-    def threads(self) -> int:
-        if self.num_threads is not None:
-            return self.num_threads
-        return min(usable_cores(), _MOST_THREADS)
+    @property
+    def patience(self) -> float | None:
+        """`timeout` as locks accept it."""
+        return None if self.timeout is None else float(min(self.timeout, threading.TIMEOUT_MAX / 2))
 
 
 def key_set(keys: str | Iterable[str]) -> frozenset[str]:
@@ -53,37 +50,10 @@ def key_set(keys: str | Iterable[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _check_count(name: str, value: Any, least: int) -> None:
+def _check_count(name: str, value: object, least: int) -> None:
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value!r}")
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """This process's share of the cores that its affinity and its container allow."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or "1"
-    if not ranks.isdecimal() or int(ranks) < 1:
-        raise ValueError(f"LOCAL_WORLD_SIZE must be a positive integer, got {ranks!r}")
-    return max(1, int(min(allowed, *_quotas(root)) / int(ranks)))
-
-
-@cache
-def _quotas(root: Path) -> list[float]:
-    """The CPU limits of this process's control groups and their parents, v1 or v2."""
-    listing, limits = root / "proc/self/cgroup", [math.inf]
-    for line in listing.read_text().splitlines() if os.access(listing, os.R_OK) else []:
-        _, controllers, group = line.split(":", 2)
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        leaf = Path(group.lstrip("/"))
-        for folder in (leaf, *leaf.parents):
-            files = [root / "sys/fs/cgroup" / controllers / folder / name for name in names]
-            if all(os.access(file, os.R_OK) for file in files):
-                quota, period = " ".join(file.read_text() for file in files).split()
-                if quota.isdecimal():  # "max" and -1 mean no limit
-                    limits.append(int(quota) / int(period))
-    return limits

@@ -2,10 +2,12 @@
 
 import argparse
 import copy
+import math
 import platform
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -19,7 +21,7 @@ from . import DeviceHelper, NeighborSampler, PrefetchLoader, __version__
 
 _NODES, _EDGES, _FEATURES, _FANOUT = 100_000, 1_500_000, 64, [10, 10]
 _BATCHES, _BATCH_SIZE = 24, 512
-_DELAY_SIZE = 2048
+_DELAY_SIZE, _DELAY_SECONDS = 2048, 0.05
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -57,19 +59,20 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _check(data: Data, loader: Any, device: torch.device) -> bool:
-    print("\nbatches read by a delayed consumer:")
+    print("\nbatches with delayed copies and a delayed consumer:")
     batches, cache = list(loader), data.x.nbytes // 4
+    fast = partial(PrefetchLoader, loader, device, depth=2, fast_sampling=True)
     cases = {
-        "graph path": PrefetchLoader(loader, device),
-        "built-in sampler": PrefetchLoader(loader, device, fast_sampling=True),
-        "feature cache": PrefetchLoader(loader, device, fast_sampling=True, feature_cache=cache),
+        "graph path": PrefetchLoader(loader, device, depth=2),
+        "built-in sampler": fast(),
+        "feature cache": fast(feature_cache=cache),
         "ordinary path": PrefetchLoader(batches, device, depth=3),
         "background, transform": PrefetchLoader(batches, device, background=True, transform=_clone),
     }
     faults = 0
     for name, case in cases.items():
         with case:
-            wrong = _count_wrong(data, _read_late(case, device))
+            wrong = _count_wrong(data, _read_late(case))
         print(f"  {name:<34}{f'{wrong} of {_BATCHES} WRONG' if wrong else 'right'}")
         faults += wrong
     return not faults
@@ -79,14 +82,37 @@ def _clone(batch: Data) -> Data:
     return batch.clone()
 
 
-def _read_late(batches: Iterable[Data], device: torch.device) -> list[list[Tensor]]:
-    """Queues each read behind slow kernels and never waits, so memory reused too early shows."""
-    weight, reads = torch.eye(_DELAY_SIZE // (8 if device.type == "cpu" else 1), device=device), []
-    for i, batch in enumerate(batches):
-        for _ in range(8 * (i > 1 and i % 8 != 0)):  # the others, read at once, show a missing wait
-            weight = weight @ weight
+def _read_late(loader: PrefetchLoader) -> list[list[Tensor]]:
+    """Never waits for the device, and holds up the copies and the reads in turn.
+
+    A late copy shows a missing wait, and a late read shows memory that is reused too early.
+    """
+    reads, delay = [], _delay(loader.device_helper)
+    for i, batch in enumerate(loader):
+        if i % 12 < 4:
+            with loader.device_helper.stream_context():
+                delay()
+        elif i % 12 >= 6:
+            delay()
         reads.append([batch[key].clone() for key in ("x", "edge_index", "n_id", "e_id")])
     return reads
+
+
+def _delay(helper: DeviceHelper) -> Callable[[], None]:
+    """Keeps the current stream busy for longer than the host takes to make a few batches."""
+    if not helper.is_gpu:
+        return lambda: None
+
+    def multiply(times: int) -> None:
+        weight = torch.eye(_DELAY_SIZE, device=helper.device)
+        for _ in range(times):
+            weight = weight @ weight
+
+    for _ in range(2):  # the first loads the kernel
+        start = time.perf_counter()
+        multiply(4)
+        helper.module.synchronize(helper.device)
+    return partial(multiply, math.ceil(4 * _DELAY_SECONDS / (time.perf_counter() - start)))
 
 
 def _count_wrong(data: Data, reads: list[list[Tensor]]) -> int:

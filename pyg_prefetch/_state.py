@@ -1,22 +1,33 @@
 """The envelope around a saved position. Its format is described in docs/api.md."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from ._source import Source
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, Protocol
 
 VERSION = 1
 _KEYS = {"version", "kind", "epoch", "state"}
 
 
-def save(source: Source, position: Any) -> dict[str, Any]:
-    _require_resumable(source)
-    epoch, state = source.state(position)
-    return {"version": VERSION, "kind": source.kind, "epoch": epoch, "state": state}
+class Resumable(Protocol):
+    """A source whose position can be saved. None stands for wherever the loader itself is."""
+
+    kind: str
+
+    def state(self, position: Any) -> tuple[int, object]:
+        """The sampler's epoch number and the source's own state."""
+
+    def check(self, state: Any) -> None:
+        """Raises if it can tell that `state` is damaged or another loader's."""
+
+    def load(self, state: Any) -> None: ...
 
 
-def check(source: Source, saved: Any) -> None:
-    _require_resumable(source)
+def envelope(kind: str, epoch: int, state: object) -> dict[str, Any]:
+    return {"version": VERSION, "kind": kind, "epoch": epoch, "state": state}
+
+
+def check(source: Resumable, saved: object) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the dict that state_dict returned, got {type(saved).__name__}")
     if saved.get("version", VERSION) != VERSION:
@@ -31,19 +42,18 @@ def check(source: Source, saved: Any) -> None:
             f"The state does not match this loader: it is of kind {saved['kind']!r}, "
             f"not {source.kind!r}"
         )
+    check_count(saved["epoch"], "epoch")
     source.check(saved["state"])
 
 
-def load(source: Source, saved: Mapping[str, Any]) -> None:
-    source.load(saved["state"])
-    source.set_epoch(saved["epoch"])
+def check_count(value: object, path: str) -> None:
+    if not isinstance(value, Integral) or (int(value) < 0 and path != "epoch"):
+        raise ValueError(f"The state is damaged: {path} is {value!r}")
 
 
-def around(source: Source, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Wraps a state that the bare loader saved."""
-    return {"version": VERSION, "kind": source.kind, "epoch": source.epoch_number, "state": own}
-
-
-def _require_resumable(source: Source) -> None:
-    if reason := source.why_no_resume():
-        raise TypeError(f"This loader cannot resume: {reason}")
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"The state is damaged: {path} cannot be read ({error!r})") from error

@@ -1,6 +1,7 @@
 """Where an epoch's time went, and what to do about it."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import InitVar, dataclass, fields
 
 _HARMLESS_WAIT = 0.05
 
@@ -29,9 +30,11 @@ class Stats:
     transform_seconds: float = 0.0
     cache_hits: int = 0
     cache_lookups: int = 0
+    throttle_seconds: float = 0.0
+    remedies: InitVar[Mapping[str, str] | None] = None  # by stage, from the plan
 
-    def __post_init__(self) -> None:
-        self._remedies: dict[str, str] = {}  # by stage, from the source, which knows what applies
+    def __post_init__(self, remedies: Mapping[str, str] | None) -> None:
+        self._remedies = remedies or {}
 
     @property
     def wait_share(self) -> float:
@@ -48,14 +51,15 @@ class Stats:
 
     def __str__(self) -> str:
         route = f"{self.sampler} sampler" if self.path == "graph" else self.reason
-        lines = [f"{self.path} path: {route}"]
+        threads = f", on {self.threads} threads" if self.path == "graph" and self.threads else ""
+        lines = [f"{self.path} path: {route}{threads}"]
         if not self.batches:
             return f"{lines[0]}\nno batches yet"
         totals = f"{self.batches} batches in {self.epoch_seconds:.2f} s"
         totals += f", {self.bytes_sent / 1e6:.1f} MB sent"
         if self.cache_lookups:
             totals += f", {self.cache_hit_rate:.0%} cache hits"
-        stages = {"waited": self.wait_seconds, **self._stages()}
+        stages = {"waited": self.wait_seconds, "throttled": self.throttle_seconds, **self._stages()}
         each = (f"{k} {1e3 * v / self.batches:.2f}" for k, v in stages.items() if v)
         return "\n".join([*lines, totals, f"ms per batch: {', '.join(each)}", self._advice()])
 
@@ -80,3 +84,9 @@ class Stats:
             **self._remedies,
         }
         return f"{waited}, mostly on {stage}: {remedies[stage]}"
+
+
+def add(stats: Stats, amounts: Iterable[tuple[str, float]]) -> None:
+    totals = stats.__dict__
+    for name, amount in amounts:
+        totals[name] += amount

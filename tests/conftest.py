@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         choices=["sim-cuda", "sim-xpu"],
         help="run only the device tests, on the simulator",
     )
+    parser.addoption("--cores", type=int, help="choose thread counts as on a machine with so many")
 
 
 def simulated(config):
@@ -102,7 +103,13 @@ def seeded_and_no_thread_left():
 def small_graphs_count_as_large(request, monkeypatch):
     """Otherwise the tests' tiny graphs would never reach the threads on the CPU."""
     if not request.node.get_closest_marker("small_graphs"):
-        monkeypatch.setattr("pyg_prefetch._graph.layout.SMALL_EDGES", 0)
+        monkeypatch.setattr("pyg_prefetch._graph.attributes.SMALL_EDGES", 0)
+
+
+@pytest.fixture(autouse=True)
+def cores(request, monkeypatch):
+    if count := request.config.getoption("--cores"):
+        monkeypatch.setattr("pyg_prefetch._plan.usable_cores", lambda: count)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import ROOT
 
-from pyg_prefetch import _selftest, _transfer
+from pyg_prefetch import PrefetchLoader, _selftest
 from pyg_prefetch._graph.layout import Layout
 
 
@@ -19,13 +19,13 @@ def example(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
 
-    def accuracy(name, *args):
+    def score(name, *args, metric="accuracy"):
         monkeypatch.setattr(sys, "argv", [name, *args])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         last = capsys.readouterr().out.splitlines()[-1]
-        return float(re.fullmatch(r"test accuracy: (\d\.\d{3})", last)[1])
+        return float(re.fullmatch(rf"test {metric}: (\d\.\d{{3}})", last)[1])
 
-    return accuracy
+    return score
 
 
 @pytest.mark.small_graphs
@@ -67,12 +67,14 @@ def test_ogb_layouts_load(example, monkeypatch, name):
     module = types.SimpleNamespace(NodePropPredDataset=Dataset)
     monkeypatch.setitem(sys.modules, "ogb.nodeproppred", module)
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    assert example("node_classification", "--dataset", name) == 1
+    metric = "ROC-AUC" if name == "ogbn-proteins" else "accuracy"
+    assert example("node_classification", "--dataset", name, metric=metric) == 1
 
 
 @pytest.fixture
 def small_selftest(monkeypatch):
     sizes = {"_NODES": 2000, "_EDGES": 9000, "_BATCHES": 6, "_BATCH_SIZE": 50, "_DELAY_SIZE": 8}
+    sizes["_DELAY_SECONDS"] = 1e-4
     for name, value in sizes.items():
         monkeypatch.setattr(_selftest, name, value)
 
@@ -85,16 +87,28 @@ def test_selftest_passes(device, small_selftest, monkeypatch, capsys, request):
 
 
 def test_selftest_fails_on_a_wrong_batch(small_selftest, monkeypatch, capsys):
-    graph = Layout.graph
-    monkeypatch.setattr(Layout, "graph", lambda *a, **k: graph(*a, **k).apply(torch.neg, "x"))
+    batch = Layout.batch
+    monkeypatch.setattr(Layout, "batch", lambda *args: batch(*args).apply(torch.neg, "x"))
     assert _selftest.main(["--device", "cpu"]) == 1
     assert "6 of 6 WRONG" in capsys.readouterr().out
 
 
 def test_selftest_fails_without_the_wait(sim, small_selftest, monkeypatch):
-    monkeypatch.setattr(_transfer.Transfer, "receive", lambda self, parcel: parcel.open())
+    monkeypatch.setattr(getattr(torch, sim).Stream, "wait_event", lambda *_: None)
     monkeypatch.setattr(_selftest, "_time", lambda *_: None)
     assert _selftest.main(["--device", sim]) == 1
+
+
+def test_selftest_delays_the_copies_and_the_reads(sim, monkeypatch):
+    """On a fast GPU a missing wait shows only if the copy is late."""
+    streams, module = [], getattr(torch, sim)
+    monkeypatch.setattr(
+        _selftest, "_delay", lambda _: lambda: streams.append(module.current_stream())
+    )
+    batch = dict.fromkeys(("x", "edge_index", "n_id", "e_id"), torch.ones(1))
+    loader = PrefetchLoader([batch] * 12, sim)
+    _selftest._read_late(loader)
+    assert set(streams) == {loader.device_helper.stream, module.current_stream()}
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

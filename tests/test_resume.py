@@ -9,7 +9,7 @@ from support import WRITES, graph, hetero_graph, numbers, read, run_python, same
 from torch.utils.data import DistributedSampler
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
-from pyg_prefetch import PrefetchLoader
+from pyg_prefetch import NeighborSampler, PrefetchLoader
 
 
 def through_a_file(state):
@@ -164,3 +164,37 @@ def test_order_that_cannot_be_replayed_is_an_error():
     other.load_state_dict(copy.deepcopy(loader.state_dict()))
     with pytest.raises(ValueError, match="does not repeat"):
         list(other)
+
+
+def paths(node, path=()):
+    for key, value in node.items():
+        yield (*path, key)
+        if isinstance(value, dict) and key != "numpy":
+            yield from paths(value, (*path, key))
+
+
+@pytest.mark.parametrize("damage", ["damaged", -1.5, KeyError])
+def test_damaged_state_fails_at_load_by_name_and_changes_nothing(damage):
+    loader = PrefetchLoader(LOADERS["generator"](), "cpu", fast_sampling=True)
+    batches = iter(loader)
+    next(batches)
+    good, rng = loader.state_dict(), torch.get_rng_state()
+    for *parents, key in paths(good):
+        state = node = copy.deepcopy(good)
+        for parent in parents:
+            node = node[parent]
+        if damage is not KeyError:
+            node[key] = damage
+        elif node.pop(key) is None or key in ("keys", "loader"):  # no loss, or not named
+            continue
+        with pytest.raises(ValueError, match=key):
+            loader.load_state_dict(state)
+    assert (len(list(batches)), torch.equal(torch.get_rng_state(), rng)) == (4, True)
+
+
+def test_state_whose_keys_are_drawn_another_way_is_refused():
+    own = nodes(neighbor_sampler=NeighborSampler(graph(), [3, 3]))
+    both = [PrefetchLoader(inner, fast_sampling=True) for inner in (nodes(), own)]
+    for saver, loader in (both, both[::-1]):
+        with pytest.raises(ValueError, match="its keys"):
+            loader.load_state_dict(saver.state_dict())

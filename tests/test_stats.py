@@ -1,11 +1,13 @@
 import json
+import re
 
 import pytest
 import torch
 from support import graph, needs_pyg_lib, numbered
 from torch_geometric.loader import NeighborLoader
 
-from pyg_prefetch import PrefetchLoader, _item, _iteration
+from pyg_prefetch import PrefetchLoader, _iteration
+from pyg_prefetch._pipeline import item
 
 
 class Clock:
@@ -13,7 +15,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        for module in (_item, _iteration):
+        for module in (item, _iteration):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
     def spend(self, seconds, result=None):
@@ -70,7 +72,7 @@ def test_graph_stages_in_a_flat_dict(device):
     assert {type(value) for value in flat.values()} == {int, float}
     assert min(flat["sampling_seconds"], flat["gathering_seconds"]) > 0
     assert (flat["staging_seconds"] > 0) == (device.type != "cpu")
-    assert str(loader.stats).startswith("graph path: built-in sampler\n4 batches")
+    assert re.match(r"graph path: built-in sampler, on \d threads\n4 batches", str(loader.stats))
 
 
 @pytest.mark.parametrize("threads", [0, 2])

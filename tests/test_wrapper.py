@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.loader import NeighborLoader
 from tqdm import tqdm
 
-from pyg_prefetch import PrefetchLoader, _options
+from pyg_prefetch import PrefetchLoader
 
 
 @pytest.mark.parametrize(
@@ -124,30 +124,6 @@ def test_copies_work_even_in_mid_epoch(device, clone):
     inner = NeighborLoader(graph(), [3], batch_size=50, shuffle=True)
     loader = PrefetchLoader(inner, device, fast_sampling=True, feature_cache="2kB")
     assert same(seeded(loader), seeded(clone(loader), device))
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "ranks", "expected"),
-    [
-        ("", {}, "", 12),
-        ("", {}, "4", 3),
-        ("", {}, "64", 1),
-        ("0::/a/b", {"a/cpu.max": "450000 100000", "a/b/cpu.max": "max 100000"}, "2", 2),
-        ("0::/", {"cpu.max": "50000 100000"}, "", 1),
-        ("3:cpu:/x", {"cpu/cpu.cfs_quota_us": "300\n", "cpu/cpu.cfs_period_us": "100\n"}, "", 3),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100\n"}, "", 12),
-    ],
-)
-def test_cores_respect_affinity_quota_and_ranks(
-    tmp_path, monkeypatch, groups, files, ranks, expected
-):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    files = {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert _options.usable_cores(tmp_path) == expected
 
 
 def test_subclass_keeps_its_own_attributes():

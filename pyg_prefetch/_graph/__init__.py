@@ -1,1 +1,1 @@
-"""The graph path: the only package that knows the inside of PyG's loaders."""
+"""PyG's node and link loaders: their checks, seeds and keys, and the layout of a batch."""

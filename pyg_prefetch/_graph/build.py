@@ -1,117 +1,141 @@
-"""The job that a library thread runs for each batch: sample, gather, send."""
+"""The steps from a sample to a batch: gather, send, finish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
-from .._item import Item
-from .._loaders import altered
-from .._source import Run
-from .._transfer import Parcel
-from .._tree import Tree
-from . import memory, sharing
-from .cache import FeatureCache, is_ranked
-from .layout import Layout, Request, Stores
-from .sampling import sampler_attribute
-from .subgraph import Output
-from .table import Table
+from torch import Tensor
 
-Sample = Callable[[memory.Allocate], Output]
+from .._features.feature import Feature, Kind, Rows, Slot
+from .._sampling.sample import Sample
+from .._transfer.memory import Allocate
+from .._transfer.streams import StreamTransfer
+from .._transfer.transfer import Shipment
+from .layout import Layout
+from .loaders import GraphLoader
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
-class PlainBuilder:
-    """Builds with the loader's own `filter_fn`, for graphs too small to gain from more."""
+@dataclass(slots=True)
+class WithLayout(Generic[T]):
+    """A batch in the making, with the graph as it stood when the batch was begun."""
 
-    def __init__(self, loader: Any, sampler: Any) -> None:
-        changes = {sampler_attribute(loader): sampler, "transform_sampler_output": None}
-        self._filter = altered(loader, transform=None, **changes).filter_fn
+    layout: Layout
+    value: T
 
-    def job(self, sample: Output | Sample) -> Callable[[Item], Item]:
-        return partial(self._build, sample)
 
-    def _build(self, sample: Output | Sample, item: Item) -> Item:
-        out = item.timed("sampling", sample, memory.plain) if callable(sample) else sample
-        batch = item.timed("gathering", self._filter, out)
-        item.value = Parcel(lambda: batch)
-        return item
+class Draft(NamedTuple):
+    layout: Layout
+    sample: Sample
+    fields: dict[Slot, object]
+    rows: dict[Feature, Rows]
 
 
 class Builder:
-    """Builds the batches of one epoch, as parcels."""
+    """Each attribute is read by the first of `kinds` that takes it."""
 
-    def __init__(
-        self,
-        lay_out: Callable[[], Layout],
-        run: Run,
-        recycler: memory.Recycler,
-        cache: FeatureCache | None,
-    ) -> None:
-        sharing.guard_pickling()
-        self._lay_out, self._layout = lay_out, lay_out()
-        self._transfer, self._cache = run.transfer, cache
-        streams = run.transfer.stream is not None
-        self._sends = run.sends and streams
-        self._allocate = memory.pinned if streams else recycler
+    _layout: Layout
 
-    def job(self, sample: Output | Sample) -> Callable[[Item], Item]:
-        """Call on the thread that runs the user's code; the result runs on any."""
+    def __init__(self, graph: GraphLoader, kinds: Sequence[Kind], allocate: Allocate) -> None:
+        self._graph, self._kinds, self._allocate = graph, kinds, allocate
+
+    def open(self) -> None:
+        self._layout = Layout(self._graph, self._kinds)
+
+    def begin(self, value: T) -> WithLayout[T]:
+        """On the thread that runs the user's code, since that may have changed the graph."""
         if not self._layout.is_current():
-            self._layout = self._lay_out()
-        return partial(self._build, self._layout, sample)
+            self.open()
+        return WithLayout(self._layout, value)
 
-    def _build(self, layout: Layout, sample: Output | Sample, item: Item) -> Item:
-        with self._transfer.on_side_stream(), sharing.reading():
-            out = item.timed("sampling", sample, self._allocate) if callable(sample) else sample
-            stores, late, cached = item.timed("gathering", self._gather, layout, out, item)
-            parcel = Parcel(lambda: None)
-            if self._sends:
-                stores = item.timed("staging", self._send, stores, cached, parcel)
-        parcel.open = partial(self._finish, layout, stores, late)
-        item.value = parcel
-        return item
+    def gather(self, begun: WithLayout[Sample]) -> Draft:
+        layout, sample = begun.layout, begun.value
+        fields, rows = layout.fields(sample), {}
+        with layout.guard.lock():
+            for feature in layout.features:
+                slot, level = feature.attribute[:2]
+                if level == "edge" and slot[0] not in sample.edges:
+                    fields[slot] = fields.get(slot)  # the sampler could not say which edges
+                elif slot not in fields:
+                    rows[feature] = feature.read(sample, self._allocate)
+        return Draft(layout, sample, fields, rows)
 
-    def _gather(
-        self, layout: Layout, out: Output, item: Item
-    ) -> tuple[Stores, list[Request], list[tuple[Request, Table]]]:
-        stores, requests = layout.outline(out, self._allocate)
-        late, cached = [], []
-        for request in requests:
-            key, name, column, ids = request
-            travels = self._travels(request)
-            table = self._cache._table(column) if self._cache and travels else None
-            if column.late:
-                late.append(request)
-                is_there = travels and column.value.device == self._transfer.device
-                stores[key][name] = ids if is_there else None
-            elif table is not None:
-                cached.append((request, table))
-                stores[key][name], hits = table.split(column, ids, self._allocate)
-            else:
-                stores[key][name] = column.gather(ids, self._allocate)
-            if self._cache and travels and is_ranked(column):
-                item.add("cache_lookups", len(ids))
-                item.add("cache_hits", 0 if table is None else hits)
-        return stores, late, cached
 
-    def _travels(self, request: Request) -> bool:
-        keep = self._transfer.keep
-        return self._sends and request.name not in keep and request.key not in keep
+def guarded(function: Callable[[T], U]) -> Callable[[WithLayout[T]], WithLayout[U]]:
+    """`function` as a step that reads the graph's memory."""
 
-    def _send(self, stores: Stores, cached: list[tuple[Request, Table]], parcel: Parcel) -> Stores:
-        transfer = self._transfer
-        tree = Tree(stores, transfer.keep)
-        sent: Stores = tree.build(transfer.upload(tree.tensors, parcel))
-        for (key, name, _, _), table in cached:
-            sent[key][name] = table.merge(sent[key][name], transfer.stream)
-            parcel.tensors.append(sent[key][name])
-        parcel.events.append(transfer.stream.record_event())
-        return sent
+    def step(begun: WithLayout[T]) -> WithLayout[U]:
+        with begun.layout.guard.lock():
+            return WithLayout(begun.layout, function(begun.value))
 
-    def _finish(self, layout: Layout, stores: Stores, late: list[Request]) -> Any:
-        """Runs at hand-over, so learned rows are fresh and in the caller's autograd graph."""
-        for request in late:
-            key, name, column, ids = request
-            value, sent = layout.live_value(request), stores[key][name]
-            rows = value.index_select(column.dim, (ids if sent is None else sent).to(value.device))
-            stores[key][name] = rows.to(self._transfer.device) if self._travels(request) else rows
-        return layout.graph(stores, at_home=not self._sends)
+    return step
+
+
+def finish(draft: Draft) -> object:
+    """The batch as the bare loader gives it."""
+    values = _values(draft)
+    for slot, home in draft.layout.homes.items():
+        if home.type != "cpu" and isinstance(edge_index := values.get(slot), Tensor):
+            values[slot] = edge_index.to(home)
+    return draft.layout.batch(values, draft.sample)
+
+
+def stay(draft: Draft) -> Shipment:
+    return Shipment(partial(finish, draft))
+
+
+def send(transfer: StreamTransfer, draft: Draft) -> Shipment:
+    return transfer.on_side(_send, transfer, draft)
+
+
+def _send(transfer: StreamTransfer, draft: Draft) -> Shipment:
+    keep, fields, rows = transfer.keep, {**draft.fields}, {**draft.rows}
+    slots = [slot for slot in fields if type(fields[slot]) is Tensor]
+    going = list(rows)
+    if keep:
+        slots = [slot for slot in slots if not (slot[0] in keep or slot[1] in keep)]
+        going = [feature for feature in going if not feature.attribute.is_kept(keep)]
+    tensors: list[Tensor] = [fields[slot] for slot in slots]  # type: ignore[misc]
+    tensors += [tensor for feature in going for tensor in rows[feature].tensors]
+    distinct = dict(zip(map(id, tensors), tensors, strict=True))
+
+    shipment = Shipment(bool)
+    pinned: list[Tensor] = []
+    with draft.layout.guard.lock():
+        copies = transfer.upload(list(distinct.values()), shipment, pinned.append)
+    moved = dict(zip(distinct, copies, strict=True))
+    arrived = map(moved.__getitem__, map(id, tensors))
+    fields.update(zip(slots, arrived, strict=False))
+    late = [slot for slot in slots if fields[slot].is_cpu]  # type: ignore[attr-defined]
+    for feature in going:
+        sent, merge, counts = rows[feature]
+        parts = [part for _, part in zip(sent, arrived, strict=False)]
+        if merge is not None:
+            parts = [merge(parts)]
+            shipment.tensors += parts
+        rows[feature] = Rows(parts)
+        shipment.counts += counts
+        if feature.is_late:
+            late += (feature.attribute.slot,)
+    transfer.seal(shipment, pinned)
+    shipment.open = partial(
+        _arrive, transfer, Draft(draft.layout, draft.sample, fields, rows), late
+    )
+    return shipment
+
+
+def _arrive(transfer: StreamTransfer, draft: Draft, late: list[Slot]) -> object:
+    values = _values(draft)
+    for slot in late:
+        value = values[slot]
+        if not (type(value) is Tensor and value.device == transfer.device):
+            values[slot] = transfer.move(value).open()
+    return draft.layout.batch(values, draft.sample)
+
+
+def _values(draft: Draft) -> dict[Slot, object]:
+    _, sample, fields, rows = draft
+    return {f.attribute.slot: f.finish(rows[f].tensors, sample) for f in rows} | fields

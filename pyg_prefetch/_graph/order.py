@@ -5,25 +5,38 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from .sampler import draw_keys
+from .._sampling.seeds import draw_keys
 
 
-def batches_of(batch_sampler: Any) -> Iterator[np.ndarray]:
-    """Like `iter(batch_sampler)`, with the same random draws."""
-    order: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
-    is_shuffle = type(order) is RandomSampler and not order.replacement
-    if type(order) is SequentialSampler or (is_shuffle and len(order) == len(order.data_source)):
-        return _slices(order, batch_sampler.batch_size, batch_sampler.drop_last)
+def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterator[np.ndarray]:
+    """Like `iter(batch_sampler)`, with the same draws. `generator` stands for torch's global."""
+    if _is_sliceable(batch_sampler):
+        size, drop_last = batch_sampler.batch_size, batch_sampler.drop_last
+        return _slices(batch_sampler.sampler, size, drop_last, generator)
     return _converted(iter(batch_sampler))
 
 
-def _slices(order: Any, size: int, drop_last: bool) -> Iterator[np.ndarray]:
+def may_use_globals(batch_sampler: Any) -> bool:
+    """Whether `batches_of` may draw from a global generator although it is given another."""
+    order = batch_sampler.sampler if type(batch_sampler) is BatchSampler else batch_sampler
+    return not (_is_sliceable(batch_sampler) or type(order) in (DistributedSampler, list, range))
+
+
+def _is_sliceable(batch_sampler: Any) -> bool:
+    order: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    is_shuffle = type(order) is RandomSampler and not order.replacement
+    return type(order) is SequentialSampler or (is_shuffle and len(order) == len(order.data_source))
+
+
+def _slices(
+    order: Any, size: int, drop_last: bool, source: torch.Generator | None
+) -> Iterator[np.ndarray]:
     """torch's own samplers would make a Python integer of every seed, on the caller's thread."""
     count, shuffled = len(order), None
     if isinstance(order, RandomSampler):
-        generator = order.generator or torch.Generator().manual_seed(int(draw_keys(1)[0]))
+        generator = order.generator or torch.Generator().manual_seed(int(draw_keys(1, source)[0]))
         shuffled = torch.randperm(count, generator=generator, device="cpu").numpy()
         if order.generator is not None:  # torch draws a second one at the epoch's end, and drops it
             torch.randperm(count, generator=generator, device="cpu")

@@ -7,32 +7,53 @@ import torch
 from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 from torch_geometric import sampler as pyg
 
-from .._loaders import length_of
-from .dice import Dice
-from .sampler import NeighborSampler, refusal_for, stand_in
-from .sampling import Sampling, check_seeds, seeds_of
-from .topology import Key, edge_indices, ends, node_counts
+from .._compat.dataloaders import length_of
+from .._features.cached import is_cacheable
+from .._features.dense import Dense
+from .._sampling.host import HostEngine
+from .._sampling.pyg import PygEngine, by_type
+from .._sampling.sample import Key, ends
+from .._sampling.seeds import check_seeds, seed_ids
+from .._sampling.topology import edge_indices, node_counts
+from .attributes import attributes_of
+from .generators import PrivateGenerators, seeded
+from .loaders import GraphLoader
+from .sampler import NeighborSampler, engine_of, refusal_for
 
 Visits = dict[Key, np.ndarray]
 
 _MOST_TRIALS = 64
 
 
-def expected_visits(loader: Any, sampler: Any) -> Visits:
-    """Takes less than an epoch, and leaves the user's generators and index sampler alone."""
-    check_seeds(loader)
-    weights = _seed_weights(loader)
-    size = getattr(loader.batch_sampler, "batch_size", None)
-    batches = max(1, length_of(loader) or len(weights) // (size or 1024))
-    size = min(size or -(-len(weights) // batches), len(weights))
-    weights *= size / max(weights.sum(), 1e-30)  # now the chance to be in a given batch
-    if isinstance(sampler, pyg.NeighborSampler) and refusal_for(sampler) is None:
-        sampler = stand_in(sampler, loader.data)
-    if isinstance(sampler, NeighborSampler):
-        chances = _propagate(sampler, _seed_chances(loader, weights), batches)
-    else:
-        chances = _try_out(loader, sampler, weights, size, batches)
-    return {kind: chance * np.float32(batches) for kind, chance in chances.items()}
+class CacheClient:
+    """Tells a feature cache what one loader will ask for."""
+
+    def __init__(self, graph: GraphLoader, keep: frozenset[str]) -> None:
+        self._graph, self._keep = graph, keep
+
+    def cacheable(self) -> list[Dense]:
+        if self._graph.loader.transform is not None or self._graph.obstacle():
+            return []
+        attributes = attributes_of(self._graph.loader.data)
+        return [Dense(attribute) for attribute in attributes if is_cacheable(attribute, self._keep)]
+
+    def visits(self) -> Visits:
+        """Takes less than an epoch, and leaves the user's generators and index sampler alone."""
+        graph, loader, sampler = self._graph, self._graph.loader, self._graph.sampler
+        graph.check()
+        weights = _seed_weights(loader)
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        batches = max(1, length_of(loader) or len(weights) // (size or 1024))
+        size = min(size or -(-len(weights) // batches), len(weights))
+        weights *= size / max(weights.sum(), 1e-30)  # now the chance to be in a given batch
+        is_stock = isinstance(sampler, pyg.NeighborSampler)
+        if isinstance(sampler, NeighborSampler) or (is_stock and refusal_for(sampler) is None):
+            engine = engine_of(graph.built_in())
+            fresh = _seed_chances(loader, weights, engine.graph.num_nodes)
+            chances = _propagate(engine, fresh, batches)
+        else:
+            chances = _try_out(graph, weights, size, batches)
+        return {kind: chance * np.float32(batches) for kind, chance in chances.items()}
 
 
 def _seed_weights(loader: Any) -> np.ndarray:
@@ -45,10 +66,12 @@ def _seed_weights(loader: Any) -> np.ndarray:
     return np.ones(count)
 
 
-def _seed_chances(loader: Any, weights: np.ndarray) -> Visits:
-    rates = {kind: np.zeros(count) for kind, count in node_counts(loader.data).items()}
+def _seed_chances(loader: Any, weights: np.ndarray, counts: dict[Key, int]) -> Visits:
+    """Sized by the sampler's `counts`, which the kernel trusts, and not by the features."""
+    check_seeds(seed_ids(loader.input_data), counts)
+    rates = {kind: np.zeros(count) for kind, count in counts.items()}
     negatives = getattr(loader, "neg_sampling", None)
-    for (kind, ids), end in zip(seeds_of(loader.input_data), ("src", "dst"), strict=False):
+    for (kind, ids), end in zip(seed_ids(loader.input_data), ("src", "dst"), strict=False):
         count = len(rates[kind])
         rates[kind] += np.bincount(ids.numpy(), weights, count)
         if negatives is not None and (end == "dst" or negatives.is_binary()):
@@ -58,39 +81,39 @@ def _seed_chances(loader: Any, weights: np.ndarray) -> Visits:
     return {kind: np.minimum(rate, 1).astype(np.float32) for kind, rate in rates.items()}
 
 
-def _propagate(sampler: NeighborSampler, fresh: Visits, batches: int) -> Visits:
+def _propagate(engine: HostEngine, fresh: Visits, batches: int) -> Visits:
     """Follows each hop in expectation, taking picks to be independent."""
-    from .cache_kernel import spread
+    from .._kernels.cache import spread
 
-    graph = sampler._core.topology
+    graph, spec = engine.graph, engine.spec
     seen = {kind: chance.copy() for kind, chance in fresh.items()}
     floor = 1 / (4 * batches)
-    for fanouts in sampler._fanouts.T:
+    for fanouts in spec.fanouts.T:
         rates = {kind: np.zeros_like(chance) for kind, chance in seen.items()}
         for kind, relation, fanout in zip(graph.csc, graph.relations(), fanouts, strict=True):
             src, dst = ends(kind)
             if fanout:
-                spread(relation, fresh[dst], fanout, bool(sampler.replace), floor, rates[src])
+                spread(relation, fresh[dst], fanout, spec.replace, floor, rates[src])
         fresh = {kind: (seen[kind] - 1) * np.expm1(-rate) for kind, rate in rates.items()}
         for kind, chance in fresh.items():
             seen[kind] += chance
     return seen
 
 
-def _try_out(loader: Any, sampler: Any, weights: np.ndarray, size: int, batches: int) -> Visits:
+def _try_out(graph: GraphLoader, weights: np.ndarray, size: int, batches: int) -> Visits:
     """For samplers that are not uniform. Out-degree orders the nodes that no trial tells apart."""
+    loader = graph.loader
     counts = {kind: np.zeros(n, np.float32) for kind, n in node_counts(loader.data).items()}
     for kind, index in edge_indices(loader.data).items():
         count = counts[ends(kind)[0]]
         degree = torch.bincount(index[0], minlength=len(count)).numpy(force=True)
         count += 0.5 * degree / (degree + max(1, degree.sum()) / max(1, len(degree)))
     trials = max(1, min(batches // 4, _MOST_TRIALS))
-    sample = Sampling(loader, sampler, None)
+    sample = PygEngine(graph.sampler, loader.input_data, graph.negatives, None)
     if weights.any():
         draws = np.random.default_rng(0).choice(len(weights), (trials, size), p=weights / size)
-        with Dice.seeded(0):
+        with PrivateGenerators(seeded(0)).as_globals():  # PyG's samplers take no generator
             for indices in draws:
-                nodes = sample(indices.tolist()).node
-                for kind, ids in nodes.items() if isinstance(nodes, dict) else [(None, nodes)]:
+                for kind, ids in by_type(sample(indices.tolist()).node).items():
                     counts[kind] += np.bincount(ids.numpy(), minlength=len(counts[kind]))
     return {kind: count / np.float32(trials) for kind, count in counts.items()}

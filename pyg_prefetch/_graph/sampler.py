@@ -1,26 +1,25 @@
-"""The built-in sampler, with PyG's own code around the sampling step."""
+"""`NeighborSampler`: the built-in sampler behind PyG's interface."""
 
 import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.sampler import BaseSampler, NegativeSampling, NumNeighbors
+from torch_geometric.sampler import BaseSampler, NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
-from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 from torch_geometric.sampler.utils import to_csc, to_hetero_csc
 
-from . import memory
-from .subgraph import Output, SubgraphSampler
-from .topology import Topology, check_edges, node_counts, topology_of
+from .._sampling.host import HostEngine, Scratch
+from .._sampling.pyg import Output, to_output
+from .._sampling.sample import Key, SampleSpec
+from .._sampling.seeds import draw_keys, seeds_of
+from .._sampling.topology import Topology, check_edges, node_counts, topology_of
+from .._transfer import memory
 
 _MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
 GET_PYG_LIB = (
-    "PyG's own sampler does, with pyg-lib: `pip install pyg-lib -f https://data.pyg.org/whl/"
-    f"torch-{torch.__version__}.html` or `conda install -c conda-forge pyg-lib`"
+    "PyG's own sampler does, with pyg-lib: see "
+    "https://pytorch-geometric.readthedocs.io/en/latest/install/installation.html"
 )
 
 
@@ -57,14 +56,14 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         else:
             colptr, row, perm = to_csc(data, **convert)
             csc = {None: (colptr, row)}
-        self._set_up(
-            SubgraphSampler(Topology(node_counts(data), csc)), perm, num_neighbors, kind, replace
-        )
+        self._set_up(Topology(node_counts(data), csc), perm, num_neighbors, kind, replace)
+        engine_of(self)  # compiles now, not in each worker
 
     def _set_up(
-        self, core: SubgraphSampler, perm: Any, num_neighbors: Any, kind: Any, replace: bool
+        self, graph: Topology, perm: Any, num_neighbors: Any, kind: Any, replace: bool
     ) -> None:
-        self._core, self._perm = core, perm
+        self._graph, self._perm = graph, perm
+        self._scratch: list[Scratch] = []
         self.num_neighbors = num_neighbors
         self.subgraph_type = kind
         self.replace = replace
@@ -77,7 +76,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     @num_neighbors.setter
     def num_neighbors(self, value: Any) -> None:
         value = value if isinstance(value, NumNeighbors) else NumNeighbors(value)
-        self._fanouts = fanout_table(value, self._core.topology.edge_types)
+        self._fanouts = fanout_table(value, self._graph.edge_types)
         self._num_neighbors = value
 
     @property
@@ -85,68 +84,39 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         return self._perm
 
     def sample_from_nodes(self, inputs: Any) -> Output:
-        return sample_with_key(self, inputs, None, int(draw_keys(1)[0]), memory.plain)
+        return self._sample_with(inputs, None)
 
     def sample_from_edges(self, inputs: Any, neg_sampling: Any = None) -> Output:
-        return sample_with_key(self, inputs, neg_sampling, int(draw_keys(1)[0]), memory.plain)
+        return self._sample_with(inputs, neg_sampling)
+
+    def _sample_with(self, inputs: Any, negatives: Any) -> Output:
+        seeds = seeds_of(inputs, negatives, int(draw_keys(1)[0]), self._graph)
+        return to_output(engine_of(self).sample(seeds, memory.plain))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_scratch": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_core" in state:  # from 0.1.0
+            state = {"_graph": state.pop("_core"), "_scratch": [], **state}
+        self.__dict__.update(state)
 
 
-def draw_keys(count: int, generator: torch.Generator | None = None) -> np.ndarray:
-    """One call for many keys draws the same numbers as many calls for one."""
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
-
-
-def sample_with_key(
-    sampler: NeighborSampler, inputs: Any, negatives: Any, key: int, allocate: memory.Allocate
-) -> Output:
-    """The same `key` gives the same result, on any thread."""
-    sample = partial(_sample, sampler, key, allocate)
-    if hasattr(inputs, "node"):
-        out = node_sample(inputs, sample)
-    else:
-        sizes = sampler._core.topology.num_nodes
-        if type(negatives) is NegativeSampling:
-            negatives = _KeyedNegatives(negatives, key)
-        out = edge_sample(inputs, sample, sizes.get(None, sizes), False, None, negatives)
-    if SubgraphType(sampler.subgraph_type) == SubgraphType.bidirectional:
-        out = out.to_bidirectional(keep_orig_edges=sampler.keep_orig_edges)
-    return out
-
-
-def _sample(
-    sampler: NeighborSampler, key: int, allocate: memory.Allocate, seed: Any, seed_time: Any
-) -> Output:
-    if seed_time is not None:
-        raise ValueError(_refusal("seed times", None, False, SubgraphType.directional))
-    seeds = seed if isinstance(seed, dict) else {None: seed}
-    return sampler._core.sample(seeds, sampler._fanouts, bool(sampler.replace), key, allocate)
-
-
-class _KeyedNegatives(NegativeSampling):  # type: ignore[misc]
-    """Draws from the batch's key instead of the global generator."""
-
-    def __init__(self, original: NegativeSampling, key: int) -> None:
-        super().__init__(original.mode, original.amount, original.src_weight, original.dst_weight)
-        self._random = np.random.default_rng(key)
-
-    def sample(self, num_samples: int, endpoint: str, num_nodes: int) -> Tensor:
-        weight = self.src_weight if endpoint == "src" else self.dst_weight
-        if weight is None:
-            return torch.from_numpy(self._random.integers(num_nodes, size=num_samples))
-        if len(weight) != num_nodes:
-            raise ValueError(f"{endpoint}_weight has {len(weight)} entries for {num_nodes} nodes")
-        generator = torch.Generator().manual_seed(int(self._random.integers(2**32)))
-        return torch.multinomial(weight, num_samples, replacement=True, generator=generator)
+def engine_of(sampler: NeighborSampler) -> HostEngine:
+    """With the sampler's settings as they are now."""
+    kind = SubgraphType(sampler.subgraph_type).value
+    spec = SampleSpec(sampler._fanouts, bool(sampler.replace), kind, sampler.keep_orig_edges)
+    return HostEngine(sampler._graph, spec, sampler._scratch)
 
 
 def stand_in(stock: Any, data: Any, previous: NeighborSampler | None = None) -> NeighborSampler:
     """A built-in sampler with the graph and the present settings of one of PyG's."""
-    topology = topology_of(stock, data)
-    same = previous is not None and previous._core.topology is topology
-    core = previous._core if previous is not None and same else SubgraphSampler(topology)
+    graph = topology_of(stock, data)
     sampler = NeighborSampler.__new__(NeighborSampler)
-    sampler._set_up(core, stock.perm, stock.num_neighbors, stock.subgraph_type, stock.replace)
+    sampler._set_up(graph, stock.perm, stock.num_neighbors, stock.subgraph_type, stock.replace)
     sampler.keep_orig_edges = stock.keep_orig_edges
+    if previous is not None and previous._graph is graph:
+        sampler._scratch = previous._scratch
     return sampler
 
 
@@ -172,7 +142,7 @@ def _refusal(time: object, weight: object, disjoint: bool, kind: SubgraphType) -
     return f"The built-in sampler does not do {option}. {GET_PYG_LIB}{also}"
 
 
-def fanout_table(wanted: NumNeighbors, edge_types: list[Any]) -> np.ndarray:
+def fanout_table(wanted: NumNeighbors, edge_types: list[Key]) -> np.ndarray:
     """One row per edge type and one column per hop."""
     if isinstance(wanted.values, dict):
         if edge_types == [None]:

@@ -12,81 +12,97 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from .._loaders import length_of, samplers_of
-from .dice import Dice, State, capture
-from .order import batches_of
-from .sampler import draw_keys
+from .._compat.dataloaders import length_of, samplers_of
+from .._compat.ranks import rank
+from .._sampling.sample import Task
+from .._sampling.seeds import draw_keys
+from .._state import check_count, reading
+from . import generators
+from .generators import PrivateGenerators, State
+from .order import batches_of, may_use_globals
 
 
-class Position(NamedTuple):
-    start: State  # the generators before the epoch's first draw
+class Mark(NamedTuple):
     done: int  # batches
     checksum: int  # of their indices
 
 
-class Task(NamedTuple):
-    indices: np.ndarray
-    key: int
+class Position(NamedTuple):
+    start: State  # the generators before the epoch's first draw
+    mark: Mark
 
 
 class Schedule:
     def __init__(self, loader: Any) -> None:
-        self._loader = loader
-        self._saved: State | None = None
         self.seed = 0
+        self.saved: State | None = None
+        self._loader = loader
+        self._is_quiet = False  # whether the index sampler went through an epoch without a draw
         # After a resume without the user's own RNG state, later epochs draw from the saved one.
-        self._sequel: Dice | None = None
+        self._sequel: PrivateGenerators | None = None
         self._sequel_of = 0
 
     def epoch(
         self, follows: bool, global_keys: bool, isolate: bool
-    ) -> tuple[Position, Iterator[tuple[Task, Position]]]:
+    ) -> tuple[Position, Iterator[tuple[Mark, Task]]]:
         """Draws an epoch; `follows` if it must depend on the one before alone.
 
         With `global_keys`, the keys are those that the sampler would draw in a bare loader.
         `isolate` allows swapping the global generators later on, so only on the caller's thread.
         """
-        saved, self._saved = self._saved, None
-        resumed = saved and saved["under_way"]
-        dice = self._dice_for(saved, follows)
-        with dice or nullcontext():
-            start = self._generators(capture())
+        loader, saved, self.saved = self._loader, self.saved, None
+        private, may_draw = self._private(saved, follows), may_use_globals(loader.batch_sampler)
+        start = self._generators(private.state if private else generators.capture())
+        source: AbstractContextManager[torch.Generator | None] = nullcontext()
+        if private:
+            source = private.as_globals() if may_draw else private.as_argument()
+        with source as generator:
             # The same draws in the same order as torch's DataLoader, hence the same shuffle.
-            order = batches_of(self._loader.batch_sampler)
-            self.seed = seed = int(draw_keys(1, self._loader.generator)[0])
-            batches = itertools.chain(list(itertools.islice(order, 1)), order)
-            keys = draw_keys((length_of(self._loader) or 0) if global_keys else 0)
-        # torch's samplers have made all their draws by now. Others get a generator of their own.
-        is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(self._loader))
-        later = nullcontext() if is_eager or not isolate else Dice.seeded(seed + 1)
-        position = Position(start, 0, 0)
-        tasks = _tasks(batches, later, keys, seed, position)
-        if resumed:
-            for _, position in itertools.islice(tasks, resumed["done"]):  # noqa: B007
+            order = batches_of(loader.batch_sampler, generator)
+            self.seed = seed = int(draw_keys(1, loader.generator or generator)[0])
+            first = list(itertools.islice(order, 1))
+            keys = draw_keys((length_of(loader) or 0) if global_keys else 0, generator)
+        # torch's samplers have made all their draws by now.
+        is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(loader))
+        if isolate and may_draw and not (is_eager or self._is_quiet):
+            order = self._isolated(order, seed + 1)
+        tasks, mark = _tasks(itertools.chain(first, order), keys.tolist(), seed), Mark(0, 0)
+        if resumed := saved and saved["under_way"]:
+            for mark, _ in itertools.islice(tasks, resumed["done"]):  # noqa: B007
                 pass
-            same_order = position.checksum == resumed["checksum"] or resumed["rank"] != _rank()
-            if position.done != resumed["done"] or not same_order:
+            same_order = mark.checksum == resumed["checksum"] or resumed["rank"] != rank()
+            if mark.done != resumed["done"] or not same_order:
                 raise ValueError(
                     "The state does not match this loader: its sampler does not repeat the "
                     f"first {resumed['done']} batches of the saved epoch"
                 )
-        return position, tasks
+        return Position(start, mark), tasks
 
-    def _dice_for(self, saved: State | None, follows: bool) -> Dice | None:
+    def _isolated(self, order: Iterator[np.ndarray], seed: int) -> Iterator[np.ndarray]:
+        """Gives a sampler that draws as it goes generators of its own, and sees if it does."""
+        private = PrivateGenerators(unused := generators.seeded(seed))
+        while True:
+            with private.as_globals():
+                indices = next(order, None)
+            if indices is None:
+                self._is_quiet = generators.is_same(private.state, unused)
+                return
+            yield indices
+
+    def _private(self, saved: State | None, follows: bool) -> PrivateGenerators | None:
         if saved is not None:
             restored = torch.equal(saved["global"]["torch"].cpu(), torch.get_rng_state())
-            self._sequel = None if restored else Dice(saved["global"])
-            self._sequel_of = torch.initial_seed()
+            self._sequel = None if restored else PrivateGenerators(saved["global"])
+            self._sequel_of, self._is_quiet = torch.initial_seed(), False
             start = saved["under_way"]["start"] if saved["under_way"] else saved
             for generator, state in zip(self._own(), start["own"], strict=True):
                 generator.set_state(state.cpu())
             if saved["under_way"]:
-                return Dice(start["global"])
+                return PrivateGenerators(start["global"])
         if torch.initial_seed() != self._sequel_of:  # the user has seeded afresh
             self._sequel = None
-        return Dice.seeded(self.seed) if follows else self._sequel
+        return PrivateGenerators(generators.seeded(self.seed)) if follows else self._sequel
 
     def _own(self) -> list[torch.Generator]:
         owners = (self._loader, *samplers_of(self._loader))
@@ -97,41 +113,38 @@ class Schedule:
         return {"global": global_state, "own": [g.get_state() for g in self._own()]}
 
     def state(self, position: Position | None) -> State:
-        if self._saved is not None:
-            return self._saved
-        under_way = position and {**position._asdict(), "rank": _rank()}
-        now = capture() if self._sequel is None else self._sequel.state
+        if self.saved is not None:
+            return {key: self.saved[key] for key in ("global", "own", "under_way")}
+        under_way = position and {
+            "start": position.start,
+            **position.mark._asdict(),
+            "rank": rank(),
+        }
+        now = generators.capture() if self._sequel is None else self._sequel.state
         return {**self._generators(now), "under_way": under_way}
 
     def check(self, state: State) -> None:
-        if len(state["own"]) != len(self._own()):
+        self._check_generators(state, "state")
+        with reading("state.under_way"):
+            under_way = state["under_way"] if state["under_way"] is None else {**state["under_way"]}
+        if under_way is not None:
+            self._check_generators(under_way.get("start"), "state.under_way.start")
+            for name in ("done", "checksum", "rank"):
+                check_count(under_way.get(name), f"state.under_way.{name}")
+
+    def _check_generators(self, state: Any, path: str) -> None:
+        with reading(f"{path}.own"):
+            own = [torch.Generator().set_state(saved.cpu()) for saved in state["own"]]
+        if len(own) != len(self._own()):
             raise ValueError("The state does not match this loader: only one has a `generator`")
-
-    def load(self, state: State) -> None:
-        self._saved = state
-
-    @property
-    def is_resuming(self) -> bool:
-        return self._saved is not None
+        generators.check(state.get("global"), f"{path}.global")
 
 
 def _tasks(
-    batches: Iterator[Any],
-    dice: AbstractContextManager[Any],
-    keys: np.ndarray,
-    seed: int,
-    position: Position,
-) -> Iterator[tuple[Task, Position]]:
-    start, done, checksum = position
-    while True:
-        with dice:
-            indices = next(batches, None)
-        if indices is None:
-            return
-        key = int(keys[done]) if done < len(keys) else seed + done
-        done, checksum = done + 1, zlib.crc32(indices.data, checksum)
-        yield Task(indices, key), Position(start, done, checksum)
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    batches: Iterator[np.ndarray], keys: list[int], seed: int
+) -> Iterator[tuple[Mark, Task]]:
+    checksum = 0
+    for done, indices in enumerate(batches):
+        checksum = zlib.crc32(indices.data, checksum)
+        key = keys[done] if done < len(keys) else seed + done
+        yield Mark(done + 1, checksum), Task(indices, key)

@@ -1,13 +1,14 @@
 """Hugging Face Accelerate."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._frameworks import PREPARED
-from .._loader import PrefetchLoader
-from .._loaders import altered
+from .._compat.dataloaders import altered
+from .._compat.frameworks import PREPARED
+from .._loader import PrefetchLoader, rewrapped
 
 __all__ = ["prepare"]
 
@@ -20,9 +21,10 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
     """
     if hasattr(loader, "base_dataloader"):
         raise TypeError("Pass the loader itself, not one that is already prepared")
-    wrap = PrefetchLoader
+    wrap: Callable[..., PrefetchLoader] = PrefetchLoader
     if isinstance(loader, PrefetchLoader):
-        wrap, options, loader = type(loader), {**loader._arguments(), **options}, loader.loader
+        options = {"device": vars(loader)["device"], **options}
+        wrap, loader = partial(rewrapped, loader), loader.loader
     if not isinstance(loader, DataLoader):
         raise TypeError(f"Accelerate can shard only a DataLoader, got {type(loader).__name__}")
     if options.get("device") is None:

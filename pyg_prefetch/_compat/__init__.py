@@ -1,0 +1,1 @@
+"""What torch, PyG, the frameworks and earlier releases ask of us."""

@@ -1,0 +1,1 @@
+"""Features: the rows of one attribute, by id."""

@@ -1,0 +1,32 @@
+"""Features that lie on the host, and are read ahead."""
+
+from torch import Tensor
+
+from .._sampling.sample import Sample
+from .._transfer.memory import Allocate
+from .column import Column, is_gatherable
+from .feature import Attribute, Feature, Rows
+
+
+class Dense(Feature):
+    def __init__(self, attribute: Attribute) -> None:
+        super().__init__(attribute)
+        self.column = Column(attribute.slot, attribute.value, attribute.dim)
+
+    def read(self, sample: Sample, allocate: Allocate) -> Rows:
+        return Rows([self.column.gather(self.attribute.ids(sample), allocate)])
+
+
+class Whole(Feature):
+    """A tensor that belongs to the graph as a whole, and so to every batch."""
+
+    def read(self, sample: Sample, allocate: Allocate) -> Rows:
+        return Rows([self.attribute.value])
+
+
+def dense(attribute: Attribute) -> Feature | None:
+    if not is_gatherable(attribute.value):
+        return None
+    if attribute.level != "graph":
+        return Dense(attribute)
+    return Whole(attribute) if isinstance(attribute.value, Tensor) else None

@@ -1,0 +1,1 @@
+"""Compiled loops. Each module but `columns` is imported on first use."""

@@ -1,0 +1,1 @@
+"""Engines: seeds and a key in, ids out."""

@@ -1,0 +1,44 @@
+"""The values that go into an engine, and the one that comes out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+# A node or edge type. A homogeneous graph has one of each, both None, like its store.
+Key = str | tuple[str, str, str] | None
+
+
+def ends(edge_type: Key) -> tuple[Key, Key]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+
+
+class SampleSpec(NamedTuple):
+    fanouts: np.ndarray  # a row per edge type and a column per hop
+    replace: bool
+    subgraph_type: str
+    keep_orig_edges: bool
+
+
+class Task(NamedTuple):
+    indices: np.ndarray  # into the loader's seeds
+    key: int  # the same key gives the same sample, on any thread and engine
+
+
+class Seeds(NamedTuple):
+    ids: dict[Key, Tensor]
+    key: int
+    metadata: tuple[Any, ...]  # as in PyG's sampler output
+
+
+class Sample(NamedTuple):
+    """A batch's ids, by type."""
+
+    nodes: dict[Key, Tensor]
+    edge_index: dict[Key, Tensor]
+    edges: dict[Key, Tensor]  # positions in the CSC arrays, until `EdgeOrder` makes them ids
+    node_counts: dict[Key, list[int]]  # per hop, where known
+    edge_counts: dict[Key, list[int]]
+    metadata: tuple[Any, ...]
+    groups: dict[Key, Tensor]  # in disjoint sampling, the seed that each node belongs to
+    directed: dict[Key, Tensor]  # `edge_index` before it was made bidirectional, if asked for

@@ -1,0 +1,1 @@
+"""Devices, streams, host memory, and the walk through a batch."""

@@ -1,0 +1,92 @@
+"""Choosing the device. The only file that names a back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+# Importing PyG imports IPEX where it is installed, and survives a mismatched one. So from here
+# on `torch.xpu` works, whichever of torch and IPEX provides it.
+import torch_geometric  # noqa: F401
+
+from .._compat.callers import warn
+
+DeviceLike = torch.device | str | int | None
+
+_PREFERRED = ("cuda", "xpu")
+_STREAM_API = ("Stream", "Event", "stream", "current_stream", "device", "set_device")
+
+
+class DeviceHelper:
+    """Picks a device (CUDA, then XPU, then the CPU) and owns one side stream on it.
+
+    A GPU that is absent gives a warning and the CPU. Nothing touches the device before
+    `maybe_init_stream`.
+    """
+
+    def __init__(self, device: DeviceLike = None) -> None:
+        self.device = _choose(device)
+        module = getattr(torch, self.device.type, None)
+        self.is_gpu = self.device.type != "cpu" and all(hasattr(module, a) for a in _STREAM_API)
+        self.module: Any = module if self.is_gpu else None
+        self.stream: Any = None
+        self.stream_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def maybe_init_stream(self) -> None:
+        """Creates the side stream, unless the target device has one already."""
+        if not self.is_gpu:
+            return
+        # A launcher may set the rank's device after the loader is built.
+        index = self.module.current_device() if self.device.index is None else self.device.index
+        # The allocator caches per stream, so a new stream each epoch would grow reserved memory.
+        if self.stream is None or self.stream.device.index != index:
+            self.stream = self.module.Stream(torch.device(self.device.type, index))
+            self.stream_context = partial(on_stream, self.module, self.stream)
+
+    def maybe_wait_stream(self) -> None:
+        """Makes the current stream wait for the work queued on the side stream."""
+        if self.stream is not None:
+            self.module.current_stream(self.stream.device).wait_stream(self.stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device,)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.device)!r})"
+
+
+@contextmanager
+def on_stream(module: Any, stream: Any) -> Iterator[None]:
+    # Without the outer guard, leaving `stream` opens a context on the previous device.
+    with module.device(stream.device), module.stream(stream):
+        yield
+
+
+def _present(kind: str) -> bool:
+    is_available = getattr(getattr(torch, kind, None), "is_available", None)
+    return is_available is None or bool(is_available())  # "meta" has no module
+
+
+def _choose(wanted: DeviceLike) -> torch.device:
+    if isinstance(wanted, bool) or not isinstance(wanted, DeviceLike):
+        raise TypeError(f"device must be a torch.device, a string or an index, got {wanted!r}")
+    if wanted is None:
+        return torch.device(next(filter(_present, _PREFERRED), "cpu"))
+    try:
+        if isinstance(wanted, int):
+            device = torch.device(next(filter(_present, _PREFERRED), _PREFERRED[0]), wanted)
+        else:
+            device = torch.device(wanted)
+    except RuntimeError as error:
+        raise ValueError(f"device={wanted!r} is not a device: {error}") from error
+    if not _present(device.type):
+        warn(f"Device '{device}' is not available, so batches fall back to the CPU")
+        return torch.device("cpu")
+    count = getattr(getattr(torch, device.type, None), "device_count", None)
+    if device.type != "cpu" and count and device.index is not None and device.index >= count():
+        raise ValueError(
+            f"device '{device}' does not exist: this process sees {count()} {device.type} device(s)"
+        )
+    return device

@@ -1,0 +1,92 @@
+"""Moves batches to a device without streams. `streams.py` extends it to GPUs."""
+
+import inspect
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tree import Tree, detached_copy
+
+
+@dataclass(slots=True)
+class Shipment:
+    """A batch whose copies are queued. Only `Transfer.receive` makes it safe to read."""
+
+    open: Callable[[], object]
+    tensors: list[Tensor] = field(default_factory=list)  # at least one per device allocation
+    events: list[torch.Event] = field(default_factory=list)
+    counts: list[tuple[str, float]] = field(default_factory=list)  # for `stats`
+
+    def include(self, other: "Shipment") -> None:
+        self.tensors += other.tensors
+        self.events += other.events
+        self.counts += other.counts
+
+
+class Transfer:
+    """The moves of one iteration. What lies under a key in `keep` stays where it is."""
+
+    def __init__(self, device: torch.device, keep: Collection[str]) -> None:
+        self.device, self.keep = device, keep
+
+    def open(self) -> None:
+        """Nothing touches the device before this."""
+
+    def close(self) -> None:
+        """Returns once the device reads no host memory that it holds."""
+
+    def enter_thread(self) -> None:
+        pass
+
+    def current_stream_context(self) -> Callable[[], AbstractContextManager[None]]:
+        """A way for another thread to use the stream that is current here."""
+        return nullcontext
+
+    def move(self, batch: object) -> Shipment:
+        """Moves `batch` at once, on the current stream if there is one."""
+        tree = Tree(batch, self.keep)
+        sent = sum(t.nbytes for t in tree.tensors if t.device != self.device)
+        movers = [self.call_to(path, detached_copy(obj)) for path, obj in tree.movers]
+        moved = tree.build(self.move_tensors(tree.tensors), movers)
+        return Shipment(lambda: moved, counts=[("bytes_sent", sent)])
+
+    def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [t if t.device == self.device else t.to(self.device) for t in tensors]
+
+    def run(self, code: Callable[[], object]) -> Shipment:
+        """Runs the user's `code` on this thread."""
+        result = code()
+        return Shipment(lambda: result)
+
+    def receive(self, shipment: Shipment) -> object:
+        return shipment.open()
+
+    def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
+        what = f"{type(obj).__name__}.to({str(self.device)!r})"
+        options = {"non_blocking": True} if non_blocking and _takes_non_blocking(obj.to) else {}
+        try:
+            moved = obj.to(self.device, **options)
+        except Exception as error:
+            raise _like(error, f"Could not move {path}: {what} raised: {error}") from error
+        if moved is None:
+            raise TypeError(f"Could not move {path}: {what} returned None, not the moved object")
+        return moved
+
+
+def _takes_non_blocking(method: Callable[..., object]) -> bool:
+    if not inspect.ismethod(method):  # written in C, so without a signature
+        return False
+    parameters = inspect.signature(method).parameters
+    return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _like(error: Exception, message: str) -> Exception:
+    """An error of the same type where that can be built: callers catch out-of-memory by type."""
+    try:
+        return type(error)(message)
+    except TypeError:
+        return RuntimeError(message)

@@ -1,0 +1,66 @@
+"""Fails when torch or PyG changes a private name that the package relies on."""
+
+import collections
+
+import torch
+from support import graph, hetero_graph
+from torch.utils.data import DataLoader
+from torch_geometric import EdgeIndex
+from torch_geometric.data import TemporalData
+from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.sampler import NeighborSampler
+
+from pyg_prefetch._compat import internals
+
+
+def test_stores():
+    for data in (graph(), hetero_graph(), TemporalData(t=torch.ones(1))):
+        stores = internals.keyed_stores(data)
+        assert list(map(id, stores.values())) == list(map(id, data.stores))
+        internals.contents(stores[None])["added"] = 1
+        assert data.added == 1
+
+
+def test_steps():
+    for cls in (NodeLoader, LinkLoader):
+        assert all(hasattr(cls, step) for step in internals.LOADER_STEPS)
+    assert all(hasattr(NeighborSampler, step) for step in internals.SAMPLER_STEPS)
+
+
+def test_index_state():
+    index = EdgeIndex([[0, 1], [1, 0]], sparse_size=(2, 3), sort_order="row")
+    again = internals.rewrap_index(EdgeIndex, vars(index))
+    assert (again.tolist(), again.sparse_size()) == ([[0, 1], [1, 0]], (2, 3))
+
+
+def test_uncoalesced_parts():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2, 3], (2,), check_invariants=True)
+    assert [part.tolist() for part in internals.coo_parts(tensor)] == [[[1, 1]], [2, 3]]
+
+
+def test_version():
+    tensor = torch.ones(2)
+    before = internals.version(tensor)
+    tensor[0] = 2
+    assert internals.version(tensor) > before
+    with torch.inference_mode():
+        assert internals.version(torch.ones(1)) is None
+
+
+def test_pytree():
+    assert internals.is_pytree(collections.OrderedDict)
+    keys, children, build = internals.split_pytree(collections.OrderedDict(a=1))
+    assert (keys, children, build([2])) == (["a"], [1], {"a": 2})
+
+
+def test_forget_workers():
+    loader = DataLoader([0], num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    internals.forget_workers(loader)
+    assert iter(loader) is not first
+
+
+def test_profiling():
+    with torch.profiler.profile():
+        assert internals.profiler()
+    assert not internals.profiler()
