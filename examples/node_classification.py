@@ -5,6 +5,7 @@ import os
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 from torch_geometric.loader import NeighborLoader
@@ -49,6 +50,14 @@ def load(name: str | None, root: str) -> Data:
     return load_ogb(name, root) if name in OGB else Planetoid(root, name)[0]
 
 
+def mean_roc_auc(scores: Tensor, labels: Tensor) -> float:
+    """Most of a multi-label set's labels are 0, so accuracy would reward saying nothing."""
+    ranks = scores.argsort(dim=0).argsort(dim=0).double() + 1
+    positives, negatives = labels.sum(dim=0).double(), (1 - labels).sum(dim=0).double()
+    wins = (ranks * labels).sum(dim=0) - positives * (positives + 1) / 2
+    return float((wins / (positives * negatives)).nanmean())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset", choices=("Cora", "CiteSeer", "PubMed", *OGB))
@@ -56,6 +65,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--batch-size", type=int, help="64, or 1024 for the ogbn sets")
     parser.add_argument("--device")
+    # Left to itself, the wrapper would start none for a graph this small on the CPU.
+    parser.add_argument("--threads", type=int, default=min(os.cpu_count() or 1, 8))
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -65,7 +76,8 @@ def main() -> None:
     test = NeighborLoader(
         data, [10, 10], data.test_mask, batch_size=1024, neighbor_sampler=train.node_sampler
     )
-    train, test = (PrefetchLoader(one, args.device, fast_sampling=True) for one in (train, test))
+    options = {"fast_sampling": True, "num_threads": args.threads}
+    train, test = (PrefetchLoader(one, args.device, **options) for one in (train, test))
 
     multilabel = data.y.dim() > 1
     outputs = data.y.size(1) if multilabel else int(data.y.max()) + 1
@@ -84,13 +96,16 @@ def main() -> None:
     print(train.stats)
 
     model.eval()
-    correct = []
+    outs, labels = [], []
     with torch.no_grad():
         for batch in test:
-            out = model(batch.x, batch.edge_index)[: batch.batch_size]
-            guess = out > 0 if multilabel else out.argmax(dim=1)
-            correct.append(guess == batch.y[: batch.batch_size])
-    print(f"test accuracy: {torch.cat(correct).float().mean():.3f}")
+            outs.append(model(batch.x, batch.edge_index)[: batch.batch_size])
+            labels.append(batch.y[: batch.batch_size])
+    out, y = torch.cat(outs).cpu(), torch.cat(labels).cpu()
+    if multilabel:
+        print(f"test ROC-AUC: {mean_roc_auc(out, y):.3f}")
+    else:
+        print(f"test accuracy: {(out.argmax(dim=1) == y).float().mean():.3f}")
 
 
 if __name__ == "__main__":
