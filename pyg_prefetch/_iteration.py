@@ -15,7 +15,8 @@ from ._pipeline.cores import unbind_thread
 from ._pipeline.item import Item, Route
 from ._pipeline.pipeline import Pipeline, Run
 from ._pipeline.reader import wait_until_unread
-from ._plan import Plan, Request
+from ._pipeline.steps import DeclinedError
+from ._plan import Plan, Request, default_threads
 from ._stats import Stats
 from ._transfer.thread_modes import ThreadModes
 from ._transfer.transfer import Transfer
@@ -39,20 +40,22 @@ class Iteration(Iterator[Any]):
         progress: Progress,
         forever: bool,
     ) -> None:
-        loader, options, transfer, _, kept = request
+        loader, options, transfer, kept = request[:4]
         wait_until_unread(loader, options.patience)
         transfer.open()
         if forever:
             kept.counter.set(kept.counter.number)
-        plan = planner(request)
-        epoch, route = first = _open(plan, follows=False)
+        plan, first = _open(request, planner, follows=False)
+        epoch, route = first
         runs = _forever(first, request, planner) if forever else iter([first])
 
         self._progress, self._stats = progress, route.stats
         progress.stats, progress.position = route.stats, epoch.start
         self._began: float | None = None
         self._items: Iterator[Item] | None = None
-        self._pipeline = Pipeline(plan.stats.threads, partial(_enter, transfer), options.patience)
+        self._pipeline = Pipeline(
+            default_threads(request), partial(_enter, transfer), options.patience
+        )
         self._stop = weakref.finalize(self, _stop, self._pipeline, transfer, os.getpid())
         if plan.background_depth:
             length, within = length_of(loader) if forever else None, ThreadModes(transfer).run
@@ -108,10 +111,17 @@ class Iteration(Iterator[Any]):
         del items  # only now, so that the loader's iterator is finalised on this thread
 
 
-def _open(plan: Plan, follows: bool) -> Run:
-    for prepare in plan.setup:
-        prepare()
-    return plan.source(follows), Route(plan.steps, plan.stats, profiler)
+def _open(request: Request, planner: Callable[[Request], Plan], follows: bool) -> tuple[Plan, Run]:
+    """Some obstacles show only on trying. The plan is then made again, knowing of them."""
+    while True:
+        plan = planner(request)
+        try:
+            for prepare in plan.setup:
+                prepare()
+        except DeclinedError as error:
+            request = request._replace(declined=str(error))
+        else:
+            return plan, (plan.source(follows), Route(plan.steps, plan.stats, profiler))
 
 
 def _forever(run: Run, request: Request, planner: Callable[[Request], Plan]) -> Iterator[Run]:
@@ -120,7 +130,7 @@ def _forever(run: Run, request: Request, planner: Callable[[Request], Plan]) -> 
         run[0].values = _not_empty(run[0].values, run[0].resumed)
         yield run
         counter.set(counter.number + 1)
-        run = _open(planner(request), follows=True)
+        run = _open(request, planner, follows=True)[1]
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:

@@ -7,16 +7,18 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 from ._compat.dataloaders import EpochCounter
 from ._features.cache import FeatureCache, contents_of
 from ._graph.loaders import GraphLoader
+from ._graph.on_device import KeptEngine
 from ._graph.ranking import CacheClient
 from ._transfer.memory import Recycler
-from ._transfer.streams import Pace
+from ._transfer.streams import DeviceState
 
 
 class Kept:
     def __init__(
         self, loader: Iterable[object], cache: FeatureCache | None, keep: frozenset[str]
     ) -> None:
-        self.counter, self.recycler, self.pace = EpochCounter(loader), Recycler(), Pace()
+        self.counter, self.recycler = EpochCounter(loader), Recycler()
+        self.device, self.device_engine = DeviceState(), KeptEngine()
         self.graph = GraphLoader(loader) if isinstance(loader, NodeLoader | LinkLoader) else None
         self.cache = None if cache is None else contents_of(cache)
         self.warned: set[str] = set()
@@ -26,5 +28,6 @@ class Kept:
 
     def close(self) -> None:
         self.recycler.clear()
+        self.device_engine.engine = self.device_engine.graph = None
         if self.graph:
             self.graph.close()

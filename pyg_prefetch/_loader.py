@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -46,6 +46,7 @@ class PrefetchLoader(Forwarding):
         keep_on_host: Keys that are not moved, such as "n_id".
         fast_sampling: Use the built-in sampler; None means only if PyG has no back end.
         feature_cache: Device memory for the hottest features: a size or a `FeatureCache`.
+        engine: Where the built-in sampler samples and gathers; by default the GPU if it can.
     """
 
     loader: Iterable[Any]
@@ -69,6 +70,7 @@ class PrefetchLoader(Forwarding):
         keep_on_host: Iterable[str] = (),
         fast_sampling: bool | None = None,
         feature_cache: FeatureCache | int | str | None = None,
+        engine: Literal["host", "device"] | None = None,
         **injected: Any,
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
@@ -81,7 +83,7 @@ class PrefetchLoader(Forwarding):
         else:
             keep = key_set(keep_on_host)
             options = Options(
-                depth, num_threads, background, timeout, transform, keep, fast_sampling
+                depth, num_threads, background, timeout, transform, keep, fast_sampling, engine
             )
             self._configure(options, device, feature_cache)
         vars(self)["loader"] = frameworks.with_injected(loader, injected)
@@ -91,7 +93,6 @@ class PrefetchLoader(Forwarding):
         self, options: Options, device: DeviceLike, cache: FeatureCache | int | str | None
     ) -> None:
         helper = DeviceHelper(device)
-        record_arguments(self, vars(options))
         vars(self).update(
             device=None if device is None else helper.device,
             feature_cache=cache,
@@ -106,10 +107,12 @@ class PrefetchLoader(Forwarding):
         self._attach()
 
     def _attach(self) -> None:
+        record_arguments(self, self._options)
         mirror(self)
         self._kept = Kept(self.loader, self._cache, self._options.keep_on_host)
         self._iterations = WeakList()
         self._progress = Progress(self._plan(self._request()).stats)
+        self.stats.engine = ""  # none has run
 
     def _request(self) -> Request:
         # Code written for PyG's class overrides this method to move its own types.
@@ -117,7 +120,7 @@ class PrefetchLoader(Forwarding):
         is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
         self._follow_features()
         transfer = self._transfer()
-        return Request(self.loader, self._options, transfer, None if is_ours else move, self._kept)
+        return Request(self.loader, self._options, transfer, self._kept, None if is_ours else move)
 
     def _follow_features(self) -> None:
         """PyG's multi-GPU examples move the features to the rank's GPU and never set a device."""
@@ -131,14 +134,15 @@ class PrefetchLoader(Forwarding):
     def _transfer(self) -> Transfer:
         helper, keep = self.device_helper, self._options.keep_on_host
         if helper.is_gpu:
-            return StreamTransfer(helper, keep, self._kept.pace)
+            return StreamTransfer(helper, keep, self._kept.device)
         return Transfer(helper.device, keep)
 
     def _plan(self, request: Request) -> Plan:
         plan, warned = make_plan(request), request.kept.warned
-        if self._cache is not None and plan.no_cache and "feature_cache" not in warned:
-            warned.add("feature_cache")
-            warn(f"feature_cache has no effect: {plan.no_cache}")
+        for topic, message in plan.warnings.items():
+            if topic not in warned:
+                warned.add(topic)
+                warn(message)
         return plan
 
     @property

@@ -19,6 +19,7 @@ class Options:
     transform: Callable[[Any], object] | None
     keep_on_host: frozenset[str]
     fast_sampling: bool | None
+    engine: str | None = None
 
     def __post_init__(self) -> None:
         _check_count("depth", self.depth, 1)
@@ -29,6 +30,8 @@ class Options:
             raise TypeError(
                 f"fast_sampling must be True, False or None, got {self.fast_sampling!r}"
             )
+        if self.engine not in ("host", "device", None):
+            raise ValueError(f"engine must be 'host', 'device' or None, got {self.engine!r}")
         if not (self.transform is None or callable(self.transform)):
             raise TypeError(f"transform must be callable, got {self.transform!r}")
         if self.timeout is not None:

@@ -3,6 +3,7 @@
 Each path is a chain of steps. Read one from top to bottom to follow a batch.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,10 +19,12 @@ from ._features.cached import cached, is_cacheable
 from ._features.dense import dense
 from ._features.feature import Kind
 from ._features.live import live
+from ._features.on_device import on_device
 from ._graph import build
 from ._graph.attributes import attributes_of, is_small, moves_itself
 from ._graph.build import Builder, WithLayout, guarded
 from ._graph.loaders import GraphLoader, is_plain
+from ._graph.on_device import DeviceSampling, why_not_on_device
 from ._graph.sampler import NeighborSampler, refusal_for
 from ._graph.sampling import EdgeOrder, HostSampling, hooked
 from ._graph.sources import Tasks, open_outputs
@@ -31,11 +34,11 @@ from ._ordinary import Batches
 from ._pipeline.cores import usable_cores
 from ._pipeline.steps import Epoch, Place, Steps
 from ._sampling.pyg import Hook, Output
-from ._sampling.sample import Sample, Task
+from ._sampling.sample import Sample, Seeds, Task
 from ._state import Resumable
-from ._stats import Stats, add
+from ._stats import Advice, Stats, add
 from ._transfer import memory
-from ._transfer.streams import StreamTransfer
+from ._transfer.streams import StreamTransfer, UrgentTransfer
 from ._transfer.transfer import Shipment, Transfer
 from ._transfer.tree import detached_copy
 
@@ -43,14 +46,16 @@ CALLER, POOL, HAND_OVER = Place
 
 # Past this, memory bandwidth is the limit, and each thread adds a batch in flight.
 _MOST_THREADS = 8
+_MEMORY_SHARE = 0.1  # of what is free, which the device engine may take unasked
 
 
 class Request(NamedTuple):
     loader: Any
     options: Options
     transfer: Transfer
-    mover: Callable[[object], object] | None  # a subclass's `non_blocking_transfer`
     kept: Kept
+    mover: Callable[[object], object] | None  # a subclass's `non_blocking_transfer`
+    declined: str = ""  # what the set-up of an earlier plan for this epoch has run into
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,32 @@ class Plan:
     resumable: Resumable | str  # or why not
     setup: list[Callable[[], None]] = field(default_factory=list)  # runs before the source opens
     background_depth: int = 0  # batches that a thread of their own reads ahead
-    no_cache: str = ""  # why a feature cache would have no effect
+    warnings: dict[str, str] = field(default_factory=dict)  # each topic's is given once
 
 
 def make_plan(request: Request) -> Plan:
+    plan, engine, graph = _host_plan(request), request.options.engine, request.kept.graph
+    transfer = request.transfer
+    if engine == "device" and not isinstance(transfer, StreamTransfer):
+        plan.warnings["engine"] = (
+            f"engine='device' needs a GPU, so on {transfer.device} the host samples"
+        )
+    if engine == "host" or not isinstance(transfer, StreamTransfer):
+        return plan
+    reason = _why_not_device(request, plan.stats)
+    if graph and not reason:
+        return _device_engine(request, graph, transfer)
+    if engine == "device":
+        error = RuntimeError if request.declined else ValueError
+        raise error(f"engine='device' cannot apply: {reason}")
+    if plan.stats.path == "graph":
+        plan.stats.reason = reason
+    if request.declined and request.kept.device_engine.failure:
+        plan.warnings["engine"] = f"The host engine takes over: {reason}"
+    return plan
+
+
+def _host_plan(request: Request) -> Plan:
     loader, options, graph = request.loader, request.options, request.kept.graph
     if graph is None:
         reason = f"{type(loader).__name__} is not a PyG node or link loader"
@@ -80,7 +107,7 @@ def make_plan(request: Request) -> Plan:
         return _ordinary(request, graph.with_built_in if swaps else lambda: loader, obstacle)
     is_light = request.transfer.device.type == "cpu" and options.num_threads is None
     is_light = is_light and not loader.num_workers and is_small(loader.data)
-    threads = 0 if is_light else _threads(request)
+    threads = 0 if is_light else default_threads(request)
     if is_keyed:
         return _graph_path(request, graph, _host_engine, threads, options.depth or max(1, threads))
     if _in_workers(loader, loader.transform):
@@ -89,7 +116,9 @@ def make_plan(request: Request) -> Plan:
     if is_light:
         reason = "on the CPU, a graph this small gains nothing from threads"
         plan = _ordinary(request, lambda: loader, reason)
-        return replace(plan, setup=[graph.check], no_cache=_why_no_cache(request))
+        return replace(
+            plan, setup=[graph.check], warnings=_cache_warning(request, _why_no_cache(request))
+        )
     # Without workers, the caller's thread samples more slowly than one thread gathers.
     depth = options.depth or max(1, min(threads, loader.num_workers))
     return _graph_path(request, graph, _pyg_engine, threads, depth)
@@ -111,7 +140,7 @@ def _swaps_sampler(sampler: Any, fast_sampling: bool | None) -> bool:
     return True
 
 
-def _threads(request: Request) -> int:
+def default_threads(request: Request) -> int:
     if request.options.num_threads is not None:
         return request.options.num_threads
     share = usable_cores() / local_ranks(request.transfer.device)
@@ -135,26 +164,26 @@ def _hooks(loader: Any) -> tuple[Hook | None, Hook | None]:
 def _ordinary(request: Request, iterable: Callable[[], Any], reason: str) -> Plan:
     loader, options, transfer = request[:3]
     depth, source = options.depth or 1, Batches(loader, iterable, request.kept.counter)
-    stats = Stats(reason=reason, background=options.background, threads=_threads(request))
-    is_ahead = options.background or isinstance(transfer, StreamTransfer)
+    on_gpu, threads = isinstance(transfer, StreamTransfer), default_threads(request)
+    stats = Stats("ordinary", reason, "", options.background, threads, advice=Advice(on_gpu))
     no_resume = (
         f"{type(loader).__name__} has no state_dict, and takes the ordinary path ({reason}). "
         "Use torchdata's StatefulDataLoader, or a node or link loader with fast_sampling=True"
     )
     return Plan(
         stats,
-        source.open_ahead if is_ahead else source.open,
+        source.open_ahead if options.background or on_gpu else source.open,
         _from_host_batches(request, stats, Steps[object](), depth),
         source if has_state(loader) else no_resume,
         background_depth=depth * options.background,
-        no_cache=f"the loader takes the ordinary path ({reason})",
+        warnings=_cache_warning(request, f"the loader takes the ordinary path ({reason})"),
     )
 
 
 def _from_host_batches(
     request: Request, stats: Stats, batches: Steps[object], depth: int
 ) -> Steps[object]:
-    _, options, transfer, mover, _ = request
+    options, transfer, mover = request.options, request.transfer, request.mover
     if options.background or not isinstance(transfer, StreamTransfer):
         depth = 0
     if mover is not None:
@@ -205,7 +234,7 @@ class _Sampling(NamedTuple):
     setup: list[Callable[[], None]]
     resumable: Resumable | str
     in_lockstep: bool  # whether reading ahead would reorder the draws of the user's code
-    remedy: str  # for when sampling is slow
+    tips: tuple[str, ...]
 
 
 _Engine = Callable[[Request, GraphLoader, Builder, memory.Allocate], _Sampling]
@@ -214,7 +243,7 @@ _Engine = Callable[[Request, GraphLoader, Builder, memory.Allocate], _Sampling]
 def _graph_path(
     request: Request, graph: GraphLoader, engine: _Engine, threads: int, depth: int
 ) -> Plan:
-    loader, options, transfer, _, kept = request
+    loader, options, transfer, kept = request[:4]
     gpu = transfer if isinstance(transfer, StreamTransfer) else None
     is_direct = _is_direct(request)
     # In flight, in use, and the one that the loop has yet to drop.
@@ -226,8 +255,10 @@ def _graph_path(
         setup.append(partial(kept.cache.update, gpu))
     builder = Builder(graph, kinds, allocate)
     sampling = engine(request, graph, builder, allocate)
-    remedies = {"sampling": sampling.remedy} if sampling.remedy else {}
-    stats = Stats("graph", "", sampling.name, options.background, threads, remedies=remedies)
+    tips = sampling.tips + ("the device engine",) * bool(gpu and options.engine is None)
+    advice = Advice(gpu is not None, tips)
+    stats = Stats("graph", "", sampling.name, options.background, threads, advice=advice)
+    stats.engine = "host"
 
     # The queues share the depth, so that together they never exceed it.
     last = int(options.background or bool(gpu and not is_direct))
@@ -244,13 +275,13 @@ def _graph_path(
     else:
         steps = _handed_over(request, stats, drafts.then("", build.stay, POOL).ahead(depth))
     setup = [*sampling.setup, *setup, builder.open]
-    ahead, no_cache = int(options.background), _why_no_cache(request)
-    return Plan(stats, sampling.source, steps, sampling.resumable, setup, ahead, no_cache)
+    ahead, warnings = int(options.background), _cache_warning(request, _why_no_cache(request))
+    return Plan(stats, sampling.source, steps, sampling.resumable, setup, ahead, warnings)
 
 
 def _is_direct(request: Request) -> bool:
     """Whether rows can go straight to the device, as nothing needs the whole batch on the host."""
-    loader, _, transfer, mover, _ = request
+    loader, transfer, mover = request.loader, request.transfer, request.mover
     if loader.transform is not None or mover is not None:
         return False
     if isinstance(transfer, StreamTransfer):
@@ -258,8 +289,13 @@ def _is_direct(request: Request) -> bool:
     return transfer.device.type == "cpu"
 
 
+def _cache_warning(request: Request, reason: str) -> dict[str, str]:
+    message = f"feature_cache has no effect: {reason}"
+    return {"feature_cache": message} if reason and request.kept.cache else {}
+
+
 def _why_no_cache(request: Request) -> str:
-    loader, _, transfer, _, kept = request
+    loader, _, transfer, kept = request[:4]
     if loader.transform is not None:
         return "the loader's transform needs the features on the host"
     if kept.cache is None or transfer.device.type == "cpu":
@@ -295,9 +331,9 @@ def _host_engine(
         waiting = Steps[Task]().then("", builder.begin, CALLER)
         begun = waiting.then("sampling", guarded(engine.sample), POOL)
     ordered = begun.then("gathering", guarded(order.of_sample), POOL)
-    remedy = "try num_workers=0: threads need no shared memory" if loader.num_workers else ""
+    tips = ("num_workers=0, as threads need no shared memory",) if loader.num_workers else ()
     setup = [engine.open, order.open]
-    return _Sampling("built-in", source, ordered, setup, tasks, in_lockstep, remedy)
+    return _Sampling("built-in", source, ordered, setup, tasks, in_lockstep, tips)
 
 
 def _pyg_engine(
@@ -308,6 +344,7 @@ def _pyg_engine(
     outputs = Steps[Output]() if hook is None else Steps[Output]().then("source", hook, CALLER)
     begun = outputs.then("", builder.begin, CALLER)
     may_swap = hasattr(graph.sampler, "sample_direction") and refusal_for(graph.sampler) is None
+    swap = "fast_sampling=True" + " with num_workers=0" * bool(loader.num_workers)
     return _Sampling(
         "PyG",
         partial(open_outputs, graph, worker_hook),
@@ -315,5 +352,65 @@ def _pyg_engine(
         [graph.check, order.open],
         "its sampler draws from generators that cannot be saved. Pass fast_sampling=True",
         in_lockstep=loader.transform is not None and (not loader.num_workers or hook is not None),
-        remedy="try fast_sampling=True" if may_swap else "try more num_workers in the loader",
+        tips=(swap,) if may_swap else ("more num_workers in the loader",),
     )
+
+
+# The device engine
+
+
+def _why_not_device(request: Request, host: Stats) -> str:
+    """The cause and the remedy, given the way that the host would take."""
+    loader, options, transfer, kept = request[:4]
+    if kept.graph is None or host.path != "graph":
+        return f"{host.reason}. It needs PyG's unchanged node or link loader"
+    if host.sampler != "built-in":
+        return "it needs the built-in sampler. Pass fast_sampling=True"
+    if options.engine is None and transfer.device.type != "cuda":
+        return f"it has never run on {transfer.device.type}. Pass engine='device' to try it"
+    if not _is_direct(request) or loader.transform_sampler_output is not None:
+        return (
+            "the loader's transform or transform_sampler_output, or a custom .to or "
+            "non_blocking_transfer, needs the batch on the host. Use the wrapper's transform"
+        )
+    cache_bytes = kept.cache.max_bytes if kept.cache else 0
+    learned = options.engine == "device"  # reading those on the host waits for the step
+    return request.declined or why_not_on_device(kept.graph, transfer.keep, cache_bytes, learned)
+
+
+def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfer) -> Plan:
+    loader, options, _, kept = request[:4]
+    urgent, background = UrgentTransfer(transfer), options.background
+    stats = Stats("graph", "", "built-in", background, advice=Advice(True), engine="device")
+    builder = Builder(graph, [partial(on_device, kept.cache, urgent), dense, live], urgent.allocate)
+    host, tasks = (
+        HostSampling(graph, memory.plain, None),
+        Tasks(graph, kept.counter, not background),
+    )
+    share = math.inf if options.engine == "device" else _MEMORY_SHARE
+    engine = DeviceSampling(graph, host, builder, urgent, kept.device_engine, share, stats)
+
+    source: Callable[[bool], Epoch[Any]] = tasks.open if background else tasks.open_lazily
+    seeds = (
+        Steps[Task]().then("", builder.begin, CALLER).then("source", guarded(host.seeds), CALLER)
+    )
+    depth = (options.depth or 2 + background) - background
+    if loader.num_workers and (graph.has_own_negatives or loader.worker_init_fn):
+        source = partial(tasks.open_in_workers, host.seeds)
+        seeds = Steps[Seeds]().then("", builder.begin, CALLER)
+    elif graph.has_own_negatives:  # in lockstep, as on the host
+        depth = 0
+    sent = (
+        seeds.then("sampling", engine.start, CALLER)
+        .ahead(min(depth, 1))  # so that its sizes are on the host by the time they are needed
+        .then("gathering", engine.finish, CALLER)
+        .ahead(max(depth - 1, 0))
+    )
+    setup: list[Callable[[], None]] = [urgent.open, host.open]
+    setup += [partial(kept.cache.update, urgent)] if kept.cache else []
+    setup += [guard_pickling] if background else []
+    steps, warnings = (
+        _handed_over(request, stats, sent),
+        _cache_warning(request, _why_no_cache(request)),
+    )
+    return Plan(stats, source, steps, tasks, [*setup, engine.open], int(background), warnings)

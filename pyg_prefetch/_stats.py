@@ -1,9 +1,17 @@
 """Where an epoch's time went, and what to do about it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, fields
+from typing import NamedTuple
 
 _HARMLESS_WAIT = 0.05
+
+
+class Advice(NamedTuple):
+    """What the plan knows that the figures do not show."""
+
+    on_gpu: bool = False
+    tips: tuple[str, ...] = ()  # they would help, whichever stage is the slowest
 
 
 @dataclass
@@ -15,7 +23,7 @@ class Stats:
     """
 
     path: str = "ordinary"  # or "graph"
-    reason: str = ""  # why not the graph path
+    reason: str = ""  # why not a faster path, or on a GPU why not the device engine
     sampler: str = ""  # on the graph path: "built-in" or "PyG"
     background: bool = False
     threads: int = 0
@@ -31,10 +39,11 @@ class Stats:
     cache_hits: int = 0
     cache_lookups: int = 0
     throttle_seconds: float = 0.0
-    remedies: InitVar[Mapping[str, str] | None] = None  # by stage, from the plan
+    engine: str = ""  # on the graph path: "host" or "device"
+    advice: InitVar[Advice | None] = None
 
-    def __post_init__(self, remedies: Mapping[str, str] | None) -> None:
-        self._remedies = remedies or {}
+    def __post_init__(self, advice: Advice | None) -> None:
+        self._known = advice or Advice()
 
     @property
     def wait_share(self) -> float:
@@ -50,9 +59,13 @@ class Stats:
         return {name: getattr(self, name) for name in (*names, "wait_share", "cache_hit_rate")}
 
     def __str__(self) -> str:
-        route = f"{self.sampler} sampler" if self.path == "graph" else self.reason
-        threads = f", on {self.threads} threads" if self.path == "graph" and self.threads else ""
-        lines = [f"{self.path} path: {route}{threads}"]
+        route = self.reason
+        if self.path == "graph":
+            route = f"{self.sampler} sampler" + f", {self.engine} engine" * bool(self.engine)
+            route += f", on {self.threads} threads" * bool(self.threads)
+        lines = [f"{self.path} path: {route}"]
+        if self.path == "graph" and self.reason:
+            lines.append(f"not the device engine: {self.reason}")
         if not self.batches:
             return f"{lines[0]}\nno batches yet"
         totals = f"{self.batches} batches in {self.epoch_seconds:.2f} s"
@@ -68,9 +81,12 @@ class Stats:
         return {name: getattr(self, f"{name}_seconds") for name in names}
 
     def _advice(self) -> str:
-        waited = f"waited {self.wait_share:.0%} of the epoch"
+        waited, (on_gpu, tips) = f"waited {self.wait_share:.0%} of the epoch", self._known
         if self.wait_share < _HARMLESS_WAIT:
-            return f"{waited}: loading is not the bottleneck"
+            if not on_gpu or self.engine == "device":
+                return f"{waited}: loading is not the bottleneck"
+            caveat = "loading may still slow a step that is bound by Python, on any thread"
+            return f"{waited}, but {caveat}" + f": try {', and '.join(tips)}" * bool(tips)
         stages = self._stages()
         stage = max(stages, key=lambda name: stages[name])
         remedies = {
@@ -81,9 +97,14 @@ class Stats:
             "gathering": "try more num_threads if cores are free, or features of a smaller dtype",
             "staging": "send less, with keep_on_host or a smaller dtype that transform casts",
             "transform": "make it cheaper" if self.background else "try background=True",
-            **self._remedies,
         }
-        return f"{waited}, mostly on {stage}: {remedies[stage]}"
+        if self.engine == "device":
+            remedies["sampling"] = "try a smaller fan-out"
+            remedies["gathering"] = "keep the features on the GPU, or try a larger feature_cache"
+        remedy = f"try {', and '.join(tips)}" if tips and stage != "transform" else remedies[stage]
+        if tips and stage == "source":
+            remedy = f"{remedies[stage]}; or {remedy}"
+        return f"{waited}, mostly on {stage}: {remedy}"
 
 
 def add(stats: Stats, amounts: Iterable[tuple[str, float]]) -> None:

@@ -4,6 +4,7 @@ The simulator cannot be uninstalled, so test_devices.py runs pytest again for ea
 """
 
 import gc
+import importlib.util
 import os
 import threading
 
@@ -30,6 +31,7 @@ def simulated(config):
 def pytest_configure(config):
     torch.set_num_threads(1)
     if kind := simulated(config):
+        os.environ["TRITON_INTERPRET"] = "1"  # before torch imports Triton
         try:
             simacc.install(kind)
         except simacc.Unavailable as error:
@@ -110,6 +112,21 @@ def small_graphs_count_as_large(request, monkeypatch):
 def cores(request, monkeypatch):
     if count := request.config.getoption("--cores"):
         monkeypatch.setattr("pyg_prefetch._plan.usable_cores", lambda: count)
+
+
+@pytest.fixture(autouse=True)
+def triton_only_where_asked(request, monkeypatch):
+    """Its interpreter is slow, so the simulator's other tests keep to the host engine."""
+    if simulated(request.config) and "triton" not in request.fixturenames:
+        monkeypatch.setattr("pyg_prefetch._graph.on_device.has_triton", lambda: False)
+
+
+@pytest.fixture
+def triton(request, unavailable):
+    if importlib.util.find_spec("triton") is None:
+        unavailable("needs Triton")
+    if simulated(request.config):
+        importlib.import_module("simacc.interpreter").install()
 
 
 @pytest.fixture

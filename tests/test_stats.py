@@ -51,7 +51,7 @@ def test_slow_stock_sampler_is_told_of_fast_sampling():
     loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=100))
     list(loader)
     loader.stats.sampling_seconds = loader.stats.wait_seconds = loader.stats.epoch_seconds = 9
-    assert str(loader.stats).endswith("mostly on sampling: try fast_sampling=True")
+    assert "mostly on sampling: try fast_sampling=True" in str(loader.stats)
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -66,13 +66,17 @@ def test_counts_are_per_epoch_and_ignore_the_look_ahead(device, background):
 
 
 def test_graph_stages_in_a_flat_dict(device):
-    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=50), device, fast_sampling=True)
+    loader = PrefetchLoader(
+        NeighborLoader(graph(), [2], batch_size=50), device, fast_sampling=True, engine="host"
+    )
     list(loader)
     flat = json.loads(json.dumps(loader.stats.as_dict()))
     assert {type(value) for value in flat.values()} == {int, float}
     assert min(flat["sampling_seconds"], flat["gathering_seconds"]) > 0
     assert (flat["staging_seconds"] > 0) == (device.type != "cpu")
-    assert re.match(r"graph path: built-in sampler, on \d threads\n4 batches", str(loader.stats))
+    assert re.match(
+        r"graph path: built-in sampler, host engine, on \d threads\n", str(loader.stats)
+    )
 
 
 @pytest.mark.parametrize("threads", [0, 2])
@@ -82,3 +86,14 @@ def test_stages_appear_in_profiles(threads):
         list(PrefetchLoader(inner, "meta", fast_sampling=True, num_threads=threads))
     names = {event.name.split()[0] for event in profile.events()}
     assert names >= {f"pyg_prefetch.{s}" for s in ("source", "sampling", "gathering", "staging")}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_little_waiting_on_a_gpu_is_not_called_free(gpu, workers):
+    inner = NeighborLoader(graph(), [2], batch_size=100, num_workers=workers)
+    list(loader := PrefetchLoader(inner, gpu, fast_sampling=True))
+    loader.stats.wait_seconds = 0
+    *_, reason, _, _, advice = str(loader.stats).splitlines()
+    assert reason == f"not the device engine: {loader.stats.reason}"
+    assert ("may still slow" in advice, advice.endswith("the device engine")) == (True, True)
+    assert ("num_workers=0" in advice) == bool(workers)

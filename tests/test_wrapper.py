@@ -35,6 +35,7 @@ from pyg_prefetch import PrefetchLoader
         ("fast_sampling", "auto"),
         ("fast_sampling", True),
         ("feature_cache", "4 potatoes"),
+        ("engine", "gpu"),
         ("feature_cache", -1),
         ("feature_cache", 0.5),
         ("shuffle", True),

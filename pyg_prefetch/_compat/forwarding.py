@@ -52,9 +52,10 @@ class Forwarding(DataLoader[Any]):
         return sorted({*super().__dir__(), *(n for n in dir(self.loader) if n[0] != "_")})
 
 
-def record_arguments(wrapper: Forwarding, arguments: dict[str, object]) -> None:
+def record_arguments(wrapper: Forwarding, options: Options) -> None:
     """Lightning rebuilds a loader from `vars()`, so they are kept there under their names."""
-    vars(wrapper).update({k: v for k, v in arguments.items() if k not in wrapper._own})
+    names = Options.__annotations__.keys() - wrapper._own
+    vars(wrapper).update({name: getattr(options, name) for name in names})
 
 
 def mirror(wrapper: Forwarding) -> None:

@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     tensors: list[Tensor]  # they travel with the batch
     merge: Callable[[list[Tensor]], Tensor] | None = None  # on the side stream, once they are there
-    counts: tuple[tuple[str, int], ...] = ()  # for `stats`
+    counts: tuple[tuple[str, int | Tensor], ...] = ()  # for `stats`
 
 
 class Feature:

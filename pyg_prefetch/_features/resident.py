@@ -28,7 +28,8 @@ class ResidentRows:
         if ids is not None and count >= 2**31:
             raise OverflowError(f"feature_cache cannot index {count} rows of {column.name}")
         self._directory = None if ids is None else _directory(ids, column.rows)
-        self._count = column.rows
+        self._count, self._dim = column.rows, column.dim
+        self._slots: Tensor | None = None
         self._rows = transfer.on_side(self._filled_with, column, ids, count, transfer.device)
         self._filled = transfer.stream.record_event()
         self.nbytes = self._rows.nbytes
@@ -36,14 +37,34 @@ class ResidentRows:
     def _filled_with(
         self, column: Column, ids: np.ndarray | None, count: int, device: torch.device
     ) -> Tensor:
-        rows = torch.empty((count, *column.row_shape), dtype=self._raw, device=device)
-        step = max(1, CHUNK_BYTES // column.row_bytes)
+        shape = (*column.row_shape[: column.dim], count, *column.row_shape[column.dim :])
+        rows = torch.empty(shape, dtype=self._raw, device=device)
+        step = max(1, CHUNK_BYTES // max(1, column.row_bytes))
         for start in range(0, count, step):
             end = min(start + step, count)
             chunk = torch.from_numpy(np.arange(start, end) if ids is None else ids[start:end])
-            gathered = column.gather(chunk, _always_pinned)
-            rows[start:end].copy_(gathered.view(self._raw), non_blocking=True)
+            gathered = column.gather(chunk, _always_pinned).view(self._raw)
+            rows.narrow(column.dim, start, end - start).copy_(gathered, non_blocking=True)
         return rows
+
+    @property
+    def is_whole(self) -> bool:
+        return self._directory is None
+
+    def rows_on(self, stream: torch.Stream) -> Tensor:
+        """`stream` may be another loader's than the one that filled them."""
+        stream.wait_event(self._filled)
+        self._rows.record_stream(stream)
+        return self._rows
+
+    def slots_on(self, stream: torch.Stream) -> Tensor:
+        """Each node's place among the rows, or -1, for a kernel to look up."""
+        if self._slots is None:
+            ids, slots = self.ids(), np.full(self._count, -1, np.int32)
+            slots[ids] = np.arange(len(self._rows))
+            self._slots = torch.from_numpy(slots).to(stream.device)  # blocks, so needs no event
+        self._slots.record_stream(stream)
+        return self._slots
 
     def ids(self) -> np.ndarray | None:
         if self._directory is None:
@@ -66,10 +87,8 @@ class ResidentRows:
         return [slots, places[:misses], rows], len(ids) - misses
 
     def merge(self, stream: torch.Stream, parts: list[Tensor]) -> Tensor:
-        """On `stream`, which is current and may be another loader's than the one that filled."""
-        stream.wait_event(self._filled)
-        self._rows.record_stream(stream)
-        out = self._rows.index_select(0, parts[0])
+        """On `stream`, which is current."""
+        out = self.rows_on(stream).index_select(self._dim, parts[0])
         if len(parts) > 1 and len(parts[1]):
             out.index_copy_(0, parts[1].long(), parts[2].view(self._raw))
         return out.view(self._dtype)

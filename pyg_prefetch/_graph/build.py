@@ -37,19 +37,19 @@ class Draft(NamedTuple):
 class Builder:
     """Each attribute is read by the first of `kinds` that takes it."""
 
-    _layout: Layout
+    layout: Layout
 
     def __init__(self, graph: GraphLoader, kinds: Sequence[Kind], allocate: Allocate) -> None:
         self._graph, self._kinds, self._allocate = graph, kinds, allocate
 
     def open(self) -> None:
-        self._layout = Layout(self._graph, self._kinds)
+        self.layout = Layout(self._graph, self._kinds)
 
     def begin(self, value: T) -> WithLayout[T]:
         """On the thread that runs the user's code, since that may have changed the graph."""
-        if not self._layout.is_current():
+        if not self.layout.is_current():
             self.open()
-        return WithLayout(self._layout, value)
+        return WithLayout(self.layout, value)
 
     def gather(self, begun: WithLayout[Sample]) -> Draft:
         layout, sample = begun.layout, begun.value
@@ -88,10 +88,11 @@ def stay(draft: Draft) -> Shipment:
 
 
 def send(transfer: StreamTransfer, draft: Draft) -> Shipment:
-    return transfer.on_side(_send, transfer, draft)
+    return transfer.on_side(send_here, transfer, draft)
 
 
-def _send(transfer: StreamTransfer, draft: Draft) -> Shipment:
+def send_here(transfer: StreamTransfer, draft: Draft) -> Shipment:
+    """With the transfer's stream current."""
     keep, fields, rows = transfer.keep, {**draft.fields}, {**draft.rows}
     slots = [slot for slot in fields if type(fields[slot]) is Tensor]
     going = list(rows)

@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 from torch_geometric import sampler as pyg
 
-from .._compat.dataloaders import length_of
 from .._features.cached import is_cacheable
 from .._features.dense import Dense
 from .._sampling.host import HostEngine
@@ -19,6 +17,7 @@ from .attributes import attributes_of
 from .generators import PrivateGenerators, seeded
 from .loaders import GraphLoader
 from .sampler import NeighborSampler, engine_of, refusal_for
+from .trials import epoch_shape, seed_chances, trial_tasks
 
 Visits = dict[Key, np.ndarray]
 
@@ -41,32 +40,18 @@ class CacheClient:
         """Takes less than an epoch, and leaves the user's generators and index sampler alone."""
         graph, loader, sampler = self._graph, self._graph.loader, self._graph.sampler
         graph.check()
-        weights = _seed_weights(loader)
-        size = getattr(loader.batch_sampler, "batch_size", None)
-        batches = max(1, length_of(loader) or len(weights) // (size or 1024))
-        size = min(size or -(-len(weights) // batches), len(weights))
-        weights *= size / max(weights.sum(), 1e-30)  # now the chance to be in a given batch
+        weights, (_, batches) = seed_chances(loader), epoch_shape(loader)
         is_stock = isinstance(sampler, pyg.NeighborSampler)
         if isinstance(sampler, NeighborSampler) or (is_stock and refusal_for(sampler) is None):
             engine = engine_of(graph.built_in())
-            fresh = _seed_chances(loader, weights, engine.graph.num_nodes)
+            fresh = _first_hop(loader, weights, engine.graph.num_nodes)
             chances = _propagate(engine, fresh, batches)
         else:
-            chances = _try_out(graph, weights, size, batches)
+            chances = _try_out(graph, batches)
         return {kind: chance * np.float32(batches) for kind, chance in chances.items()}
 
 
-def _seed_weights(loader: Any) -> np.ndarray:
-    order = getattr(loader.batch_sampler, "sampler", None)
-    count = len(loader.dataset)
-    if isinstance(order, SubsetRandomSampler):
-        return np.bincount(np.asarray(order.indices, np.int64), minlength=count).astype(np.float64)
-    if isinstance(order, WeightedRandomSampler):
-        return np.pad(np.array(order.weights.tolist()), (0, count - len(order.weights)))
-    return np.ones(count)
-
-
-def _seed_chances(loader: Any, weights: np.ndarray, counts: dict[Key, int]) -> Visits:
+def _first_hop(loader: Any, weights: np.ndarray, counts: dict[Key, int]) -> Visits:
     """Sized by the sampler's `counts`, which the kernel trusts, and not by the features."""
     check_seeds(seed_ids(loader.input_data), counts)
     rates = {kind: np.zeros(count) for kind, count in counts.items()}
@@ -100,7 +85,7 @@ def _propagate(engine: HostEngine, fresh: Visits, batches: int) -> Visits:
     return seen
 
 
-def _try_out(graph: GraphLoader, weights: np.ndarray, size: int, batches: int) -> Visits:
+def _try_out(graph: GraphLoader, batches: int) -> Visits:
     """For samplers that are not uniform. Out-degree orders the nodes that no trial tells apart."""
     loader = graph.loader
     counts = {kind: np.zeros(n, np.float32) for kind, n in node_counts(loader.data).items()}
@@ -110,10 +95,8 @@ def _try_out(graph: GraphLoader, weights: np.ndarray, size: int, batches: int) -
         count += 0.5 * degree / (degree + max(1, degree.sum()) / max(1, len(degree)))
     trials = max(1, min(batches // 4, _MOST_TRIALS))
     sample = PygEngine(graph.sampler, loader.input_data, graph.negatives, None)
-    if weights.any():
-        draws = np.random.default_rng(0).choice(len(weights), (trials, size), p=weights / size)
-        with PrivateGenerators(seeded(0)).as_globals():  # PyG's samplers take no generator
-            for indices in draws:
-                for kind, ids in by_type(sample(indices.tolist()).node).items():
-                    counts[kind] += np.bincount(ids.numpy(), minlength=len(counts[kind]))
+    with PrivateGenerators(seeded(0)).as_globals():  # PyG's samplers take no generator
+        for task in trial_tasks(loader, trials):
+            for kind, ids in by_type(sample(task.indices.tolist()).node).items():
+                counts[kind] += np.bincount(ids.numpy(), minlength=len(counts[kind]))
     return {kind: count / np.float32(trials) for kind, count in counts.items()}

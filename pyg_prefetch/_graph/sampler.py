@@ -120,6 +120,12 @@ def stand_in(stock: Any, data: Any, previous: NeighborSampler | None = None) -> 
     return sampler
 
 
+def modes_of(sampler: Any) -> list[str]:
+    """How a sampler, ours or PyG's, differs from plain uniform sampling."""
+    kind = SubgraphType(sampler.subgraph_type).value
+    return [kind] if kind != "directional" else []
+
+
 def refusal_for(stock: Any) -> str | None:
     """Why the built-in sampler cannot stand in for this one of PyG's, if it cannot."""
     if stock.sample_direction != "forward":

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch_geometric.sampler import NegativeSampling
 
 from .._compat.internals import keyed_stores
 from .._features.column import Column
@@ -33,6 +34,14 @@ class HostSampling:
     def seeds(self, task: Task) -> Seeds:
         inputs = self._inputs[torch.from_numpy(task.indices)]
         return seeds_of(inputs, self._negatives, task.key, self.engine.graph)
+
+    def trial_seeds(self, task: Task) -> Seeds:
+        """Without the user's own way to draw negatives, which would use their generators."""
+        negatives = self._negatives and NegativeSampling(
+            self._negatives.mode, self._negatives.amount
+        )
+        inputs = self._inputs[torch.from_numpy(task.indices)]
+        return seeds_of(inputs, negatives, task.key, self.engine.graph)
 
     def sample(self, task: Task) -> Sample:
         sample = self.engine.sample(self.seeds(task), self._allocate)

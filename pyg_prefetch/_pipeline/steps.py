@@ -9,6 +9,10 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
+class DeclinedError(Exception):
+    """A plan's set-up has found why its way cannot be taken."""
+
+
 @dataclass
 class Epoch(Generic[T]):
     values: Iterator[T]

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,11 +27,13 @@ class Unpacked(NamedTuple):
     shipment: Shipment
 
 
-class Pace:
-    """Where the consumer stood at the last hand-over. It outlives an epoch, which may be short."""
+class DeviceState:
+    """What outlives an epoch."""
 
-    stream: torch.Stream | None = None
-    event: torch.Event | None = None
+    # Where the consumer stood at the last hand-over: epochs may be too short to hold it back.
+    consumer: torch.Stream | None = None
+    stepped: torch.Event | None = None
+    urgent: torch.Stream | None = None  # the allocator caches per stream, so there is only one
 
 
 class StreamTransfer(Transfer):
@@ -39,14 +41,14 @@ class StreamTransfer(Transfer):
 
     stream: torch.Stream
 
-    def __init__(self, helper: DeviceHelper, keep: Collection[str], pace: Pace) -> None:
+    def __init__(self, helper: DeviceHelper, keep: Collection[str], state: DeviceState) -> None:
         super().__init__(helper.device, keep)
         self.module = helper.module
-        self._helper, self._pace = helper, pace
+        self._helper, self._state = helper, state
         # Its own copy: another iterator's latest hand-over may be as late as this one's.
-        self._consumer, self._stepped = pace.stream, pace.event
+        self._consumer, self._stepped = state.consumer, state.stepped
         self._is_capturing = getattr(self.module, "is_current_stream_capturing", bool)
-        self._held: deque[tuple[torch.Event, object]] = deque()
+        self._held: deque[tuple[torch.Event, object, Callable[[], object]]] = deque()
 
     def open(self) -> None:
         self._helper.maybe_init_stream()
@@ -54,9 +56,21 @@ class StreamTransfer(Transfer):
         self.device = self.stream.device
 
     def close(self) -> None:
-        for event, _ in list(self._held):
+        for event, _, _ in list(self._held):
             event.synchronize()
-        self._held.clear()
+        self._release()
+
+    def hold(self, event: torch.Event, read: object, then: Callable[[], object] = bool) -> None:
+        """Keeps what is `read` alive until `event` has passed, and `then` calls a function.
+
+        torch knows nothing of what a Triton kernel reads, nor of a pinned tensor from NumPy.
+        """
+        self._held.append((event, read, then))
+
+    def _release(self) -> None:
+        with suppress(IndexError):  # `close` may be called from another thread meanwhile
+            while self._held and self._held[0][0].query():
+                self._held.popleft()[2]()
 
     def enter_thread(self) -> None:
         """Without this, the threads of every rank would open a context on device 0."""
@@ -122,14 +136,11 @@ class StreamTransfer(Transfer):
         return moved
 
     def seal(self, shipment: Shipment, read: object = None) -> None:
-        """Ends the side stream's work on `shipment`, and holds what that `read`s until it is done.
-
-        torch cannot trace every pinned tensor to its block: not one that came through NumPy.
-        """
+        """Ends the side stream's work on `shipment`, and holds what that `read`s meanwhile."""
         event = self.stream.record_event()
         shipment.events.append(event)
         if read:
-            self._held.append((event, read))
+            self.hold(event, read)
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
         with self.module.device(self.device):
@@ -169,10 +180,24 @@ class StreamTransfer(Transfer):
         if self._is_capturing():
             return value
         before_last, consumer = self._stepped, self._consumer
-        self._stepped = self._pace.event = None if consumer is None else consumer.record_event()
-        self._consumer = self._pace.stream = self.current_stream()
+        self._stepped = self._state.stepped = None if consumer is None else consumer.record_event()
+        self._consumer = self._state.consumer = self.current_stream()
         if before_last is not None:
             before_last.synchronize()
-        while self._held and self._held[0][0].query():
-            self._held.popleft()
+        if self._held:
+            self._release()
         return value
+
+
+class UrgentTransfer(StreamTransfer):
+    """The device engine's. Its stream goes first, and never waits for the step as `main`'s may."""
+
+    def __init__(self, main: StreamTransfer) -> None:
+        vars(self).update(vars(main))  # so `main` releases what this one holds
+        self._main = main
+
+    def open(self) -> None:
+        self.device, urgent = self._main.device, self._state.urgent
+        if urgent is None or urgent.device != self.device:
+            urgent = self._state.urgent = self.module.Stream(self.device, priority=-1)
+        self.stream = urgent

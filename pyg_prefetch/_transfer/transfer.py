@@ -19,7 +19,7 @@ class Shipment:
     open: Callable[[], object]
     tensors: list[Tensor] = field(default_factory=list)  # at least one per device allocation
     events: list[torch.Event] = field(default_factory=list)
-    counts: list[tuple[str, float]] = field(default_factory=list)  # for `stats`
+    counts: list[tuple[str, Any]] = field(default_factory=list)  # for `stats`
 
     def include(self, other: "Shipment") -> None:
         self.tensors += other.tensors

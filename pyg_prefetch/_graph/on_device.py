@@ -1,0 +1,251 @@
+"""The device engine on one loader: whether it can serve it, its set-up, and its two steps."""
+
+import importlib.util
+from collections.abc import Callable, Collection
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._features.cache import is_out_of_memory
+from .._features.column import is_gatherable, is_plain
+from .._features.feature import Slot
+from .._features.on_device import MIRRORED_ROW_BYTES, OnDevice
+from .._features.pinned import is_pinned
+from .._pipeline.steps import DeclinedError
+from .._sampling.device import LABEL_BYTES, MOST_FANOUT, DeviceEngine, Started
+from .._sampling.pyg import by_type
+from .._sampling.sample import Seeds
+from .._sampling.structure import Structure, shared_structure, structure_bytes
+from .._sampling.topology import Topology
+from .._stats import Stats, add
+from .._transfer import memory
+from .._transfer.streams import StreamTransfer
+from .._transfer.transfer import Shipment
+from .attributes import attributes_of
+from .build import Builder, WithLayout, send_here
+from .loaders import GraphLoader
+from .sampler import modes_of
+from .sampling import EdgeOrder, HostSampling
+from .trials import trial_tasks
+
+
+def why_not_on_device(
+    graph: GraphLoader, keep: Collection[str], cache_bytes: int, allow_learned: bool
+) -> str:
+    """What can be told without touching the device, with its remedy."""
+    if modes := modes_of(graph.sampler):
+        return f"{modes[0]} sampling runs on the host engine only"
+    wanted = graph.sampler.num_neighbors
+    lists = [*by_type(wanted.values).values(), wanted.default or []]
+    if any(count > MOST_FANOUT for counts in lists for count in counts):
+        return f"it takes fan-outs up to {MOST_FANOUT}, and -1"
+    for attribute in attributes_of(graph.loader.data):
+        _, level, value, dim, _ = attribute
+        name = _name(attribute.slot)
+        if level == "graph" or (isinstance(value, Tensor) and is_plain(value) and not value.is_cpu):
+            continue
+        if not is_plain(value):
+            return f"{name} is not a dense array, so only the host can index it"
+        if not is_gatherable(value):
+            if not allow_learned:
+                return f"{name} is learned and on the host. Move it to the GPU"
+        elif attribute.is_kept(keep):
+            return f"keep_on_host asks for the rows of {name} on the host. Keep only ids there"
+        elif value.nbytes > MIRRORED_ROW_BYTES * value.shape[dim] and not is_pinned(value):
+            cache_bytes -= value.nbytes
+            if cache_bytes < 0:
+                return _pageable(attribute.slot)
+    if not has_triton():
+        return "it needs Triton, which comes with torch's GPU builds on Linux"
+    return ""
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _name(slot: Slot) -> str:
+    return repr(slot[1]) if slot[0] is None else f"{slot[1]!r} of {slot[0]!r}"
+
+
+def _pageable(slot: Slot) -> str:
+    return (
+        f"{_name(slot)} is in pageable host memory. Move it to the GPU, replace it with its "
+        "pin_memory(), or pass a feature_cache that holds it whole"
+    )
+
+
+class KeptEngine:
+    """What outlives an epoch."""
+
+    engine: DeviceEngine | None = None
+    graph: Topology | None = None  # the loader's own, whose equal the engine's structure holds
+    failure = ""  # it would only fail again
+
+
+class DeviceSampling:
+    """`share` is how much of the free memory its set-up may take. Beyond 1 it insists."""
+
+    _engine: DeviceEngine
+
+    def __init__(
+        self,
+        graph: GraphLoader,
+        host: HostSampling,
+        builder: Builder,
+        transfer: StreamTransfer,
+        kept: KeptEngine,
+        share: float,
+        stats: Stats,
+    ) -> None:
+        self._graph, self._host, self._builder, self._transfer = graph, host, builder, transfer
+        self._kept, self._share, self._stats = kept, share, stats
+
+    def open(self) -> None:
+        kept, transfer = self._kept, self._transfer
+        # Before the `try`: a seed out of range is the user's error, not the engine's.
+        self._graph.check()
+        try:
+            if not (reason := kept.failure or transfer.on_side(self._set_up)):
+                return
+        except Exception as error:
+            if is_out_of_memory(error):
+                reason = f"{transfer.device} ran out of memory during its set-up. Free some"
+            else:
+                reason = kept.failure = (
+                    f"it failed on {transfer.device} ({error!r}). Triton needs a C compiler at "
+                    "run time. `python -m pyg_prefetch` prints what a bug report needs"
+                )
+            transfer.stream.synchronize()  # a kernel may still read what is about to be freed
+        # Outside the handler, whose traceback would keep the memory allocated.
+        kept.engine = kept.graph = None
+        raise DeclinedError(reason)
+
+    def _set_up(self) -> str:
+        """Returns the obstacle, if there is one."""
+        self._builder.open()
+        features = [f for f in self._builder.layout.features if isinstance(f, OnDevice)]
+        for feature in features:
+            if not (feature.is_direct or feature.is_mirrored):
+                return _pageable(feature.attribute.slot)
+        mirrored = [feature for feature in features if feature.is_mirrored]
+        graph, spec, device = self._host.engine.graph, self._host.engine.spec, self._transfer.device
+        orders, engine = by_type(self._graph.sampler.edge_permutation), self._kept.engine
+        is_kept = engine and self._kept.graph is graph and engine.structure.device == device
+        structure = (
+            engine.structure if engine and is_kept else shared_structure(graph, orders, device)
+        )
+        if not is_kept and self._share < 1:
+            needed = sum(f.column.nbytes for f in mirrored) + LABEL_BYTES * int(graph.bases[-1])
+            needed += 0 if structure else structure_bytes(graph, orders)
+            if needed > self._share * self._transfer.module.mem_get_info(device)[0]:
+                return (
+                    f"it would take {needed / 1e6:.0f} MB, over {self._share:.0%} of the free "
+                    f"memory of {device}. Pass engine='device' to allow that"
+                )
+        if structure is None:
+            structure = self._placed(partial(Structure, graph, orders, device))
+        settings = spec.fanouts.tobytes(), spec.replace
+        if not (
+            engine and is_kept and (engine.spec.fanouts.tobytes(), engine.spec.replace) == settings
+        ):
+            engine = DeviceEngine(structure, spec, self._transfer.stream)
+        self._engine = self._kept.engine = engine
+        self._kept.graph = graph
+        for feature in mirrored:
+            feature.mirror()
+        described = (
+            settings,
+            self._graph.loader.input_data.input_type,
+            *(f.outline() for f in features),
+        )
+        if described not in structure.verified:
+            self._verify(features)
+            structure.verified.add(described)
+        return ""
+
+    def _placed(self, structure: "partial[Structure]") -> Structure:
+        try:
+            return structure(partial(Tensor.to, device=self._transfer.device))
+        except torch.OutOfMemoryError:
+            if self._share < 1:
+                raise
+        return structure(Tensor.pin_memory)
+
+    def _verify(self, features: list[OnDevice]) -> None:
+        """Few machines have run these kernels, so the host makes one batch too."""
+        order = EdgeOrder(self._graph, memory.plain)
+        order.open()
+        for task in trial_tasks(self._graph.loader, 1):
+            seeds = self._host.trial_seeds(task)
+            theirs = order.of_sample(self._host.engine.sample(seeds, memory.plain))
+            ours = self._engine.finish(self._engine.start(seeds))
+            if (ours.node_counts, ours.edge_counts) != (theirs.node_counts, theirs.edge_counts):
+                raise AssertionError("its counts differ from the host's")
+            for name in ("nodes", "edge_index", "edges"):
+                for key, ids in getattr(ours, name).items():
+                    if not torch.equal(ids.cpu(), getattr(theirs, name)[key].long()):
+                        raise AssertionError(f"its {name} differ from the host's")
+            for feature in features:
+                (rows,) = feature.read(ours, memory.plain).tensors
+                expected = feature.column.gather(feature.attribute.ids(theirs), memory.plain)
+                if not torch.equal(_bytes(rows.cpu()), _bytes(expected)):
+                    raise AssertionError(
+                        f"its {_name(feature.attribute.slot)} differs from the host's"
+                    )
+
+    def start(self, begun: WithLayout[Seeds]) -> WithLayout[Started]:
+        started = self._transfer.on_side(self._engine.start, begun.value)
+        self._transfer.hold(started.sized, self._engine.structure)
+        return WithLayout(begun.layout, started)
+
+    def finish(self, begun: WithLayout[Started]) -> Shipment:
+        try:
+            return self._transfer.on_side(self._finish, begun)
+        except BaseException:
+            self._transfer.hold(self._transfer.stream.record_event(), (self._engine, begun))
+            raise
+
+    def _finish(self, begun: WithLayout[Started]) -> Shipment:
+        transfer, keep = self._transfer, self._transfer.keep
+        sample = self._host.engine.graph.in_own_dtype(self._engine.finish(begun.value))
+        draft = self._builder.gather(WithLayout(begun.layout, sample))
+        made = [*draft.fields.values(), *sample.nodes.values(), *sample.edges.values()]
+        made += [tensor for rows in draft.rows.values() for tensor in rows.tensors]
+        ours = {id(t): t for t in made if type(t) is Tensor and not t.is_cpu}
+        fetched = [
+            slot
+            for slot, value in (draft.fields.items() if keep else ())
+            if (slot[0] in keep or slot[1] in keep) and id(value) in ours
+        ]
+        for slot in fetched:
+            ids = ours[id(draft.fields[slot])]
+            copy = torch.empty(ids.shape, dtype=ids.dtype, device="cpu", pin_memory=True)
+            draft.fields[slot] = copy.copy_(ids, non_blocking=True)
+        shipment = send_here(transfer, draft)
+        shipment.tensors += ours.values()
+        (event,) = shipment.events
+        transfer.hold(event, (self._engine.structure, begun.layout))
+        later = [(name, n) for name, n in shipment.counts if type(n) is Tensor]
+        if fetched or later:
+            shipment.counts = [(name, n) for name, n in shipment.counts if type(n) is not Tensor]
+            shipment.open = partial(self._arrive, shipment.open, event, bool(fetched), later)
+        return shipment
+
+    def _arrive(
+        self,
+        open_: Callable[[], object],
+        event: torch.Event,
+        waits: bool,
+        later: list[tuple[str, Tensor]],
+    ) -> object:
+        if waits:  # for the ids that are kept on the host
+            event.synchronize()
+        stats = self._stats
+        self._transfer.hold(event, None, lambda: add(stats, [(name, int(n)) for name, n in later]))
+        return open_()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten().view(torch.uint8) if tensor.numel() else tensor
