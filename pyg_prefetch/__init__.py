@@ -2,10 +2,19 @@
 
 from . import _pickles  # noqa: F401
 from ._features.cache import FeatureCache
+from ._graph.classes import LinkNeighborLoader, NeighborLoader
 from ._graph.sampler import NeighborSampler
 from ._loader import PrefetchLoader
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 
 __version__ = "0.1.0"
-__all__ = ["DeviceHelper", "FeatureCache", "NeighborSampler", "PrefetchLoader", "register_type"]
+__all__ = [
+    "DeviceHelper",
+    "FeatureCache",
+    "LinkNeighborLoader",
+    "NeighborLoader",
+    "NeighborSampler",
+    "PrefetchLoader",
+    "register_type",
+]

@@ -168,6 +168,21 @@ class PrefetchLoader(Forwarding):
         self._iterations.add(iteration)
         return iteration
 
+    def __call__(self, index: Any) -> Any:
+        """The batch that calling the loader gives, on the device. It is no part of an epoch."""
+        if not callable(self.loader):
+            raise TypeError(f"The wrapped {type(self.loader).__name__} is not callable")
+        request = self._request()
+        batches = [self._plan(request).call(index)]
+        options = Options(
+            1, 0, False, None, self._options.transform, self._options.keep_on_host, None
+        )
+        single = Request(
+            batches, options, request.transfer, Kept(batches, None, frozenset()), request.mover
+        )
+        (batch,) = Iteration(single, make_plan, Progress(Stats()), forever=False)
+        return batch
+
     def non_blocking_transfer(self, batch: Any) -> Any:
         """A copy of `batch` on the device, with its copies queued on the current stream."""
         if self.device.type == "cpu":

@@ -15,19 +15,22 @@ from torch_geometric import sampler as pyg
 from ._compat.dataloaders import has_state
 from ._compat.ranks import local_ranks
 from ._compat.sharing import guard_pickling
+from ._features.adjacency import adjacency
 from ._features.cached import cached, is_cacheable
 from ._features.dense import dense
 from ._features.feature import Kind
 from ._features.live import live
 from ._features.on_device import on_device
 from ._graph import build
-from ._graph.attributes import attributes_of, is_small, moves_itself
+from ._graph.attributes import attributes_of, is_beyond_pyg, is_small, moves_itself
 from ._graph.build import Builder, WithLayout, guarded
 from ._graph.loaders import GraphLoader, is_plain
 from ._graph.on_device import DeviceSampling, why_not_on_device
-from ._graph.sampler import NeighborSampler, refusal_for
+from ._graph.order import may_use_globals
+from ._graph.sampler import NeighborSampler, is_users_own, modes_of, refusal_for
 from ._graph.sampling import EdgeOrder, HostSampling, hooked
 from ._graph.sources import Tasks, open_outputs
+from ._graph.stores import is_remote
 from ._kept import Kept
 from ._options import Options
 from ._ordinary import Batches
@@ -64,6 +67,7 @@ class Plan:
     source: Callable[[bool], Epoch[Any]]  # is told whether the epoch is read ahead into
     steps: Steps[object]
     resumable: Resumable | str  # or why not
+    call: Callable[[Any], object]  # the host batch of some indices
     setup: list[Callable[[], None]] = field(default_factory=list)  # runs before the source opens
     background_depth: int = 0  # batches that a thread of their own reads ahead
     warnings: dict[str, str] = field(default_factory=dict)  # each topic's is given once
@@ -78,7 +82,7 @@ def make_plan(request: Request) -> Plan:
         )
     if engine == "host" or not isinstance(transfer, StreamTransfer):
         return plan
-    reason = _why_not_device(request, plan.stats)
+    reason = _why_not_device(request, plan)
     if graph and not reason:
         return _device_engine(request, graph, transfer)
     if engine == "device":
@@ -99,12 +103,16 @@ def _host_plan(request: Request) -> Plan:
             raise ValueError(f"fast_sampling=True cannot apply: {reason}")
         return _ordinary(request, lambda: loader, reason)
 
-    swaps = _swaps_sampler(graph.sampler, options.fast_sampling)
+    sampler = graph.sampler
+    swaps, is_ours = (
+        _swaps_sampler(sampler, options.fast_sampling),
+        is_plain(sampler, NeighborSampler),
+    )
     # In workers a sampler of the user's own choosing must keep drawing from their generators.
-    is_ours = is_plain(graph.sampler, NeighborSampler)
-    is_keyed = swaps or (is_ours and bool(options.fast_sampling or not loader.num_workers))
+    in_own_workers = loader.num_workers and is_users_own(sampler) and not options.fast_sampling
+    is_keyed = swaps or (is_ours and not in_own_workers)
     if obstacle := graph.obstacle():
-        return _ordinary(request, graph.with_built_in if swaps else lambda: loader, obstacle)
+        return _whole_batches(request, graph, swaps, obstacle)
     is_light = request.transfer.device.type == "cpu" and options.num_threads is None
     is_light = is_light and not loader.num_workers and is_small(loader.data)
     threads = 0 if is_light else default_threads(request)
@@ -112,13 +120,13 @@ def _host_plan(request: Request) -> Plan:
         return _graph_path(request, graph, _host_engine, threads, options.depth or max(1, threads))
     if _in_workers(loader, loader.transform):
         reason = "the loader's transform needs the features in its workers"
-        return _ordinary(request, lambda: loader, reason)
-    if is_light:
+        return _whole_batches(request, graph, False, reason)
+    if is_remote(loader.data) and _in_workers(loader, loader.data):
+        return _whole_batches(request, graph, False, "its workers read the FeatureStore")
+    if is_light and not is_beyond_pyg(loader.data):
         reason = "on the CPU, a graph this small gains nothing from threads"
-        plan = _ordinary(request, lambda: loader, reason)
-        return replace(
-            plan, setup=[graph.check], warnings=_cache_warning(request, _why_no_cache(request))
-        )
+        plan = _whole_batches(request, graph, False, reason)
+        return replace(plan, warnings=_cache_warning(request, _why_no_cache(request)))
     # Without workers, the caller's thread samples more slowly than one thread gathers.
     depth = options.depth or max(1, min(threads, loader.num_workers))
     return _graph_path(request, graph, _pyg_engine, threads, depth)
@@ -132,8 +140,10 @@ def _swaps_sampler(sampler: Any, fast_sampling: bool | None) -> bool:
                 "PyG's unchanged NeighborSampler"
             )
         return False
-    has_back_end = torch_geometric.typing.WITH_PYG_LIB or torch_geometric.typing.WITH_TORCH_SPARSE
-    if fast_sampling is False or (fast_sampling is None and has_back_end):
+    modes, installed = set(modes_of(sampler)), torch_geometric.typing
+    works = installed.WITH_PYG_LIB and "induced" not in modes
+    works = works or (installed.WITH_TORCH_SPARSE and not modes & {"disjoint", "weighted"})
+    if fast_sampling is False or (fast_sampling is None and works):
         return False
     if refusal := refusal_for(sampler):
         raise ValueError(refusal) if fast_sampling else ImportError(refusal)
@@ -175,9 +185,25 @@ def _ordinary(request: Request, iterable: Callable[[], Any], reason: str) -> Pla
         source.open_ahead if options.background or on_gpu else source.open,
         _from_host_batches(request, stats, Steps[object](), depth),
         source if has_state(loader) else no_resume,
+        lambda indices: iterable()(indices),
         background_depth=depth * options.background,
         warnings=_cache_warning(request, f"the loader takes the ordinary path ({reason})"),
     )
+
+
+def _whole_batches(request: Request, graph: GraphLoader, swaps: bool, reason: str) -> Plan:
+    """A node or link loader that makes its batches itself."""
+    plan = _ordinary(request, graph.with_built_in if swaps else graph.with_own_sampler, reason)
+    plan.stats.sampler = "built-in" if swaps else _sampler_name(graph.sampler)
+    return replace(
+        plan, setup=[graph.check] if swaps else [graph.check_leniently, graph.check_for_pyg]
+    )
+
+
+def _sampler_name(sampler: object) -> str:
+    if isinstance(sampler, NeighborSampler):
+        return "built-in"
+    return "PyG" if type(sampler).__module__.startswith("torch_geometric.") else "custom"
 
 
 def _from_host_batches(
@@ -229,6 +255,7 @@ class _Sampling(NamedTuple):
     """An engine's part of a plan."""
 
     name: str
+    sampler: Callable[[], object]
     source: Callable[[bool], Epoch[Any]]
     samples: Steps[WithLayout[Sample]]
     setup: list[Callable[[], None]]
@@ -248,7 +275,7 @@ def _graph_path(
     is_direct = _is_direct(request)
     # In flight, in use, and the one that the loop has yet to drop.
     allocate = gpu.allocate if gpu else partial(kept.recycler.allocate, depth + 2)
-    kinds: list[Kind] = [dense, live]
+    kinds: list[Kind] = [adjacency, dense, live]
     setup: list[Callable[[], None]] = [guard_pickling] if threads or options.background else []
     if kept.cache and gpu and is_direct:
         kinds.insert(0, partial(cached, kept.cache, gpu))
@@ -274,15 +301,16 @@ def _graph_path(
         steps = _handed_over(request, stats, sent.ahead(depth))
     else:
         steps = _handed_over(request, stats, drafts.then("", build.stay, POOL).ahead(depth))
+    call = partial(build.batch_of, graph, sampling.sampler)
     setup = [*sampling.setup, *setup, builder.open]
     ahead, warnings = int(options.background), _cache_warning(request, _why_no_cache(request))
-    return Plan(stats, sampling.source, steps, sampling.resumable, setup, ahead, warnings)
+    return Plan(stats, sampling.source, steps, sampling.resumable, call, setup, ahead, warnings)
 
 
 def _is_direct(request: Request) -> bool:
     """Whether rows can go straight to the device, as nothing needs the whole batch on the host."""
     loader, transfer, mover = request.loader, request.transfer, request.mover
-    if loader.transform is not None or mover is not None:
+    if loader.transform is not None or mover is not None or is_remote(loader.data):
         return False
     if isinstance(transfer, StreamTransfer):
         return not moves_itself(loader.data)
@@ -301,7 +329,7 @@ def _why_no_cache(request: Request) -> str:
     if kept.cache is None or transfer.device.type == "cpu":
         return ""
     if not _is_direct(request):
-        return "the device, or a custom type or method, needs whole host batches"
+        return "the device, a FeatureStore, or a custom type or method needs whole host batches"
     if any(
         a.level == "node" and is_cacheable(a, transfer.keep) for a in attributes_of(loader.data)
     ):
@@ -313,7 +341,7 @@ def _host_engine(
     request: Request, graph: GraphLoader, builder: Builder, allocate: memory.Allocate
 ) -> _Sampling:
     loader, background = request.loader, request.options.background
-    (worker_hook, hook), order = _hooks(loader), EdgeOrder(graph, allocate)
+    (worker_hook, hook), order = _hooks(loader), EdgeOrder(graph, graph.built_in, allocate)
     engine = HostSampling(graph, memory.plain if loader.num_workers else allocate, worker_hook)
     tasks = Tasks(graph, request.kept.counter, isolate=not background)
     source: Callable[[bool], Epoch[Any]] = tasks.open if background else tasks.open_lazily
@@ -332,24 +360,29 @@ def _host_engine(
         begun = waiting.then("sampling", guarded(engine.sample), POOL)
     ordered = begun.then("gathering", guarded(order.of_sample), POOL)
     tips = ("num_workers=0, as threads need no shared memory",) if loader.num_workers else ()
-    setup = [engine.open, order.open]
-    return _Sampling("built-in", source, ordered, setup, tasks, in_lockstep, tips)
+    setup = [graph.check, engine.open, order.open]
+    return _Sampling("built-in", graph.built_in, source, ordered, setup, tasks, in_lockstep, tips)
 
 
 def _pyg_engine(
     request: Request, graph: GraphLoader, builder: Builder, allocate: memory.Allocate
 ) -> _Sampling:
     loader = request.loader
-    (worker_hook, hook), order = _hooks(loader), EdgeOrder(graph, allocate)
-    outputs = Steps[Output]() if hook is None else Steps[Output]().then("source", hook, CALLER)
+    (worker_hook, hook), order = _hooks(loader), EdgeOrder(graph, lambda: graph.sampler, allocate)
+    outputs = Steps[Output]()
+    if graph.mislabels_repeats and may_use_globals(loader.batch_sampler) and not worker_hook:
+        outputs = outputs.then("", graph.watch_for_repeats, CALLER)
+    if hook is not None:
+        outputs = outputs.then("source", hook, CALLER)
     begun = outputs.then("", builder.begin, CALLER)
-    may_swap = hasattr(graph.sampler, "sample_direction") and refusal_for(graph.sampler) is None
+    may_swap = not isinstance(graph.sampler, pyg.HGTSampler) and not refusal_for(graph.sampler)
     swap = "fast_sampling=True" + " with num_workers=0" * bool(loader.num_workers)
     return _Sampling(
-        "PyG",
+        _sampler_name(graph.sampler),
+        lambda: graph.sampler,
         partial(open_outputs, graph, worker_hook),
         begun.then("gathering", guarded(order.of_output), POOL),
-        [graph.check, order.open],
+        [graph.check, graph.check_for_pyg, order.open],
         "its sampler draws from generators that cannot be saved. Pass fast_sampling=True",
         in_lockstep=loader.transform is not None and (not loader.num_workers or hook is not None),
         tips=(swap,) if may_swap else ("more num_workers in the loader",),
@@ -359,15 +392,17 @@ def _pyg_engine(
 # The device engine
 
 
-def _why_not_device(request: Request, host: Stats) -> str:
+def _why_not_device(request: Request, host_plan: Plan) -> str:
     """The cause and the remedy, given the way that the host would take."""
     loader, options, transfer, kept = request[:4]
-    if kept.graph is None or host.path != "graph":
-        return f"{host.reason}. It needs PyG's unchanged node or link loader"
-    if host.sampler != "built-in":
+    if kept.graph is None or host_plan.stats.path != "graph":
+        return f"{host_plan.stats.reason}. It needs PyG's unchanged node or link loader"
+    if not isinstance(host_plan.resumable, Tasks):
         return "it needs the built-in sampler. Pass fast_sampling=True"
     if options.engine is None and transfer.device.type != "cuda":
         return f"it has never run on {transfer.device.type}. Pass engine='device' to try it"
+    if is_remote(loader.data):
+        return "a FeatureStore is read on the host"
     if not _is_direct(request) or loader.transform_sampler_output is not None:
         return (
             "the loader's transform or transform_sampler_output, or a custom .to or "
@@ -406,11 +441,12 @@ def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfe
         .then("gathering", engine.finish, CALLER)
         .ahead(max(depth - 1, 0))
     )
-    setup: list[Callable[[], None]] = [urgent.open, host.open]
+    setup: list[Callable[[], None]] = [graph.check, urgent.open, host.open]
     setup += [partial(kept.cache.update, urgent)] if kept.cache else []
     setup += [guard_pickling] if background else []
     steps, warnings = (
         _handed_over(request, stats, sent),
         _cache_warning(request, _why_no_cache(request)),
     )
-    return Plan(stats, source, steps, tasks, [*setup, engine.open], int(background), warnings)
+    call = partial(build.batch_of, graph, graph.built_in)
+    return Plan(stats, source, steps, tasks, call, [*setup, engine.open], int(background), warnings)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
+from .callers import OURS
 from .internals import forget_workers
 
 T = TypeVar("T")
@@ -70,10 +71,11 @@ class EpochCounter:
 
 
 def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
-    """The first of `names` that the loader's class, or the loader itself, does not inherit."""
+    """The first of `names` that the loader's class, or the loader itself, has from the user."""
     for name in names:
-        own, inherited = vars(loader).get(name), getattr(base, name)
-        is_patched = own is not None and getattr(own, "__func__", None) is not inherited
-        if is_patched or getattr(type(loader), name) is not inherited:
+        own = vars(loader).get(name, getattr(type(loader), name))
+        function = getattr(own, "__func__", own)
+        is_ours = getattr(function, "__module__", "").partition(".")[0] == OURS
+        if function is not getattr(base, name) and not is_ours:
             return name
     return None

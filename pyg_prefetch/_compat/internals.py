@@ -1,5 +1,6 @@
 """Every private name of torch and PyG that the package uses. Each has a test of its own."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,13 @@ def split_pytree(obj: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], 
         entries = (entry for entry, _ in node.flatten_with_keys_fn(obj)[0])
         keys = [getattr(e, "key", getattr(e, "name", i)) for i, e in enumerate(entries)]
     return keys, list(children), lambda new: node.unflatten_fn(new, context)
+
+
+def with_row_count(frame: Any, count: int) -> Any:
+    """A copy of a `TensorFrame`, which stores its length only if it was given one."""
+    out = copy.copy(frame)
+    out._num_rows = None if frame._num_rows is None else count
+    return out
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._sampling.sample import Key, Sample
 from .._transfer.memory import Allocate
 
-Level = Literal["node", "edge", "graph"]
+Level = Literal["node", "edge", "graph", "structure"]
 Slot = tuple[Key, str]  # a store and a name in it
 
 
@@ -23,7 +23,7 @@ class Attribute(NamedTuple):
         return (sample.nodes if self.level == "node" else sample.edges)[self.slot[0]]
 
     def is_kept(self, keep: Collection[str]) -> bool:
-        return self.slot[0] in keep or self.slot[1] in keep
+        return self.slot[0] in keep or self.slot[1].partition("[")[0] in keep  # or its part
 
 
 class Rows(NamedTuple):
@@ -32,6 +32,7 @@ class Rows(NamedTuple):
     tensors: list[Tensor]  # they travel with the batch
     merge: Callable[[list[Tensor]], Tensor] | None = None  # on the side stream, once they are there
     counts: tuple[tuple[str, int | Tensor], ...] = ()  # for `stats`
+    aside: Any = None  # it stays on the host
 
 
 class Feature:
@@ -46,9 +47,9 @@ class Feature:
         """On any thread, ahead of the step."""
         return Rows([])
 
-    def finish(self, tensors: list[Tensor], sample: Sample) -> object:
-        """At hand-over, with the tensors that `read` gave, wherever they have gone."""
-        return tensors[0]
+    def finish(self, rows: Rows, sample: Sample) -> object:
+        """At hand-over, with what `read` gave, wherever its tensors have gone."""
+        return rows.tensors[0]
 
 
 # Gives the feature for an attribute, or None to leave it to the next kind.

@@ -3,17 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from .._features.adjacency import adjacency
+from .._features.dense import dense
 from .._features.feature import Feature, Kind, Rows, Slot
+from .._features.live import live
+from .._sampling.pyg import Output
 from .._sampling.sample import Sample
-from .._transfer.memory import Allocate
+from .._transfer.memory import Allocate, plain
 from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Shipment
 from .layout import Layout
 from .loaders import GraphLoader
+from .sampling import EdgeOrder, PygSampling
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -83,6 +88,24 @@ def finish(draft: Draft) -> object:
     return draft.layout.batch(values, draft.sample)
 
 
+def build_here(graph: GraphLoader, sampler: Any, out: Output) -> object:
+    """What the loader's `filter_fn` does, also for a graph that PyG's own cannot index."""
+    hook, transform = graph.loader.transform_sampler_output, graph.loader.transform
+    order = EdgeOrder(graph, lambda: sampler, plain)
+    builder = Builder(graph, [adjacency, dense, live], plain)
+    order.open()
+    builder.open()
+    batch = finish(builder.gather(builder.begin(order.of_output(hook(out) if hook else out))))
+    return batch if transform is None else transform(batch)
+
+
+def batch_of(graph: GraphLoader, get_sampler: Callable[[], Any], indices: Any) -> object:
+    """What calling the loader gives."""
+    graph.check()
+    sampler = get_sampler()
+    return build_here(graph, sampler, PygSampling(graph, sampler, None)(indices))
+
+
 def stay(draft: Draft) -> Shipment:
     return Shipment(partial(finish, draft))
 
@@ -112,12 +135,12 @@ def send_here(transfer: StreamTransfer, draft: Draft) -> Shipment:
     fields.update(zip(slots, arrived, strict=False))
     late = [slot for slot in slots if fields[slot].is_cpu]  # type: ignore[attr-defined]
     for feature in going:
-        sent, merge, counts = rows[feature]
+        sent, merge, counts, aside = rows[feature]
         parts = [part for _, part in zip(sent, arrived, strict=False)]
         if merge is not None:
             parts = [merge(parts)]
             shipment.tensors += parts
-        rows[feature] = Rows(parts)
+        rows[feature] = Rows(parts, None, (), aside)
         shipment.counts += counts
         if feature.is_late:
             late += (feature.attribute.slot,)
@@ -139,4 +162,4 @@ def _arrive(transfer: StreamTransfer, draft: Draft, late: list[Slot]) -> object:
 
 def _values(draft: Draft) -> dict[Slot, object]:
     _, sample, fields, rows = draft
-    return {f.attribute.slot: f.finish(rows[f].tensors, sample) for f in rows} | fields
+    return {f.attribute.slot: f.finish(rows[f], sample) for f in rows} | fields

@@ -14,8 +14,9 @@ from .._compat.sharing import Guard
 from .._features.column import is_plain
 from .._features.feature import Feature, Kind, Slot
 from .._sampling.sample import Sample, ends
-from .attributes import attributes_of
+from .attributes import split_attributes
 from .loaders import GraphLoader
+from .stores import RemoteFeatures, is_remote
 
 
 class Layout:
@@ -23,7 +24,7 @@ class Layout:
 
     def __init__(self, graph: GraphLoader, kinds: Sequence[Kind]) -> None:
         self._loader, data = graph.loader, graph.loader.data
-        attributes = attributes_of(data)
+        attributes, self._joins = split_attributes(data)
         self.features: list[Feature] = [
             next(filter(None, (kind(attribute) for kind in kinds))) for attribute in attributes
         ]
@@ -33,6 +34,9 @@ class Layout:
         self.guard = Guard([*graph.tensors(), *map(Tensor.detach, self._tensors)])
         self._fingerprint = self._fingerprint_now()
 
+        if is_remote(data):
+            remote = RemoteFeatures(data, self._loader.custom_cls)
+            data, self._joins = remote.blank, [remote.fill]
         self._blank = copy.copy(data)
         self._is_hetero = isinstance(data, HeteroData)
         self._is_link = hasattr(self._loader.input_data, "row")
@@ -49,7 +53,8 @@ class Layout:
         return self._fingerprint_now() == self._fingerprint
 
     def _fingerprint_now(self) -> list[int]:
-        stores = map(contents, keyed_stores(self._loader.data).values())
+        data = self._loader.data
+        stores = map(contents, () if is_remote(data) else keyed_stores(data).values())
         values = chain.from_iterable(map(dict.values, stores))
         return [*map(id, values), *map(Tensor.data_ptr, self._tensors)]
 
@@ -85,6 +90,8 @@ class Layout:
 
     def batch(self, values: dict[Slot, object], sample: Sample) -> object:
         """A graph of the user's own class. Nothing goes through its setters."""
+        for join in self._joins:
+            join(values, sample)
         batch = copy.copy(self._blank)
         stores = keyed_stores(batch)
         mappings = {key: contents(store) for key, store in stores.items()}

@@ -1,22 +1,35 @@
 """What the graph path keeps about one of PyG's node or link loaders, and asks of it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch_geometric.typing
 from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric import sampler as pyg
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 
+from .._compat.callers import warn
 from .._compat.dataloaders import altered, overridden
 from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS
 from .._sampling.pyg import by_type
-from .._sampling.seeds import check_seeds, seed_ids
-from .._sampling.topology import check_edges, node_counts, prefer_huge_csc
+from .._sampling.topology import MissingCountError
+from .._transfer.memory import prefer_huge_pages
 from .attributes import why_no_layout
-from .sampler import NeighborSampler, engine_of, stand_in
+from .checks import check_edges
+from .inputs import check_inputs, doubts, flattened, has_repeats
+from .sampler import NeighborSampler, engine_of, modes_of, stand_in
 from .schedule import Schedule
+from .stores import is_remote
+from .topologies import checked_graph, sorted_graph
+
+_REPEATED_SEEDS = (
+    "A batch may have repeated seeds, and pyg-lib then gives false edges. Use the built-in "
+    "sampler: pass fast_sampling=True, or import the loader from pyg_prefetch"
+)
+_checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_plain(sampler: object, *classes: type) -> bool:
@@ -32,11 +45,15 @@ class GraphLoader:
         self._name = "link_sampler" if isinstance(loader, LinkLoader) else "node_sampler"
         self._stand_in: NeighborSampler | None = None
         self._persistent: dict[str, DataLoader[Any]] = {}
-        self._is_checked = False
+        self._is_ready_for_pyg = self._knows_of_repeats = False
 
     @property
     def sampler(self) -> Any:
         return getattr(self.loader, self._name)
+
+    @property
+    def inputs(self) -> Any:
+        return flattened(self.loader.input_data)
 
     @property
     def negatives(self) -> Any:
@@ -55,7 +72,16 @@ class GraphLoader:
 
     def with_built_in(self) -> DataLoader[Any]:
         """A copy of the loader that has the built-in sampler."""
-        return self.kept("copy", lambda: altered(self.loader, **{self._name: self.built_in()}))
+        return self.kept("built-in", lambda: self._copy(**{self._name: self.built_in()}))
+
+    def with_own_sampler(self) -> Any:
+        """The loader itself, unless its seeds have the wrong shape."""
+        return (
+            self.loader if self.inputs is self.loader.input_data else self.kept("own", self._copy)
+        )
+
+    def _copy(self, **changes: object) -> Any:
+        return altered(self.loader, input_data=self.inputs, **changes)
 
     def kept(self, name: str, make: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
         """The same loader for every epoch, if its workers are to persist."""
@@ -66,12 +92,63 @@ class GraphLoader:
         return self._persistent[name]
 
     def check(self) -> None:
-        """pyg-lib would read past its arrays."""
-        if not self._is_checked:
-            check_edges(self.loader.data)
-            check_seeds(seed_ids(self.loader.input_data), node_counts(self.loader.data))
-            prefer_huge_csc(self.sampler)
-            self._is_checked = True
+        """Before any kernel runs, once for each loader."""
+        loader, sampler = self.loader, self.sampler
+        if loader in _checked:
+            return
+        check_inputs(loader, self.inputs)
+        if isinstance(sampler, pyg.NeighborSampler | pyg.HGTSampler) and hasattr(sampler, "perm"):
+            checked_graph(sampler, loader.data)
+        elif not isinstance(sampler, NeighborSampler):  # which has checked its graph
+            check_edges(loader.data)
+        for doubt in doubts(loader, self.inputs, sampler):
+            warn(doubt)
+        _checked.add(loader)
+
+    def check_leniently(self) -> None:
+        """For code that we do not know, to which the graph may mean something else."""
+        is_known = is_plain(self.sampler, pyg.NeighborSampler, pyg.HGTSampler, NeighborSampler)
+        try:
+            if is_known or not is_remote(self.loader.data):
+                self.check()
+        except (IndexError, TypeError, ValueError) as error:
+            if is_known and not isinstance(error, MissingCountError):
+                raise
+            _checked.add(self.loader)
+            warn(str(error))
+
+    def check_for_pyg(self) -> None:
+        """What matters only if PyG's own back end samples."""
+        sampler = self.sampler
+        if self._is_ready_for_pyg or not is_plain(sampler, pyg.NeighborSampler, pyg.HGTSampler):
+            return
+        self._is_ready_for_pyg = True
+        for pair in sorted_graph(sampler, self.loader.data).csc.values():
+            for tensor in pair:
+                prefer_huge_pages(tensor)  # it reads them at random too
+        if self.mislabels_repeats and has_repeats(self.loader, self.inputs):
+            self.warn_of_repeats()
+
+    @property
+    def mislabels_repeats(self) -> bool:
+        """Whether that is yet to be said."""
+        is_pyg_lib = (
+            torch_geometric.typing.WITH_PYG_LIB and type(self.sampler) is pyg.NeighborSampler
+        )
+        is_affected = is_pyg_lib and not {"disjoint", "induced"} & set(modes_of(self.sampler))
+        return bool(is_affected and hasattr(self.inputs, "node") and not self._knows_of_repeats)
+
+    def warn_of_repeats(self) -> None:
+        self._knows_of_repeats = True
+        warn(_REPEATED_SEEDS)
+
+    def watch_for_repeats(self, out: Any) -> Any:
+        """An index sampler of the user's may repeat seeds without saying so."""
+        if not self._knows_of_repeats:
+            seeds = by_type(out.node)[self.inputs.input_type][: len(out.metadata[0])]
+            if len(np.unique(seeds.numpy())) < len(seeds):
+                self.warn_of_repeats()
+        return out
 
     def tensors(self) -> list[Tensor]:
         """Those that sampling reads."""
@@ -92,8 +169,6 @@ class GraphLoader:
             return f"{type(self.sampler).__name__} is a custom sampler"
         if loader.batch_sampler is None:
             return "the loader has batch_size=None"
-        if not isinstance(loader.data, Data | HeteroData):
-            return "the graph is in a FeatureStore"
         return why_no_layout(loader.data)
 
     def close(self) -> None:

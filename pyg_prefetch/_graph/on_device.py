@@ -104,8 +104,6 @@ class DeviceSampling:
 
     def open(self) -> None:
         kept, transfer = self._kept, self._transfer
-        # Before the `try`: a seed out of range is the user's error, not the engine's.
-        self._graph.check()
         try:
             if not (reason := kept.failure or transfer.on_side(self._set_up)):
                 return
@@ -131,21 +129,19 @@ class DeviceSampling:
                 return _pageable(feature.attribute.slot)
         mirrored = [feature for feature in features if feature.is_mirrored]
         graph, spec, device = self._host.engine.graph, self._host.engine.spec, self._transfer.device
-        orders, engine = by_type(self._graph.sampler.edge_permutation), self._kept.engine
+        engine = self._kept.engine
         is_kept = engine and self._kept.graph is graph and engine.structure.device == device
-        structure = (
-            engine.structure if engine and is_kept else shared_structure(graph, orders, device)
-        )
+        structure = engine.structure if engine and is_kept else shared_structure(graph, device)
         if not is_kept and self._share < 1:
             needed = sum(f.column.nbytes for f in mirrored) + LABEL_BYTES * int(graph.bases[-1])
-            needed += 0 if structure else structure_bytes(graph, orders)
+            needed += 0 if structure else structure_bytes(graph)
             if needed > self._share * self._transfer.module.mem_get_info(device)[0]:
                 return (
                     f"it would take {needed / 1e6:.0f} MB, over {self._share:.0%} of the free "
                     f"memory of {device}. Pass engine='device' to allow that"
                 )
         if structure is None:
-            structure = self._placed(partial(Structure, graph, orders, device))
+            structure = self._placed(partial(Structure, graph, device))
         settings = spec.fanouts.tobytes(), spec.replace
         if not (
             engine and is_kept and (engine.spec.fanouts.tobytes(), engine.spec.replace) == settings
@@ -175,7 +171,7 @@ class DeviceSampling:
 
     def _verify(self, features: list[OnDevice]) -> None:
         """Few machines have run these kernels, so the host makes one batch too."""
-        order = EdgeOrder(self._graph, memory.plain)
+        order = EdgeOrder(self._graph, self._graph.built_in, memory.plain)
         order.open()
         for task in trial_tasks(self._graph.loader, 1):
             seeds = self._host.trial_seeds(task)

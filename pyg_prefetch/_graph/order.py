@@ -12,7 +12,7 @@ from .._sampling.seeds import draw_keys
 
 def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterator[np.ndarray]:
     """Like `iter(batch_sampler)`, with the same draws. `generator` stands for torch's global."""
-    if _is_sliceable(batch_sampler):
+    if visits_all(batch_sampler):
         size, drop_last = batch_sampler.batch_size, batch_sampler.drop_last
         return _slices(batch_sampler.sampler, size, drop_last, generator)
     return _converted(iter(batch_sampler))
@@ -21,10 +21,11 @@ def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterato
 def may_use_globals(batch_sampler: Any) -> bool:
     """Whether `batches_of` may draw from a global generator although it is given another."""
     order = batch_sampler.sampler if type(batch_sampler) is BatchSampler else batch_sampler
-    return not (_is_sliceable(batch_sampler) or type(order) in (DistributedSampler, list, range))
+    return not (visits_all(batch_sampler) or type(order) in (DistributedSampler, list, range))
 
 
-def _is_sliceable(batch_sampler: Any) -> bool:
+def visits_all(batch_sampler: Any) -> bool:
+    """Whether it is torch's own, in order or shuffled, over every seed."""
     order: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
     is_shuffle = type(order) is RandomSampler and not order.replacement
     return type(order) is SequentialSampler or (is_shuffle and len(order) == len(order.data_source))

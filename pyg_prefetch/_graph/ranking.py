@@ -1,25 +1,32 @@
 """Estimates how often an epoch asks for each node."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch_geometric import sampler as pyg
 
 from .._features.cached import is_cacheable
 from .._features.dense import Dense
 from .._sampling.host import HostEngine
-from .._sampling.pyg import PygEngine, by_type
-from .._sampling.sample import Key, ends
+from .._sampling.pyg import by_type
+from .._sampling.sample import Key, Task, ends
 from .._sampling.seeds import check_seeds, seed_ids
-from .._sampling.topology import edge_indices, node_counts
+from .._transfer import memory
 from .attributes import attributes_of
+from .checks import edge_indices
 from .generators import PrivateGenerators, seeded
+from .inputs import flattened
 from .loaders import GraphLoader
-from .sampler import NeighborSampler, engine_of, refusal_for
+from .sampler import NeighborSampler, engine_of, modes_of, refusal_for
+from .sampling import HostSampling, PygSampling
+from .stores import node_counts
 from .trials import epoch_shape, seed_chances, trial_tasks
 
 Visits = dict[Key, np.ndarray]
+Trial = Callable[[Task], dict[Key, Tensor]]  # gives the nodes of one batch
 
 _MOST_TRIALS = 64
 
@@ -42,21 +49,24 @@ class CacheClient:
         graph.check()
         weights, (_, batches) = seed_chances(loader), epoch_shape(loader)
         is_stock = isinstance(sampler, pyg.NeighborSampler)
-        if isinstance(sampler, NeighborSampler) or (is_stock and refusal_for(sampler) is None):
+        is_ours = isinstance(sampler, NeighborSampler) or (is_stock and not refusal_for(sampler))
+        if is_ours and not {"disjoint", "weighted"} & set(modes_of(sampler)):
             engine = engine_of(graph.built_in())
             fresh = _first_hop(loader, weights, engine.graph.num_nodes)
             chances = _propagate(engine, fresh, batches)
         else:
-            chances = _try_out(graph, batches)
+            chances = _try_out(loader, (_our_trials if is_ours else _pygs_trials)(graph), batches)
         return {kind: chance * np.float32(batches) for kind, chance in chances.items()}
 
 
 def _first_hop(loader: Any, weights: np.ndarray, counts: dict[Key, int]) -> Visits:
     """Sized by the sampler's `counts`, which the kernel trusts, and not by the features."""
-    check_seeds(seed_ids(loader.input_data), counts)
+    check_seeds(seed_ids(flattened(loader.input_data)), counts)
     rates = {kind: np.zeros(count) for kind, count in counts.items()}
     negatives = getattr(loader, "neg_sampling", None)
-    for (kind, ids), end in zip(seed_ids(loader.input_data), ("src", "dst"), strict=False):
+    for (kind, ids), end in zip(
+        seed_ids(flattened(loader.input_data)), ("src", "dst"), strict=False
+    ):
         count = len(rates[kind])
         rates[kind] += np.bincount(ids.numpy(), weights, count)
         if negatives is not None and (end == "dst" or negatives.is_binary()):
@@ -85,18 +95,32 @@ def _propagate(engine: HostEngine, fresh: Visits, batches: int) -> Visits:
     return seen
 
 
-def _try_out(graph: GraphLoader, batches: int) -> Visits:
+def _our_trials(graph: GraphLoader) -> Trial:
+    host = HostSampling(graph, memory.plain, None)
+    host.open()
+    return lambda task: host.engine.sample(host.trial_seeds(task), memory.plain).nodes
+
+
+def _pygs_trials(graph: GraphLoader) -> Trial:
+    engine = PygSampling(graph, graph.sampler, None)
+    private = PrivateGenerators(seeded(0))
+
+    def trial(task: Task) -> dict[Key, Tensor]:
+        with private.as_globals():  # its samplers take no generator
+            return by_type(engine(task.indices.tolist()).node)
+
+    return trial
+
+
+def _try_out(loader: Any, trial: Trial, batches: int) -> Visits:
     """For samplers that are not uniform. Out-degree orders the nodes that no trial tells apart."""
-    loader = graph.loader
     counts = {kind: np.zeros(n, np.float32) for kind, n in node_counts(loader.data).items()}
     for kind, index in edge_indices(loader.data).items():
         count = counts[ends(kind)[0]]
         degree = torch.bincount(index[0], minlength=len(count)).numpy(force=True)
         count += 0.5 * degree / (degree + max(1, degree.sum()) / max(1, len(degree)))
     trials = max(1, min(batches // 4, _MOST_TRIALS))
-    sample = PygEngine(graph.sampler, loader.input_data, graph.negatives, None)
-    with PrivateGenerators(seeded(0)).as_globals():  # PyG's samplers take no generator
-        for task in trial_tasks(loader, trials):
-            for kind, ids in by_type(sample(task.indices.tolist()).node).items():
-                counts[kind] += np.bincount(ids.numpy(), minlength=len(counts[kind]))
+    for task in trial_tasks(loader, trials):
+        for kind, ids in trial(task).items():
+            np.add.at(counts[kind], ids.numpy(), np.float32(1))
     return {kind: count / np.float32(trials) for kind, count in counts.items()}

@@ -4,70 +4,66 @@ import operator
 from typing import Any
 
 import numpy as np
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, NumNeighbors
-from torch_geometric.sampler.base import SubgraphType
-from torch_geometric.sampler.utils import to_csc, to_hetero_csc
+from torch_geometric.sampler.base import DataType, SubgraphType
 
 from .._sampling.host import HostEngine, Scratch
-from .._sampling.pyg import Output, to_output
+from .._sampling.pyg import Output, by_type, to_output
 from .._sampling.sample import Key, SampleSpec
 from .._sampling.seeds import draw_keys, seeds_of
-from .._sampling.topology import Topology, check_edges, node_counts, topology_of
 from .._transfer import memory
+from .topologies import read_graph, topology_of
 
 _MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
-GET_PYG_LIB = (
+_SETTINGS = (
+    "num_neighbors",
+    "subgraph_type",
+    "replace",
+    "disjoint",
+    "temporal_strategy",
+    "keep_orig_edges",
+)
+_GET_PYG_LIB = (
     "PyG's own sampler does, with pyg-lib: see "
     "https://pytorch-geometric.readthedocs.io/en/latest/install/installation.html"
 )
 
 
 class NeighborSampler(BaseSampler):  # type: ignore[misc]
-    """Uniform neighbour sampling without pyg-lib, for PyG's `neighbor_sampler=` argument.
+    """Neighbour sampling without pyg-lib, for PyG's `neighbor_sampler=` argument.
 
     The arguments mean what they do for PyG's class of this name. Each batch draws one number
-    from torch's global generator. Temporal, weighted, disjoint and induced sampling are refused.
+    from torch's global generator.
     """
+
+    # What a pickle from 0.1.0 lacks.
+    disjoint, temporal_strategy, time_attr, _is_implicit = False, "uniform", None, False
 
     def __init__(
         self,
-        data: Data | HeteroData,
+        data: Any,
         num_neighbors: Any,
         subgraph_type: SubgraphType | str = "directional",
         replace: bool = False,
         disjoint: bool = False,
         *,
+        temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
         is_sorted: bool = False,
         share_memory: bool = False,
     ) -> None:
-        if not isinstance(data, Data | HeteroData):
-            raise TypeError(f"data must be a Data or HeteroData, got {type(data).__name__}")
-        kind = SubgraphType(subgraph_type)
-        if refusal := _refusal(time_attr, weight_attr, disjoint, kind):
-            raise ValueError(refusal)
-        check_edges(data)
-        convert = {"device": "cpu", "share_memory": share_memory, "is_sorted": is_sorted}
-        if isinstance(data, HeteroData):
-            colptr, row, perm = to_hetero_csc(data, **convert)
-            csc = {name: (colptr[name], row[name]) for name in colptr}
-        else:
-            colptr, row, perm = to_csc(data, **convert)
-            csc = {None: (colptr, row)}
-        self._set_up(Topology(node_counts(data), csc), perm, num_neighbors, kind, replace)
-        engine_of(self)  # compiles now, not in each worker
-
-    def _set_up(
-        self, graph: Topology, perm: Any, num_neighbors: Any, kind: Any, replace: bool
-    ) -> None:
-        self._graph, self._perm = graph, perm
+        try:
+            DataType.from_data(data)
+        except ValueError as error:
+            raise TypeError(f"data is not a graph: {error}") from None
+        self._graph = read_graph(data, time_attr, weight_attr, is_sorted, share_memory)
         self._scratch: list[Scratch] = []
-        self.num_neighbors = num_neighbors
-        self.subgraph_type = kind
-        self.replace = replace
+        self.num_neighbors, self.subgraph_type = num_neighbors, SubgraphType(subgraph_type)
+        self.replace, self.disjoint = replace, disjoint or self._graph.is_temporal
+        self.temporal_strategy, self.time_attr = temporal_strategy, time_attr
         self.keep_orig_edges = False
+        engine_of(self)  # compiles now, not in each worker
 
     @property
     def num_neighbors(self) -> NumNeighbors:
@@ -81,7 +77,12 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
     @property
     def edge_permutation(self) -> Any:
-        return self._perm
+        orders = self._graph.orders
+        return (
+            orders.get(None)
+            if None in self._graph.num_nodes
+            else {k: orders.get(k) for k in self._graph.csc}
+        )
 
     def sample_from_nodes(self, inputs: Any) -> Output:
         return self._sample_with(inputs, None)
@@ -90,8 +91,9 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         return self._sample_with(inputs, neg_sampling)
 
     def _sample_with(self, inputs: Any, negatives: Any) -> Output:
-        seeds = seeds_of(inputs, negatives, int(draw_keys(1)[0]), self._graph)
-        return to_output(engine_of(self).sample(seeds, memory.plain))
+        engine = engine_of(self)
+        seeds = seeds_of(inputs, negatives, int(draw_keys(1)[0]), engine.graph, engine.spec)
+        return to_output(engine.sample(seeds, memory.plain))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scratch": []}
@@ -99,53 +101,69 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_core" in state:  # from 0.1.0
             state = {"_graph": state.pop("_core"), "_scratch": [], **state}
+            state["_graph"].orders = by_type(state.pop("_perm"))
         self.__dict__.update(state)
 
 
 def engine_of(sampler: NeighborSampler) -> HostEngine:
     """With the sampler's settings as they are now."""
-    kind = SubgraphType(sampler.subgraph_type).value
-    spec = SampleSpec(sampler._fanouts, bool(sampler.replace), kind, sampler.keep_orig_edges)
-    return HostEngine(sampler._graph, spec, sampler._scratch)
+    graph, kind = sampler._graph, SubgraphType(sampler.subgraph_type).value
+    if sampler.temporal_strategy not in ("uniform", "last"):
+        raise ValueError(
+            f"temporal_strategy must be 'uniform' or 'last', got {sampler.temporal_strategy!r}"
+        )
+    if refusal := refusal_for(sampler):
+        raise ValueError(refusal)
+    disjoint, latest = (
+        bool(sampler.disjoint or graph.is_temporal),
+        sampler.temporal_strategy == "last",
+    )
+    spec = SampleSpec(
+        sampler._fanouts, bool(sampler.replace), kind, sampler.keep_orig_edges, disjoint, latest
+    )
+    return HostEngine(graph, spec, sampler._scratch)
 
 
 def stand_in(stock: Any, data: Any, previous: NeighborSampler | None = None) -> NeighborSampler:
     """A built-in sampler with the graph and the present settings of one of PyG's."""
-    graph = topology_of(stock, data)
     sampler = NeighborSampler.__new__(NeighborSampler)
-    sampler._set_up(graph, stock.perm, stock.num_neighbors, stock.subgraph_type, stock.replace)
-    sampler.keep_orig_edges = stock.keep_orig_edges
-    if previous is not None and previous._graph is graph:
-        sampler._scratch = previous._scratch
+    sampler._graph = topology_of(stock, data)
+    is_same = previous is not None and previous._graph is sampler._graph
+    sampler._scratch = previous._scratch if previous and is_same else []
+    for name in _SETTINGS:
+        setattr(sampler, name, getattr(stock, name))
     return sampler
+
+
+def implicit(sampler: NeighborSampler) -> NeighborSampler:
+    """Marks one that a loader class of ours has built, as a stand-in for PyG's."""
+    sampler._is_implicit = True
+    return sampler
+
+
+def is_users_own(sampler: object) -> bool:
+    """Whether the user chose it, so that its keys must be those that it draws in a bare loader."""
+    return isinstance(sampler, NeighborSampler) and not sampler._is_implicit
 
 
 def modes_of(sampler: Any) -> list[str]:
     """How a sampler, ours or PyG's, differs from plain uniform sampling."""
+    if isinstance(sampler, NeighborSampler):
+        is_temporal, is_weighted = sampler._graph.is_temporal, bool(sampler._graph.weights)
+    else:
+        is_temporal, is_weighted = sampler.is_temporal, sampler.edge_weight is not None
     kind = SubgraphType(sampler.subgraph_type).value
-    return [kind] if kind != "directional" else []
+    modes = {"temporal": is_temporal, "disjoint": sampler.disjoint, "weighted": is_weighted}
+    return [name for name, is_on in {**modes, kind: kind != "directional"}.items() if is_on]
 
 
-def refusal_for(stock: Any) -> str | None:
-    """Why the built-in sampler cannot stand in for this one of PyG's, if it cannot."""
-    if stock.sample_direction != "forward":
-        return f"The built-in sampler does not do sample_direction='backward'. {GET_PYG_LIB}"
-    kind = SubgraphType(stock.subgraph_type)
-    return _refusal(stock.is_temporal or None, stock.edge_weight, stock.disjoint, kind)
-
-
-def _refusal(time: object, weight: object, disjoint: bool, kind: SubgraphType) -> str | None:
-    asked = {
-        "temporal sampling (time_attr)": time is not None,
-        "weighted sampling (weight_attr)": weight is not None,
-        "disjoint sampling (disjoint=True)": disjoint,
-        "induced subgraphs (subgraph_type='induced')": kind == SubgraphType.induced,
-    }
-    option = next((name for name, is_asked in asked.items() if is_asked), None)
-    if option is None:
-        return None
-    also = "; this option needs torch-sparse as well" if "induced" in option else ""
-    return f"The built-in sampler does not do {option}. {GET_PYG_LIB}{also}"
+def refusal_for(sampler: Any) -> str | None:
+    """Why the built-in sampler cannot do what this one is asked to, if it cannot."""
+    if getattr(sampler, "sample_direction", "forward") != "forward":
+        return f"The built-in sampler does not do sample_direction='backward'. {_GET_PYG_LIB}"
+    if {"induced", "disjoint"} <= set(modes_of(sampler)):
+        return "subgraph_type='induced' cannot be combined with disjoint or temporal sampling"
+    return None
 
 
 def fanout_table(wanted: NumNeighbors, edge_types: list[Key]) -> np.ndarray:

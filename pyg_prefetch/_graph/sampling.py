@@ -1,19 +1,21 @@
 """The sampling steps of the graph path. They hold no features, so workers can run them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
-from .._compat.internals import keyed_stores
 from .._features.column import Column
 from .._sampling.host import HostEngine
 from .._sampling.pyg import Hook, Output, by_type, from_output, to_output
 from .._sampling.sample import Key, Sample, Seeds, Task
-from .._sampling.seeds import seeds_of
+from .._sampling.seeds import check_seeds, seed_ids, seeds_of
 from .._transfer import memory
 from .loaders import GraphLoader
 from .sampler import engine_of
+from .stores import edge_stores, node_counts, node_stores
 
 
 class HostSampling:
@@ -23,7 +25,7 @@ class HostSampling:
 
     def __init__(self, graph: GraphLoader, allocate: memory.Allocate, hook: Hook | None) -> None:
         self._graph, self._allocate, self._hook = graph, allocate, hook
-        self._inputs, self._negatives = graph.loader.input_data, graph.negatives
+        self._inputs, self._negatives = graph.inputs, graph.negatives
 
     def open(self) -> None:
         self.engine = engine_of(self._graph.built_in())
@@ -33,7 +35,7 @@ class HostSampling:
 
     def seeds(self, task: Task) -> Seeds:
         inputs = self._inputs[torch.from_numpy(task.indices)]
-        return seeds_of(inputs, self._negatives, task.key, self.engine.graph)
+        return seeds_of(inputs, self._negatives, task.key, self.engine.graph, self.engine.spec)
 
     def trial_seeds(self, task: Task) -> Seeds:
         """Without the user's own way to draw negatives, which would use their generators."""
@@ -41,11 +43,28 @@ class HostSampling:
             self._negatives.mode, self._negatives.amount
         )
         inputs = self._inputs[torch.from_numpy(task.indices)]
-        return seeds_of(inputs, negatives, task.key, self.engine.graph)
+        return seeds_of(inputs, negatives, task.key, self.engine.graph, self.engine.spec)
 
     def sample(self, task: Task) -> Sample:
         sample = self.engine.sample(self.seeds(task), self._allocate)
         return sample if self._hook is None else hooked(self._hook, sample)
+
+
+class PygSampling:
+    """A sampler that is called as PyG's loaders call it, and so draws its own numbers."""
+
+    def __init__(self, graph: GraphLoader, sampler: Any, hook: Hook | None) -> None:
+        self._sampler, self._hook, self._counts = sampler, hook, node_counts(graph.loader.data)
+        self._inputs, self._negatives = graph.inputs, graph.negatives
+
+    def __call__(self, indices: list[int] | Tensor) -> Output:
+        inputs = self._inputs[indices]
+        check_seeds(seed_ids(inputs), self._counts)  # pyg-lib would read past its arrays
+        if hasattr(inputs, "node"):
+            out = self._sampler.sample_from_nodes(inputs)
+        else:
+            out = self._sampler.sample_from_edges(inputs, neg_sampling=self._negatives)
+        return out if self._hook is None else self._hook(out)
 
 
 def hooked(hook: Hook, sample: Sample) -> Sample:
@@ -55,15 +74,18 @@ def hooked(hook: Hook, sample: Sample) -> Sample:
 class EdgeOrder:
     """Turns positions in a sampler's sorted arrays into the graph's own edge ids."""
 
-    def __init__(self, graph: GraphLoader, allocate: memory.Allocate) -> None:
-        self._graph, self._allocate = graph, allocate
+    def __init__(
+        self, graph: GraphLoader, sampler: Callable[[], Any], allocate: memory.Allocate
+    ) -> None:
+        self._graph, self._sampler, self._allocate = graph, sampler, allocate
         self._orders: dict[Key, Column] = {}
         self._types: list[Key] = []
 
     def open(self) -> None:
-        orders = by_type(self._graph.sampler.edge_permutation)
+        orders = by_type(self._sampler().edge_permutation)
         self._orders = {key: Column((key, "e_id"), order) for key, order in orders.items()}
-        self._types = list(keyed_stores(self._graph.loader.data))
+        data = self._graph.loader.data
+        self._types = [*node_stores(data), *edge_stores(data)]
 
     def of_sample(self, sample: Sample) -> Sample:
         orders, edges = self._orders, {**sample.edges}

@@ -12,14 +12,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._compat.dataloaders import EpochCounter, length_of
 from .._pipeline.steps import Epoch
-from .._sampling.pyg import Hook, Output, PygEngine
+from .._sampling.pyg import Hook, Output
 from .._sampling.sample import Task
 from .._sampling.seeds import seed_ids
-from .._sampling.topology import node_counts
 from .._state import reading
 from .loaders import GraphLoader
-from .sampler import NeighborSampler, engine_of
+from .sampler import engine_of, is_users_own
+from .sampling import PygSampling
 from .schedule import Mark, Position
+from .stores import node_counts
 
 T = TypeVar("T")
 Marked = Iterator[tuple[Mark, T]]
@@ -44,7 +45,7 @@ def open_outputs(graph: GraphLoader, hook: Hook | None, follows: bool) -> Epoch[
     """In the loader's own order and workers, with the random draws that it would make."""
     loader = graph.loader
     order = {name: getattr(loader, name) for name in ("batch_sampler", "generator", "in_order")}
-    engine = PygEngine(graph.sampler, loader.input_data, graph.negatives, hook)
+    engine = PygSampling(graph, graph.sampler, hook)
     make = partial(_with_workers_of, loader, loader.dataset, collate_fn=engine, **order)
     return Epoch(iter(graph.kept("PyG", make)), "sampling")
 
@@ -72,7 +73,7 @@ class Tasks:
 
     def __init__(self, graph: GraphLoader, counter: EpochCounter, isolate: bool) -> None:
         self._graph, self._schedule, self._counter = graph, graph.schedule, counter
-        self._global_keys, self._isolate = isinstance(graph.sampler, NeighborSampler), isolate
+        self._global_keys, self._isolate = is_users_own(graph.sampler), isolate
 
     def open(self, follows: bool) -> Epoch[Task]:
         return self._open(lambda tasks: tasks, follows)
@@ -146,12 +147,21 @@ class Tasks:
         """
         loader, engine = self._graph.loader, engine_of(self._graph.built_in())
         rows, negatives = [row for _, row in engine.graph.csc.values()], self._graph.negatives
-        return {
+        graph, inputs, modes = engine.graph, self._graph.inputs, dict[str, object]()
+        if engine.spec.disjoint:
+            modes["disjoint"] = True
+        if graph.is_temporal:
+            times = [*graph.times.values(), *([] if inputs.time is None else [inputs.time])]
+            modes["temporal_strategy"] = "last" if engine.spec.latest else "uniform"
+            modes["time checksum"] = _checksum([*times, *graph.node_times.values()])
+        if graph.weights:
+            modes["weight checksum"] = _checksum([table[0] for table in graph.weights.values()])
+        return modes | {
             "node count": list(node_counts(loader.data).values()),
             "edge count": [len(row) for row in rows],
             "edge checksum": _checksum(rows),
             "seed count": len(loader.dataset),
-            "seed checksum": _checksum([ids for _, ids in seed_ids(loader.input_data)]),
+            "seed checksum": _checksum([ids for _, ids in seed_ids(inputs)]),
             "batch_size": loader.batch_size,
             "length": length_of(loader),
             "sampler": type(loader.sampler).__name__,

@@ -1,8 +1,8 @@
 """The columns of the integer tables through which Python and the kernels talk."""
 
-# One row per edge type. COLPTR and ROW are addresses.
-RELATION_COLUMNS = 6
-COLPTR, ROW, ROW_BYTES, NUM_EDGES, SRC_TYPE, DST_TYPE = range(RELATION_COLUMNS)
+# One row per edge type. COLPTR and ROW are addresses, as are TIMES and WEIGHTS unless they are 0.
+RELATION_COLUMNS = 8
+COLPTR, ROW, ROW_BYTES, NUM_EDGES, TIMES, WEIGHTS, SRC_TYPE, DST_TYPE = range(RELATION_COLUMNS)
 
 # One row per segment. FIRST_LABEL is the batch-local id of its first node.
 SEGMENT_COLUMNS = 7

@@ -1,16 +1,14 @@
-"""Compiling kernels, and the machine instructions that numba does not expose.
-
-Only the `*_kernel` modules import this, and they are imported on first use.
-"""
+"""Compiling kernels, and the machine instructions that numba does not expose."""
 
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,15 +17,30 @@ _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
 
 
+class _Notice(event.Listener):  # type: ignore[misc]
+    """numba tells it of real compiling only, not of loading from its cache."""
+
+    is_given = False
+
+    def on_start(self, _: object) -> None:
+        if not _Notice.is_given:
+            _Notice.is_given = True
+            print("pyg_prefetch: compiling its kernels. Later runs reuse them", file=sys.stderr)
+
+    def on_end(self, _: object) -> None:
+        pass
+
+
 def kernel(signature: str) -> Callable[[F], F]:
     """Compiles at once, so that no library thread holds numba's lock when a loader forks."""
 
     def compile_(function: F) -> F:
-        try:
-            return cast(F, numba.njit(signature, nogil=True, cache=True)(function))
-        except (RuntimeError, OSError) as error:
-            logging.getLogger("pyg_prefetch").info("Compiling without a cache: %s", error)
-            return cast(F, numba.njit(signature, nogil=True)(function))
+        with event.install_listener("numba:compile", _Notice()):
+            try:
+                return cast(F, numba.njit(signature, nogil=True, cache=True)(function))
+            except (RuntimeError, OSError) as error:
+                logging.getLogger("pyg_prefetch").info("Compiling without a cache: %s", error)
+                return cast(F, numba.njit(signature, nogil=True)(function))
 
     return compile_
 

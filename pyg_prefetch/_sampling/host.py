@@ -1,23 +1,26 @@
 """The host engine: runs the sampling kernel, with scratch space that follows the batch."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from .._kernels import columns
 from .._transfer.memory import Allocate
 from .pyg import from_output, to_output
-from .sample import Sample, SampleSpec, Seeds
+from .sample import Sample, SampleSpec, Seeds, ends
 from .topology import Topology
 
 DENSE_LIMIT = 2**24  # nodes up to which a label per node (64 MB) beats a hash table
 SCRATCH_LIMIT = 256 * 10**6
 _LABEL_LIMIT = 2**31 - 1
+_NO_LIMITS = np.empty(0, np.int64)
 
 
 class Scratch:
     """What one thread needs to sample. It grows with the batch, not with the graph."""
 
-    def __init__(self, num_nodes: int, capacity: int) -> None:
+    def __init__(self, num_nodes: int, capacity: int, disjoint: bool = False) -> None:
         if capacity > _LABEL_LIMIT:
             raise OverflowError(f"A batch of {capacity} nodes and edges is too large to sample")
         self.capacity = capacity = min(capacity + capacity // 4 + 1, _LABEL_LIMIT)
@@ -25,7 +28,9 @@ class Scratch:
             np.empty(capacity, np.int64) for _ in range(4)
         )
         self.targets = np.empty(capacity, np.int32)
-        hashed = 0 if num_nodes <= DENSE_LIMIT else 1 << (capacity * 3 // 2).bit_length()
+        self.disjoint, self.groups = disjoint, np.empty(capacity * disjoint, np.int64)
+        is_dense = num_nodes <= DENSE_LIMIT and not disjoint
+        hashed = 0 if is_dense else 1 << (capacity * 3 // 2).bit_length()
         self.labels = np.zeros(hashed or num_nodes, np.int32)
         self.keys = np.zeros(hashed, np.int64)
         self.nbytes = sum(a.nbytes for a in vars(self).values() if isinstance(a, np.ndarray))
@@ -35,10 +40,22 @@ class HostEngine:
     """Safe to call from many threads at once. `idle` is scratch space that outlives it."""
 
     def __init__(self, graph: Topology, spec: SampleSpec, idle: list[Scratch]) -> None:
-        from .._kernels.sample import collect, sample
+        from .._kernels.sample import collect, sampler
 
         self.graph, self.spec = graph, spec
-        self._idle, self._sample, self._collect = idle, sample, collect
+        self._idle, self._collect = idle, collect
+        self._sample = sampler(spec.disjoint, graph.is_temporal, bool(graph.weights))
+        self._mode = (
+            int(graph.bases[-1]).bit_length() if spec.disjoint else None,
+            spec.latest if graph.is_temporal else None,
+            True if graph.weights else None,
+        )
+        if spec.subgraph_type == "induced":
+            from .._kernels.induce import inducer
+
+            self._inducers = {
+                k: inducer(f"int{8 * row.itemsize}") for k, (_, row) in graph.csc.items()
+            }
 
     def __reduce__(self) -> tuple[object, ...]:
         return HostEngine, (self.graph, self.spec, [])
@@ -52,23 +69,29 @@ class HostEngine:
             segment[columns.NODE_START], end = end, end + ids.shape[0]
             segment[columns.NODE_END] = end
 
+        if spec.disjoint and end << int(graph.bases[-1]).bit_length() >= 2**63:
+            raise OverflowError(f"{end} seeds are too many for disjoint sampling on this graph")
         try:
             s = self._idle.pop()
         except IndexError:
-            s = Scratch(graph.bases[-1], 1 << 16)
+            s = Scratch(graph.bases[-1], 1 << 16, spec.disjoint)
         needed = end + 1
         while needed:  # the same key makes the same draws, so a retry changes nothing
-            if needed >= s.capacity:
-                s = Scratch(graph.bases[-1], needed)
+            if needed >= s.capacity or s.disjoint != spec.disjoint:
+                s = Scratch(graph.bases[-1], needed, spec.disjoint)
             np.concatenate([ids.numpy() for ids in seeds.ids.values()], out=s.nodes[:end])
             needed = self._sample(
                 *(graph.relations(), spec.fanouts, spec.replace, np.uint64(seeds.key)),
                 *(graph.bases, segments, seeded),
                 *(s.nodes, s.slots, s.picks, s.sources, s.targets, s.labels, s.keys),
+                *(s.groups, _NO_LIMITS if seeds.limits is None else seeds.limits, *self._mode),
             )
         sample = self._collected(seeds, segments, s, allocate)
+        if spec.subgraph_type == "induced":
+            sample = self._induced(sample, s, allocate)
         if s.nbytes <= SCRATCH_LIMIT:
             self._idle.append(s)
+        sample = graph.in_own_dtype(sample)
         if spec.subgraph_type == "bidirectional":
             out = to_output(sample).to_bidirectional(keep_orig_edges=spec.keep_orig_edges)
             return from_output((), allocate, out)
@@ -92,7 +115,10 @@ class HostEngine:
         nodes = {k: allocate((k, "node"), (sum(n),), long) for k, n in node_counts.items()}
         pairs = {k: allocate((k, "pair"), (2, sum(n)), long) for k, n in edge_counts.items()}
         edges = {k: allocate((k, "edge"), (sum(n),), long) for k, n in edge_counts.items()}
-        node_out = np.array([ids.data_ptr() for ids in nodes.values()], np.int64)
+        groups = {k: allocate((k, "group"), v.shape, long) for k, v in nodes.items() if s.disjoint}
+        node_out = np.array(
+            [(nodes[k].data_ptr(), groups[k].data_ptr() if groups else 0) for k in nodes], np.int64
+        )
         edge_out = np.array(
             [
                 (pair.data_ptr(), pair.data_ptr() + edge.nbytes, edge.data_ptr())
@@ -100,6 +126,23 @@ class HostEngine:
             ],
             np.int64,
         ).reshape(-1, 3)
-        self._collect(segments, s.nodes, s.picks, s.sources, s.targets, node_out, edge_out)
-        sample = Sample(nodes, pairs, edges, node_counts, edge_counts, seeds.metadata, {}, {})
-        return graph.in_own_dtype(sample)
+        self._collect(
+            segments, s.nodes, s.groups, s.picks, s.sources, s.targets, node_out, edge_out
+        )
+        for positions in groups.values() if seeds.groups is not None else ():
+            positions.numpy()[:] = seeds.groups[positions.numpy()]  # type: ignore[index]
+        return Sample(nodes, pairs, edges, node_counts, edge_counts, seeds.metadata, groups, {})
+
+    def _induced(self, sample: Sample, s: Scratch, allocate: Allocate) -> Sample:
+        """All the graph's edges between the sampled nodes. They belong to no hop."""
+        pairs, edges = {}, {}
+        for kind, (colptr, row) in self.graph.csc.items():
+            nodes = [sample.nodes[end].numpy() for end in ends(kind)]
+            induce = partial(
+                self._inducers[kind], colptr.numpy(), row.numpy(), *nodes, s.labels, s.keys
+            )
+            count = induce(np.empty((2, 0), np.int64), np.empty(0, np.int64))
+            pairs[kind] = allocate((kind, "induced pair"), (2, count), torch.int64)
+            edges[kind] = allocate((kind, "induced edge"), (count,), torch.int64)
+            induce(pairs[kind].numpy(), edges[kind].numpy())
+        return sample._replace(edge_index=pairs, edges=edges, node_counts={}, edge_counts={})

@@ -1,4 +1,4 @@
-"""PyG's own samplers as an engine, and the way between its sampler output and a `Sample`."""
+"""Between PyG's sampler output and a `Sample`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -13,21 +13,6 @@ from .sample import Key, Sample
 
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 Hook = Callable[[Output], Output]  # a loader's `transform_sampler_output`
-
-
-class PygEngine:
-    """It holds no features, so a worker neither receives nor returns any."""
-
-    def __init__(self, sampler: Any, inputs: Any, negatives: Any, hook: Hook | None) -> None:
-        self._sampler, self._inputs, self._negatives, self._hook = sampler, inputs, negatives, hook
-
-    def __call__(self, indices: list[int]) -> Output:
-        inputs = self._inputs[indices]
-        if hasattr(inputs, "node"):
-            out = self._sampler.sample_from_nodes(inputs)
-        else:
-            out = self._sampler.sample_from_edges(inputs, neg_sampling=self._negatives)
-        return out if self._hook is None else self._hook(out)
 
 
 def by_type(part: Any) -> dict[Key, Any]:

@@ -16,8 +16,10 @@ def ends(edge_type: Key) -> tuple[Key, Key]:
 class SampleSpec(NamedTuple):
     fanouts: np.ndarray  # a row per edge type and a column per hop
     replace: bool
-    subgraph_type: str
-    keep_orig_edges: bool
+    subgraph_type: str = "directional"
+    keep_orig_edges: bool = False
+    disjoint: bool = False  # always, if the graph has times
+    latest: bool = False  # whether the temporal strategy is "last"
 
 
 class Task(NamedTuple):
@@ -29,6 +31,9 @@ class Seeds(NamedTuple):
     ids: dict[Key, Tensor]
     key: int
     metadata: tuple[Any, ...]  # as in PyG's sampler output
+    # By position among the seeds of all types:
+    limits: np.ndarray | None = None  # the latest time that each may see
+    groups: np.ndarray | None = None  # its number in `batch`, unless that is the position itself
 
 
 class Sample(NamedTuple):

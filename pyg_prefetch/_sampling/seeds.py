@@ -1,5 +1,6 @@
 """From a batch of PyG's sampler input to seeds. Negatives are drawn from the batch's key."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling, SamplerOutput
 from torch_geometric.sampler.neighbor_sampler import edge_sample
 
-from .sample import Key, Seeds, ends
-from .topology import Topology, check_ids
+from .pyg import by_type
+from .sample import Key, SampleSpec, Seeds, ends
+from .times import limits
+from .topology import Topology, check_ids, of
 
 
 def draw_keys(count: int, generator: torch.Generator | None = None) -> np.ndarray:
@@ -31,29 +34,62 @@ def check_seeds(seeds: list[tuple[Key, Tensor]], counts: dict[Key, int]) -> None
         check_ids(ids, counts[kind], "A seed is")
 
 
-def seeds_of(inputs: Any, negatives: Any, key: int, graph: Topology) -> Seeds:
-    if hasattr(inputs, "node"):
-        seeds = Seeds({inputs.input_type: inputs.node}, key, (inputs.input_id, inputs.time))
-    else:
-        seeds = _link_seeds(inputs, negatives, key, graph)
-    if inputs.time is not None:
+def seeds_of(inputs: Any, negatives: Any, key: int, graph: Topology, spec: SampleSpec) -> Seeds:
+    if inputs.time is not None and not graph.is_temporal:
         raise ValueError("The seeds have times, but the sampler has no time_attr")
+    times = None if inputs.time is None else limits(inputs.time, graph.has_float_times)
+    if hasattr(inputs, "node"):
+        metadata = inputs.input_id, inputs.time
+        seeds = Seeds(
+            {inputs.input_type: inputs.node},
+            key,
+            metadata,
+            times if times is None else times.numpy(),
+        )
+    else:
+        seeds = _link_seeds(inputs, times, negatives, key, graph, spec.disjoint)
     check_seeds(list(seeds.ids.items()), graph.num_nodes)
-    return seeds
+    if times is not None or not graph.is_temporal:
+        return seeds
+    if missing := [kind for kind in seeds.ids if kind not in graph.node_times]:
+        raise ValueError(
+            f"The seeds{of(missing[0])} have no time of their own. "
+            "Pass input_time or edge_label_time"
+        )
+    own = [graph.node_times[kind].numpy()[ids.numpy()] for kind, ids in seeds.ids.items()]
+    return seeds._replace(limits=np.concatenate(own))
 
 
-def _link_seeds(inputs: Any, negatives: Any, key: int, graph: Topology) -> Seeds:
+def _link_seeds(
+    inputs: Any, times: Tensor | None, negatives: Any, key: int, graph: Topology, disjoint: bool
+) -> Seeds:
     """PyG's function wraps a sampling step, but what it adds depends on the seeds alone."""
-    ids: dict[Key, Tensor] = {}
+    seen: list[dict[Key, Tensor]] = []
 
-    def note(seeds: Any, times: Any) -> Any:
-        ids.update(seeds if isinstance(seeds, dict) else {None: seeds})
-        return SamplerOutput(None, None, None, None)
+    def note(*seeds_and_times: Any) -> Any:
+        seen.extend(map(by_type, seeds_and_times))
+        unused: object = {} if inputs.input_type else torch.empty(0, dtype=torch.long, device="cpu")
+        return SamplerOutput(None, None, None, None, batch=unused)
 
     if type(negatives) is NegativeSampling:
         negatives = _KeyedNegatives(negatives, key)
-    sizes = graph.num_nodes.get(None, graph.num_nodes)
-    return Seeds(ids, key, edge_sample(inputs, note, sizes, False, None, negatives).metadata)
+    timed = copy.copy(inputs)
+    timed.time = times
+    sizes, node_times = (
+        part if inputs.input_type else part.get(None)
+        for part in (graph.num_nodes, {} if times is None else graph.node_times)
+    )
+    metadata = edge_sample(timed, note, sizes, disjoint, node_times, negatives).metadata
+    seeds, pairs = Seeds(seen[0], key, metadata), len(inputs.row)
+    if times is not None:  # the batch gets the times as they were given
+        given = inputs.time[torch.arange(len(metadata[-1]), device="cpu") % pairs]
+        found = np.concatenate([part.numpy() for part in seen[1].values()])
+        seeds = seeds._replace(metadata=(*metadata[:-1], given), limits=found)
+    if disjoint:  # PyG's own numbers part the ends of a pair if `amount` is not whole
+        total = sum(len(ids) for ids in seeds.ids.values())
+        sources = pairs if negatives is not None and negatives.is_triplet() else total // 2
+        seeds = seeds._replace(groups=np.r_[:sources, : total - sources] % pairs)
+    return seeds
 
 
 class _KeyedNegatives(NegativeSampling):  # type: ignore[misc]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._pipeline.weak import WeakList
-from .sample import Key
 from .topology import Topology
 
 _shared: WeakList["Structure"] = WeakList()
@@ -18,11 +17,10 @@ class Structure:
     def __init__(
         self,
         graph: Topology,
-        orders: dict[Key, Tensor],
         device: torch.device,
         place: Callable[[Tensor], Tensor],
     ) -> None:
-        self.graph, self.orders, self.device = graph, orders, device
+        self.graph, self.device, orders = graph, device, graph.orders
         self.verified: set[Hashable] = set()  # the settings whose first batch was the host's
         self.csc = {
             kind: (
@@ -35,26 +33,23 @@ class Structure:
         _shared.add(self)
 
 
-def shared_structure(
-    graph: Topology, orders: dict[Key, Tensor], device: torch.device
-) -> Structure | None:
+def shared_structure(graph: Topology, device: torch.device) -> Structure | None:
     """By content, as each of PyG's loaders sorts the graph for itself."""
-
-    def outline(graph: Topology, orders: dict[Key, Tensor]) -> object:
-        return list(graph.num_nodes.items()), graph.edge_types, graph.dtype, list(orders)
-
     for known in _shared:
-        if known.device == device and outline(known.graph, known.orders) == outline(graph, orders):
-            theirs = [*known.graph.tensors(), *known.orders.values()]
-            pairs = zip(theirs, [*graph.tensors(), *orders.values()], strict=True)
+        if known.device == device and _outline(known.graph) == _outline(graph):
+            pairs = zip(known.graph.tensors(), graph.tensors(), strict=True)
             if all(a is b or torch.equal(a, b) for a, b in pairs):
                 return known
     return None
 
 
-def structure_bytes(graph: Topology, orders: dict[Key, Tensor]) -> int:
-    narrowed = sum(len(order) * _dtype(order).itemsize for order in orders.values())
-    return narrowed + sum(tensor.nbytes for tensor in graph.tensors())
+def structure_bytes(graph: Topology) -> int:
+    narrowed = sum(len(order) * _dtype(order).itemsize for order in graph.orders.values())
+    return narrowed + sum(tensor.nbytes for pair in graph.csc.values() for tensor in pair)
+
+
+def _outline(graph: Topology) -> object:
+    return list(graph.num_nodes.items()), graph.edge_types, graph.dtype, list(graph.orders)
 
 
 def _narrow(order: Tensor) -> Tensor:

@@ -1,38 +1,69 @@
-"""A checked view of the CSC arrays that PyG's samplers hold, as the kernels read it."""
+"""A graph as the kernels read it: its edges sorted by target, and checked."""
 
-import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 
 from .._kernels.columns import RELATION_COLUMNS
 from .._transfer.memory import prefer_huge_pages
 from .sample import Key, Sample, ends
+from .times import ordinals
 
 NARROW_LIMIT = 2**31
+Parts = dict[Key, Tensor]
+
+
+class MissingCountError(IndexError, ValueError):
+    pass
+
+
+class SortedGraph(NamedTuple):
+    """As PyG's samplers hold a graph. What belongs to edges is by position in `csc`."""
+
+    counts: dict[Key, int]
+    csc: dict[Key, tuple[Tensor, Tensor]]  # each edge type's column pointers and sources
+    orders: Parts  # each position's edge id, unless the edges came sorted
+    node_times: Parts
+    edge_times: Parts
+    weights: Parts
 
 
 class Topology:
     """Every id in it is in range, because the kernels check no bounds."""
 
-    def __init__(self, num_nodes: dict[Key, int], csc: dict[Key, tuple[Tensor, Tensor]]) -> None:
-        self.num_nodes = num_nodes
-        self.node_types, self.edge_types = list(num_nodes), list(csc)
-        self.bases = np.cumsum([0, *num_nodes.values()], dtype=np.int64)
-        self.dtype = next((colptr.dtype for colptr, _ in csc.values()), torch.int64)
-        self.csc = {kind: self._checked(kind, *pair) for kind, pair in csc.items()}
+    def __init__(self, graph: SortedGraph) -> None:
+        self.num_nodes, self.orders = graph.counts, dict(graph.orders)
+        self.node_types, self.edge_types = list(graph.counts), list(graph.csc)
+        self.bases = np.cumsum([0, *graph.counts.values()], dtype=np.int64)
+        self.dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
+        self.csc = {kind: self._checked(kind, *pair) for kind, pair in graph.csc.items()}
+        given = [*graph.node_times.values(), *graph.edge_times.values()]
+        self.is_temporal = bool(given)
+        self.has_float_times = floats = any(times.is_floating_point() for times in given)
+        self.node_times = {kind: ordinals(t, floats) for kind, t in graph.node_times.items()}
+        self.times = {kind: ordinals(t, floats) for kind, t in graph.edge_times.items()}
+        self.weights = {kind: weights.detach().flatten() for kind, weights in graph.weights.items()}
+        for kind in self.csc:
+            self._prepare(kind)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        added: dict[str, Parts] = {
+            name: {} for name in ("orders", "node_times", "times", "weights")
+        }  # since 0.1.0
+        vars(self).update(added, is_temporal=False, has_float_times=False)
+        vars(self).update(state)
 
     def _checked(self, edge_type: Key, colptr: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        sources, targets = (_size(self.num_nodes, edge_type, end) for end in ends(edge_type))
-        check_ids(row, sources, f"An edge{_of(edge_type)} starts at")
+        sources, targets = (count_of(self.num_nodes, edge_type, end) for end in ends(edge_type))
+        check_ids(row, sources, f"An edge{of(edge_type)} starts at")
         colptr = colptr.long().contiguous()
         in_order = len(colptr) == targets + 1 and (colptr[:-1] <= colptr[1:]).all()
         if not (in_order and colptr[0] == 0 and colptr[-1] == len(row)):
             raise ValueError(
-                f"The edges{_of(edge_type)} do not fit {targets} target nodes: an id is out of "
+                f"The edges{of(edge_type)} do not fit {targets} target nodes: an id is out of "
                 "range, or is_sorted=True was passed for edges that are not sorted by target"
             )
         prefer_huge_pages(colptr)
@@ -41,16 +72,46 @@ class Topology:
         # Half the cache misses, on huge pages, and safe from later edits of `edge_index`.
         return colptr, torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)
 
+    def _prepare(self, kind: Key) -> None:
+        """Gives each edge its time, in order, and the running sum of its column's weights."""
+        (colptr, row), source = self.csc[kind], ends(kind)[0]
+        if source in self.node_times:
+            _check_length(self.node_times[source], self.num_nodes[source], f"times{of(source)}")
+            self.times[kind] = self.node_times[source].index_select(0, row)
+        for name, part in (("times", self.times), ("weights", self.weights)):
+            if kind in part:
+                _check_length(part[kind], len(row), f"{name}{of(kind)}")
+        if kind in self.times and not ascends_in_columns(self.times[kind], colptr):
+            # As in `adj_t` and in a `GraphStore`, which are sorted without regard to time.
+            columns = np.repeat(np.arange(len(colptr) - 1), np.diff(np.from_dlpack(colptr)))
+            order = torch.from_numpy(np.lexsort([self.times[kind].numpy(), columns]))
+            self.csc[kind] = colptr, row[order]
+            self.orders.setdefault(kind, torch.arange(len(row), device="cpu"))
+            for part in (self.orders, self.times, self.weights):
+                part.update({kind: part[kind][order]} if kind in part else {})
+        if kind in self.weights:
+            from .._kernels.weights import accumulate
+
+            table = torch.from_numpy(np.empty((2, len(row))))
+            table[0], self.weights[kind] = self.weights[kind], table
+            accumulate(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
+            if not table[1].isfinite().all():
+                raise OverflowError(f"The weights{of(kind)} of one node's edges add up to infinity")
+
     def relations(self) -> np.ndarray:
         """Made for each call, since sharing a tensor with another process moves it."""
         table = np.empty((len(self.csc), RELATION_COLUMNS), np.int64)
-        for r, (edge_type, (colptr, row)) in enumerate(self.csc.items()):
-            kinds = map(self.node_types.index, ends(edge_type))
-            table[r] = (colptr.data_ptr(), row.data_ptr(), row.itemsize, row.numel(), *kinds)
+        for r, (kind, (colptr, row)) in enumerate(self.csc.items()):
+            more = [
+                part[kind].data_ptr() if kind in part else 0 for part in (self.times, self.weights)
+            ]
+            kinds = map(self.node_types.index, ends(kind))
+            table[r] = colptr.data_ptr(), row.data_ptr(), row.itemsize, row.shape[0], *more, *kinds
         return table
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for pair in self.csc.values() for tensor in pair]
+        parts = self.orders, self.node_times, self.times, self.weights
+        return [t for part in (*self.csc.values(), *(p.values() for p in parts)) for t in part]
 
     def in_own_dtype(self, sample: Sample) -> Sample:
         """As pyg-lib gives ids."""
@@ -63,69 +124,36 @@ class Topology:
         return sample._replace(**{n: {k: v.to(self.dtype) for k, v in parts[n]} for n in names})  # type: ignore[arg-type]
 
 
-_known: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], Topology]] = weakref.WeakKeyDictionary()
-
-
-def topology_of(sampler: Any, data: Any) -> Topology:
-    """For one of PyG's samplers. Loaders that share the sampler share the result."""
-    if sampler.is_hetero:
-        names = sampler.to_rel_type
-        csc = {k: (sampler.colptr_dict[v], sampler.row_dict[v]) for k, v in names.items()}
-        num_nodes = {kind: count or 0 for kind, count in sampler.num_nodes.items()}
-    else:
-        csc, num_nodes = {None: (sampler.colptr, sampler.row)}, {None: sampler.num_nodes}
-    tensors = [tensor for pair in csc.values() for tensor in pair]
-    if sampler not in _known or list(map(id, _known[sampler][0])) != list(map(id, tensors)):
-        check_edges(data)
-        _known[sampler] = tensors, Topology(num_nodes, csc)
-    return _known[sampler][1]
-
-
-def prefer_huge_csc(sampler: Any) -> None:
-    """PyG's back ends read these at random too."""
-    for name in ("colptr", "row"):
-        arrays = getattr(sampler, f"{name}_dict", None) or {None: getattr(sampler, name, None)}
-        for tensor in arrays.values():
-            if type(tensor) is Tensor:
-                prefer_huge_pages(tensor)
-
-
-def node_counts(data: Data | HeteroData) -> dict[Key, int]:
-    stores = data.node_items() if isinstance(data, HeteroData) else [(None, data)]
-    return {kind: store.num_nodes or 0 for kind, store in stores}
-
-
-def edge_indices(data: Data | HeteroData) -> dict[Key, Tensor]:
-    stores = data.edge_items() if isinstance(data, HeteroData) else [(None, data)]
-    return {kind: store.edge_index for kind, store in stores if "edge_index" in store}
-
-
-def check_edges(data: Any) -> None:
-    """PyG's conversion to CSC hides a target that is out of range, or writes past its array."""
-    if not isinstance(data, Data | HeteroData):
-        return
-    counts = node_counts(data)
-    for edge_type, index in edge_indices(data).items():
-        for ids, end, verb in zip(index, ends(edge_type), ("starts", "ends"), strict=True):
-            check_ids(ids, _size(counts, edge_type, end), f"An edge{_of(edge_type)} {verb} at")
+def ascends_in_columns(values: Tensor, colptr: Tensor) -> bool:
+    falls = torch.zeros(len(values) + 1, dtype=torch.bool, device="cpu")
+    falls[1:-1] = values[1:] < values[:-1]
+    falls[colptr] = False
+    return not falls.any()
 
 
 def check_ids(ids: Tensor, count: int, what: str) -> None:
-    if ids.is_floating_point() or ids.dtype == torch.bool:
+    if ids.dtype.is_floating_point or ids.dtype == torch.bool:
         raise TypeError(f"{what} an id of dtype {ids.dtype}, but ids must be integers")
-    if ids.numel():
-        # NumPy wakes no thread pool. DLPack, unlike `numpy()`, leaves the storage resizable.
-        values = np.from_dlpack(ids) if type(ids) is Tensor and ids.is_cpu else ids
-        for bad in (int(values.min()), int(values.max())):
-            if not 0 <= bad < count:
-                raise IndexError(f"{what} node {bad}, which is out of range for {count} nodes")
+    # NumPy wakes no thread pool. DLPack, unlike `numpy()`, leaves the storage resizable.
+    values = np.from_dlpack(ids) if type(ids) is Tensor and ids.is_cpu else ids
+    for bad in (int(values.min()), int(values.max())) if 0 not in ids.shape else ():
+        if not 0 <= bad < count:
+            raise IndexError(f"{what} node {bad}, which is out of range for {count} nodes")
 
 
-def _size(counts: dict[Key, int], edge_type: Key, node_type: Key) -> int:
+def count_of(counts: Mapping[Key, int], edge_type: Key, node_type: Key) -> int:
     if node_type not in counts:
-        raise ValueError(f"Edge type {edge_type} has the unknown node type {node_type!r}")
+        raise MissingCountError(
+            f"The node type {node_type!r} of the edges {edge_type} has no features and no count. "
+            f"Set data[{node_type!r}].num_nodes"
+        )
     return counts[node_type]
 
 
-def _of(edge_type: Key) -> str:
-    return "" if edge_type is None else f" of type {edge_type}"
+def of(kind: Key) -> str:
+    return "" if kind is None else f" of type {kind!r}"
+
+
+def _check_length(values: Tensor, count: int, what: str) -> None:
+    if values.numel() != count:
+        raise ValueError(f"There are {values.numel()} {what}, where {count} are needed")

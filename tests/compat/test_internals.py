@@ -2,6 +2,7 @@
 
 import collections
 
+import pytest
 import torch
 from support import graph, hetero_graph
 from torch.utils.data import DataLoader
@@ -51,6 +52,13 @@ def test_pytree():
     assert internals.is_pytree(collections.OrderedDict)
     keys, children, build = internals.split_pytree(collections.OrderedDict(a=1))
     assert (keys, children, build([2])) == (["a"], [1], {"a": 2})
+
+
+@pytest.mark.parametrize("given", [None, 2])
+def test_frame_length(given):
+    tf = pytest.importorskip("torch_frame")
+    frame = tf.TensorFrame({tf.numerical: torch.ones(2, 1)}, {tf.numerical: ["a"]}, None, given)
+    assert len(internals.with_row_count(frame, 7)) == (7 if given else 2)
 
 
 def test_forget_workers():

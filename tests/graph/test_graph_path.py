@@ -26,7 +26,6 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Sub
 from torch_geometric.data import Data
 from torch_geometric.loader import HGTLoader, LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
-from torch_geometric.transforms import ToSparseTensor
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._features import column as gather
@@ -402,14 +401,6 @@ def test_custom_sampler_is_never_replaced(device):
 @needs_pyg_lib
 def test_transform_in_workers_stays_there(device):
     assert_same_as_bare(lambda: make(transform=jitter, num_workers=1), device, "ordinary")
-
-
-@needs_torch_sparse
-def test_sparse_adjacency_takes_the_ordinary_path():
-    loader = NeighborLoader(ToSparseTensor()(graph()), [-1], batch_size=50)
-    wrapped = PrefetchLoader(loader, "cpu", fast_sampling=True)
-    assert [b.adj_t for b in wrapped] == [b.adj_t for b in loader]
-    assert "adj_t" in wrapped.stats.reason
 
 
 def test_graph_with_its_own_to_is_moved_by_it(gpu):

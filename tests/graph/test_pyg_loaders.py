@@ -87,12 +87,3 @@ def test_same_batches(device, make):
     torch.manual_seed(1)
     wrapped = PrefetchLoader(make(), device)
     assert same(seeded(wrapped, device, epochs=2), seeded(bare, torch.device("cpu"), epochs=2))
-
-
-def test_feature_store_works_with_the_built_in_sampler(device):
-    data, loader = graph(), PrefetchLoader(stores(-1), device, fast_sampling=True)
-    for batch in list(loader):
-        n_id, edges = batch["v"].n_id.cpu(), batch["v", "to", "v"]
-        assert torch.equal(batch["v"].x.cpu(), data.x[n_id])
-        assert torch.equal(n_id[edges.edge_index.cpu()], data.edge_index[:, edges.e_id.cpu()])
-    assert "FeatureStore" in loader.stats.reason

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import torch
@@ -91,7 +92,9 @@ MOMENTS = ("start", "middle", "last batch", "end", "cycling")  # of epochs with 
 def wrapped(name, device="cpu", **options):
     torch.manual_seed(1)  # torchdata draws when its loader is built
     fast = None if name == "stateful" else True
-    return PrefetchLoader(LOADERS[name](), device, fast_sampling=fast, **options)
+    # How torch's default sort breaks ties depends on the processor.
+    with mock.patch("torch_geometric.sampler.utils.index_sort", lambda ids: ids.sort(stable=True)):
+        return PrefetchLoader(LOADERS[name](), device, fast_sampling=fast, **options)
 
 
 def seed(number):

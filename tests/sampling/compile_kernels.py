@@ -15,7 +15,7 @@ from pyg_prefetch._features.pinned import PinnedRows
 from pyg_prefetch._sampling.device import DeviceEngine
 from pyg_prefetch._sampling.sample import SampleSpec, Seeds
 from pyg_prefetch._sampling.structure import Structure
-from pyg_prefetch._sampling.topology import Topology
+from pyg_prefetch._sampling.topology import SortedGraph, Topology
 
 done = set()
 
@@ -36,10 +36,11 @@ def unpinned(*args, pin_memory=False, zeros=torch.zeros, **options):
 
 
 JITFunction.run, torch.zeros, cpu = compile_only, unpinned, torch.device("cpu")
-graph = Topology({None: 2}, {None: (torch.tensor([0, 1, 2]), torch.tensor([1, 0]))})
+csc = {None: (torch.tensor([0, 1, 2]), torch.tensor([1, 0]))}
 for fanouts, replace, orders in (([5, 40, -1], False, {}), ([5], True, {None: torch.arange(2)})):
+    graph = Topology(SortedGraph({None: 2}, csc, orders, {}, {}, {}))
     spec = SampleSpec(np.array([fanouts]), replace, "directional", False)
-    engine = DeviceEngine(Structure(graph, orders, cpu, lambda t: t), spec, mock.Mock())
+    engine = DeviceEngine(Structure(graph, cpu, lambda t: t), spec, mock.Mock())
     started = engine.start(Seeds({None: torch.arange(2)}, 0, ()))
     started.scratch.outputs.fill_(1)  # as if something had been found
     engine.finish(started)

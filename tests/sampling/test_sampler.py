@@ -13,6 +13,7 @@ from scipy.stats import chisquare
 from support import WRITES, graph, hetero_graph, needs_pyg_lib, run_python, same, seeded
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.sampler import NeighborSampler as PygSampler
 from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
@@ -109,7 +110,7 @@ def test_ids_past_two_to_the_31_do_not_wrap():
     far = 2**31 + 5
     edge_type = ("many", "to", "few")
     csc = {edge_type: (torch.tensor([0, 2]), torch.tensor([far, 2**32 + 5]))}
-    graph = topology.Topology({"many": 2**33, "few": 1}, csc)
+    graph = topology.Topology(topology.SortedGraph({"many": 2**33, "few": 1}, csc, {}, {}, {}, {}))
     engine = host.HostEngine(graph, SampleSpec(np.array([[-1]]), False, "directional", False), [])
     out = engine.sample(Seeds({"few": torch.tensor([0])}, 0, ()), memory.plain)
     assert out.nodes["many"].tolist() == [far, 2**32 + 5]
@@ -118,7 +119,7 @@ def test_ids_past_two_to_the_31_do_not_wrap():
 def test_kernels_release_the_gil_and_threads_share_a_sampler():
     from pyg_prefetch._kernels import gather, sample
 
-    for kernel in (sample.sample, sample.collect, gather.gather):
+    for kernel in (sample.sampler(False, False, False), sample.collect, gather.gather):
         assert kernel.targetoptions["nogil"]
     sampler, found = NeighborSampler(graph(5000, 50_000), [-1, -1]), []
     inputs = NodeSamplerInput(None, torch.arange(500))
@@ -191,25 +192,18 @@ def test_unknown_node_type_is_named():
         NeighborSampler(data, [1])
 
 
-@pytest.mark.parametrize(
-    ("options", "name"),
-    [
-        ({"time_attr": "y"}, "temporal"),
-        ({"disjoint": True}, "disjoint"),
-        ({"subgraph_type": "induced"}, "induced"),
-        pytest.param({"weight_attr": "w"}, "weighted", marks=needs_pyg_lib),
-    ],
-)
-def test_unsupported_option_is_named(options, name, monkeypatch):
-    data, message = graph(w=torch.ones(1500)), f"{name}.*install/installation.html"
-    with pytest.raises(ValueError, match=message):
-        NeighborSampler(data, [2], **options)
-    loader = NeighborLoader(data, [2], **options)
-    with pytest.raises(ValueError, match=message):
+def test_what_it_cannot_do_is_named(monkeypatch):
+    with pytest.raises(ValueError, match=r"induced.*disjoint"):
+        NeighborSampler(graph(), [2], "induced", disjoint=True)
+    with pytest.raises(ValueError, match=r"temporal_strategy.*'first'"):
+        NeighborSampler(graph(), [2], time_attr="y", temporal_strategy="first")
+    backward = PygSampler(graph(), [2], sample_direction="backward")
+    loader = NeighborLoader(graph(), [2], neighbor_sampler=backward)
+    with pytest.raises(ValueError, match=r"backward.*install/installation.html"):
         PrefetchLoader(loader, fast_sampling=True)
     for flag in ("WITH_PYG_LIB", "WITH_TORCH_SPARSE"):
         monkeypatch.setattr(f"torch_geometric.typing.{flag}", False)
-    with pytest.raises(ImportError, match=message):
+    with pytest.raises(ImportError, match="backward"):
         PrefetchLoader(loader)
 
 

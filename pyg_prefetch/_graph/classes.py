@@ -1,0 +1,67 @@
+"""PyG's neighbour loaders with the built-in sampler. They do no prefetching themselves."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_geometric import loader as pyg
+
+from .._sampling.pyg import Output
+from .attributes import is_beyond_pyg
+from .build import build_here
+from .inputs import flattened
+from .loaders import GraphLoader
+from .sampler import NeighborSampler, implicit
+
+_SAMPLING = ("subgraph_type", "replace", "disjoint", "temporal_strategy", "is_sorted")
+
+
+def _with_built_in_sampler(base: Any) -> Callable[..., None]:
+    """A constructor with the arguments of `base`, whichever version of PyG that is from."""
+    signature = inspect.signature(base.__init__)
+
+    @functools.wraps(base.__init__, assigned=("__name__", "__annotations__"))
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        if given["neighbor_sampler"] is None:
+            options = {name: given[name] for name in (*_SAMPLING, "time_attr", "weight_attr")}
+            if not given.get("directed", True):
+                options["subgraph_type"] = "induced"
+            options["share_memory"] = kwargs.get("num_workers", 0) > 0
+            sampler = NeighborSampler(given["data"], given["num_neighbors"], **options)
+            given["neighbor_sampler"] = implicit(sampler)
+        base.__init__(*bound.args, **bound.kwargs)
+        self.input_data = flattened(self.input_data)
+
+    return init
+
+
+class _Checked:
+    """What the wrapper would do for the loader, for when it is used without one."""
+
+    data: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        GraphLoader(self).check()
+        return super().__iter__()  # type: ignore[misc,no-any-return]
+
+    def filter_fn(self, out: Output) -> Any:
+        if is_beyond_pyg(self.data):
+            graph = GraphLoader(self)
+            return build_here(graph, graph.sampler, out)
+        return super().filter_fn(out)  # type: ignore[misc]
+
+
+class NeighborLoader(_Checked, pyg.NeighborLoader):  # type: ignore[misc]
+    """`torch_geometric.loader.NeighborLoader`, with its arguments, that needs no pyg-lib."""
+
+    __init__ = _with_built_in_sampler(pyg.NeighborLoader)
+
+
+class LinkNeighborLoader(_Checked, pyg.LinkNeighborLoader):  # type: ignore[misc]
+    """`torch_geometric.loader.LinkNeighborLoader`, with its arguments, that needs no pyg-lib."""
+
+    __init__ = _with_built_in_sampler(pyg.LinkNeighborLoader)

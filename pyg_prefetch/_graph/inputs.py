@@ -1,0 +1,129 @@
+"""A loader's inputs as people pass them: what is certainly wrong, and what probably is."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch_geometric.data import Batch
+
+from .._compat.internals import contents
+from .._sampling.sample import Key, ends
+from .._sampling.seeds import check_seeds, seed_ids
+from .._sampling.topology import of
+from .checks import edge_indices
+from .order import visits_all
+from .stores import edge_stores, is_remote, node_counts, node_stores
+
+_PER_NODE = ("x", "pos", "tf")
+_PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
+
+
+def flattened(inputs: Any) -> Any:
+    """Seeds of shape [n, 1], as `nonzero` gives them, mean what [n] does."""
+    columns = {
+        name: value.flatten()
+        for name in ("node", "time")
+        if isinstance(value := getattr(inputs, name, None), Tensor) and value.shape[1:] == (1,)
+    }
+    if columns:
+        inputs = copy.copy(inputs)
+        vars(inputs).update(columns)
+    return inputs
+
+
+def check_inputs(loader: Any, inputs: Any) -> None:
+    given = getattr(loader, "edge_label_index", None)
+    pairs = given[-1] if isinstance(given, tuple | list) else given
+    if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):
+        raise ValueError(
+            f"edge_label_index has shape {list(pairs.shape)}, not [2, n]. Transpose it"
+        )
+    seeds, counts = seed_ids(inputs), node_counts(loader.data)
+    for kind, ids in seeds:
+        if ids.ndim != 1:
+            raise ValueError(f"The seeds have shape {list(ids.shape)}, but must be a list of ids")
+        if ids.is_floating_point() and hasattr(inputs, "node") and _is_mask(ids, counts.get(kind)):
+            raise TypeError(f"input_nodes is a mask of dtype {ids.dtype}. Pass its .bool()")
+    if visits_all(loader.batch_sampler):  # otherwise only those that are drawn matter
+        check_seeds(seeds, counts)
+
+
+def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
+    data, seeds = loader.data, seed_ids(inputs)
+    if hasattr(inputs, "node") and _is_mask(inputs.node, node_counts(data).get(inputs.input_type)):
+        yield (
+            f"input_nodes looks like a mask, but as its dtype is {inputs.node.dtype} it means "
+            "nodes 0 and 1, many times over. Pass its .bool()"
+        )
+    if is_remote(data):
+        return
+    if isinstance(data, Batch):
+        yield (
+            "The graph is a Batch, so batch.batch_size is its number of graphs and not of seeds. "
+            "Use batch['batch_size'], or pass Data(**graph.to_dict())"
+        )
+    targets = {ends(kind)[1] for kind in edge_stores(data)}
+    if getattr(sampler, "num_neighbors", None) and not targets & {kind for kind, _ in seeds}:
+        yield (
+            f"No edge type ends at the seeds' type {seeds[0][0]!r}, so the batches have no edges. "
+            "Add the reverse edges, as ToUndirected does"
+        )
+    yield from _wrong_lengths(data)
+    if (
+        (name := _time_attr(data, sampler))
+        and data.num_edges == data.num_nodes
+        and "node" not in name
+    ):
+        yield (
+            f"The graph has as many edges as nodes, so {name!r} is read as the nodes' times. If it "
+            "is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
+        )
+
+
+def has_repeats(loader: Any, inputs: Any) -> bool:
+    """Whether a batch may have a seed twice, as far as can be told beforehand."""
+    if not hasattr(inputs, "node") or getattr(loader.batch_sampler, "batch_size", 2) == 1:
+        return False
+    order = getattr(loader.batch_sampler, "sampler", None)
+    listed = [
+        inputs.node.tolist(),
+        order if isinstance(order, list) else getattr(order, "indices", ()),
+    ]
+    return getattr(order, "replacement", False) or any(len(np.unique(s)) < len(s) for s in listed)
+
+
+def _is_mask(ids: Tensor, count: int | None) -> bool:
+    return len(ids) == count and count > 2 and bool(((ids == 0) | (ids == 1)).all())
+
+
+def _time_attr(data: Any, sampler: Any) -> str | None:
+    """The name of a homogeneous graph's node times."""
+    times, name = getattr(sampler, "node_time", None), getattr(sampler, "time_attr", None)
+    values = contents(node_stores(data)[None]) if None in node_stores(data) else {}
+    found = (n for n, value in values.items() if value is times or n == name)
+    return next((n for n in found if data.is_node_attr(n)), None)
+
+
+def _wrong_lengths(data: Any) -> Iterator[str]:
+    """PyG takes an array of any other length to belong to the whole graph."""
+    nodes, edges = node_counts(data), {k: index.shape[1] for k, index in edge_indices(data).items()}
+    stores: dict[Key, Any] = node_stores(data) | edge_stores(data)
+    for key, store in stores.items():
+        counts = {unit: n[key] for unit, n in (("nodes", nodes), ("edges", edges)) if key in n}
+        for name, value in contents(store).items():
+            if not isinstance(value, Tensor | np.ndarray) or not value.ndim or "index" in name:
+                continue
+            if name.startswith(("edge_label", "adj")) or name == "ptr":
+                continue
+            dim = data.__cat_dim__(name, value, store)
+            rows = value.shape[dim] if isinstance(dim, int) else 0
+            for unit, count in counts.items() if rows and rows not in counts.values() else ():
+                is_named = name in (_PER_NODE if unit == "nodes" else _PER_EDGE)
+                if is_named or (count > 10 and abs(rows - count) <= 1 + count // 1000):
+                    yield (
+                        f"{name!r}{of(key)} has {rows} rows, but there are {count} {unit}. It is "
+                        "not sampled row by row unless the two agree"
+                    )
+                    break

@@ -1,0 +1,100 @@
+"""Our loader classes, bare and wrapped, and calling the wrapper."""
+
+import inspect
+import itertools
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import WRITES, graph, hetero_graph, read, run_python, same, seeded
+from torch_geometric import loader as pyg
+from torch_geometric.nn import GraphSAGE
+
+import pyg_prefetch as ours
+from pyg_prefetch import PrefetchLoader
+
+CASES = {
+    "node": lambda home, **more: home.NeighborLoader(
+        graph(), [3, 2], None, None, True, batch_size=50, shuffle=True, **more
+    ),
+    "link": lambda home, **more: home.LinkNeighborLoader(
+        hetero_graph(), [2], WRITES, neg_sampling="binary", batch_size=99, **more
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["NeighborLoader", "LinkNeighborLoader"])
+def test_they_are_pygs_classes_with_its_arguments(name):
+    mine, theirs = getattr(ours, name), getattr(pyg, name)
+    assert issubclass(mine, theirs)
+    assert inspect.signature(mine.__init__) == inspect.signature(theirs.__init__)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loader = mine(graph(), [2], batch_size=500)
+        assert same(seeded(pickle.loads(pickle.dumps(loader))), seeded(loader))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_changing_the_import_changes_no_batch_and_keeps_the_state(device, case, workers):
+    before = PrefetchLoader(CASES[case](pyg, num_workers=workers), device, fast_sampling=True)
+    after = PrefetchLoader(CASES[case](ours, num_workers=workers), device)
+    assert same(seeded(after, device), seeded(before))
+    next(batches := iter(before))
+    after.load_state_dict(before.state_dict())
+    assert same(read(after), read(batches))
+
+
+def test_they_work_wherever_pygs_do():
+    data, model = graph(), GraphSAGE(8, 4, 2).eval()
+    whole = ours.NeighborLoader(data, [-1], batch_size=64)
+    torch.testing.assert_close(model.inference(whole), model(data.x, data.edge_index).detach())
+    expected = read(whole)
+    assert same(read(pyg.CachedLoader(whole)), expected)
+    assert same(read(b for b, _ in pyg.ZipLoader([whole, whole], batch_size=64)), expected)
+    assert same(read([whole.collate_fn(list(range(64)))]), expected[:1])
+    assert same(read(ours.NeighborLoader(data, [-1], batch_size=64, num_workers=1)), expected)
+
+
+def test_lightning_rebuilds_them():
+    tools = pytest.importorskip("lightning.fabric.utilities.data")
+    with tools._replace_dunder_methods(torch.utils.data.DataLoader, "dataset"):
+        loader = ours.NeighborLoader(graph(), [2], torch.arange(10), batch_size=5)
+    (batch,) = clone = tools._update_dataloader(loader, [7, 3])
+    assert (type(clone), batch.input_id.tolist()) == (ours.NeighborLoader, [7, 3])
+
+
+def test_deprecated_directed_means_induced():
+    loader = ours.NeighborLoader(graph(), [1], directed=False)
+    assert loader.node_sampler.subgraph_type.value == "induced"
+
+
+@pytest.mark.parametrize("home", [ours, pyg])
+@pytest.mark.parametrize("case", CASES)
+def test_calling_the_wrapper_gives_that_batch(device, home, case):
+    loader = PrefetchLoader(CASES[case](home), device, fast_sampling=True, transform=lambda b: [b])
+    next(batches := iter(loader))
+    state = loader.state_dict()["state"]["under_way"]["done"], loader.stats.batches
+    bare = CASES[case](ours)
+    got = seeded(map(loader, [[4, 9], torch.tensor([7])]), device)
+    assert same(got, seeded([bare(index)] for index in ([4, 9], [7])))
+    assert (loader.state_dict()["state"]["under_way"]["done"], loader.stats.batches) == state
+    assert len(list(itertools.islice(batches, 2))) == 2
+
+
+def test_calling_needs_a_callable_loader(device):
+    zipped = PrefetchLoader(pyg.ZipLoader([CASES["node"](ours)] * 2), device)
+    assert [batch.n_id[0].item() for batch in zipped([4])] == [4, 4]
+    with pytest.raises(TypeError, match="list is not callable"):
+        PrefetchLoader([1])([0])
+
+
+def test_compiling_is_announced_once(tmp_path):
+    code = """
+        import contextlib, io
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            import pyg_prefetch._kernels.weights, pyg_prefetch._kernels.gather
+        print(said.getvalue().count("compiling"))
+    """
+    assert run_python(code=code, env={"NUMBA_CACHE_DIR": str(tmp_path)}).split() == ["1"]

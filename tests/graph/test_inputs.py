@@ -1,0 +1,206 @@
+"""Graphs as people pass them: the batches of a clean one, or a message that names the cause."""
+
+import warnings
+
+import pytest
+import torch
+from support import WITH_PYG_LIB, WRITES, graph, hetero_graph, needs_pyg_lib, read, same, seeded
+from torch_geometric import loader as pyg
+from torch_geometric.data import Batch, Data
+from torch_geometric.utils import sort_edge_index
+
+import pyg_prefetch as ours
+from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._graph import topologies
+
+
+def overriding(base):
+    return type("Custom", (base,), {"filter_fn": lambda self, out: base.filter_fn(self, out)})
+
+
+@pytest.fixture(
+    params=[
+        "our class",
+        "our class, wrapped",
+        "built-in",
+        "built-in, ordinary path",
+        pytest.param("PyG", marks=needs_pyg_lib),
+        pytest.param("PyG, ordinary path", marks=needs_pyg_lib),
+    ]
+)
+def load(request):
+    way = request.param
+
+    def load(data, *args, link=False, **options):
+        cls = getattr(
+            ours if "our" in way else pyg, "LinkNeighborLoader" if link else "NeighborLoader"
+        )
+        cls = overriding(cls) if "ordinary" in way else cls
+        loader = cls(data, [3], *args, **{"batch_size": 50, **options})
+        return (
+            loader
+            if way == "our class"
+            else PrefetchLoader(loader, "cpu", fast_sampling="PyG" not in way)
+        )
+
+    load.way = way
+    return load
+
+
+def told(loader):
+    """Our warnings in two epochs."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        read(loader), read(loader)
+    return [str(w.message) for w in caught if "site-packages" not in w.filename]
+
+
+def test_clean_graphs_get_no_warning(load):
+    data = graph(edge_label=torch.ones(1499), scale=torch.ones(3), cube=torch.ones(200, 1499))
+    assert told(load(data)) == told(load(hetero_graph(), "paper")) == []
+    assert told(load(data, link=True, batch_size=500)) == []
+
+
+class Repeating:
+    def __iter__(self):
+        return iter([1, 2, 1, 3])
+
+
+@pytest.mark.parametrize("how", ["seeds", "imbalanced", "own sampler"])
+def test_repeated_seeds_give_true_edges_or_a_warning(load, how):
+    data = graph()
+    options = {
+        "seeds": {"input_nodes": torch.tensor([1, 2, 1, 3])},
+        "imbalanced": {"sampler": pyg.ImbalancedSampler(data)},
+        "own sampler": {"sampler": Repeating()},
+    }[how]
+    if "PyG" not in load.way:
+        for batch in load(data, **options):
+            assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
+    elif (how, load.way) == ("own sampler", "PyG, ordinary path"):
+        pytest.skip("a stated limit: nothing of ours sees those seeds")
+    else:
+        (message,) = told(load(data, **options))
+        assert ("repeated seeds" in message, "built-in sampler" in message) == (True, True)
+
+
+def test_false_claim_that_the_edges_are_sorted(load):
+    with pytest.raises(ValueError, match="is_sorted"):
+        list(load(graph(), is_sorted=True))
+    data = Data(edge_index=sort_edge_index(graph().edge_index, sort_by_row=False), num_nodes=200)
+    for batch in load(data, is_sorted=True):
+        assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
+
+
+def test_false_claim_that_the_times_are_sorted(load):
+    index = torch.tensor([[1, 2, 3, 4, 5], [0] * 5])
+    data = Data(edge_index=index, num_nodes=6, time=torch.tensor([4, 1, 9, 2, 3, 3]))
+    with pytest.raises(ValueError, match=r"is_sorted.*time"):
+        list(load(data, is_sorted=True, time_attr="time"))
+
+
+def test_seeds_as_a_column(load):
+    seeds = (graph().y > 2).nonzero()
+    assert same(seeded(load(graph(), seeds)), seeded(load(graph(), seeds.flatten())))
+    with pytest.raises(ValueError, match=r"shape \[40, 2\]"):
+        list(load(graph(), seeds.view(40, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:A batch may have repeated")
+def test_mask_that_is_not_bool(load):
+    mask = graph().y > 2
+    assert sum("mask" in message for message in told(load(graph(), mask.long()))) == 1
+    with pytest.raises(TypeError, match="mask"):
+        list(load(graph(), mask.float()))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("x", 200), ("y", 200), ("edge_attr", 1500)])
+def test_attribute_with_a_row_too_few(load, name, rows):
+    data = graph(num_nodes=200)
+    data[name] = data[name][1:]
+    (message,) = told(load(data))
+    assert f"{name!r} has {rows - 1} rows, but there are {rows}" in message
+
+
+def test_pairs_in_rows(load):
+    with pytest.raises(ValueError, match=r"edge_label_index has shape \[9, 2\]"):
+        list(load(graph(), graph().edge_index[:, :9].t(), link=True))
+    with pytest.raises(ValueError, match="edge_label_index"):
+        list(load(hetero_graph(), (WRITES, torch.ones(9, 2).long()), link=True))
+
+
+def test_batch_as_the_graph(load):
+    loader = load(Batch.from_data_list([graph(), graph()]))
+    (message,) = told(loader)
+    assert ("is a Batch" in message, next(iter(loader))["batch_size"]) == (True, 50)
+
+
+def test_no_edge_type_ends_at_the_seeds(load):
+    (message,) = told(load(hetero_graph(), "venue"))
+    assert "No edge type ends at the seeds' type 'venue'" in message
+
+
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
+def test_source_type_without_a_count(load):
+    data, message = hetero_graph(), r"Set data\['venue'\].num_nodes"
+    del data["venue"].num_nodes
+    if load.way == "PyG, ordinary path":  # which ran, and so must go on running
+        with pytest.warns(UserWarning, match=message):
+            list(load(data, "paper"))
+    else:
+        with pytest.raises(ValueError, match=message):
+            list(load(data, "paper"))
+
+
+def test_times_that_could_be_the_nodes_or_the_edges(load):
+    data = graph(200, 200, time=torch.arange(200))
+    data.edge_attr = None
+    (message,) = told(load(data, time_attr="time"))
+    assert "'edge_time'" in message
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "bad"),
+    [
+        ("time_attr", "when", float("nan")),
+        *(("weight_attr", "w", v) for v in (-1, float("nan"), float("inf"))),
+    ],
+)
+def test_bad_time_or_weight_is_named(load, option, name, bad):
+    if option == "weight_attr" and "our" not in load.way and not WITH_PYG_LIB:
+        pytest.skip("PyG's class refuses weights without pyg-lib")
+    data = graph(when=torch.rand(200), w=torch.rand(1500))
+    data[name][7] = bad
+    with pytest.raises(ValueError, match=f"{option} '{name}'"):
+        list(load(data, **{option: name}))
+
+
+@pytest.mark.parametrize("option", ["time_attr", "weight_attr"])
+@pytest.mark.parametrize("name", ["missing", "edge_attr"])
+def test_time_or_weight_that_is_not_a_number_each(option, name):
+    with pytest.raises(ValueError, match=f"{option}='{name}'"):
+        ours.NeighborLoader(graph(), [1], **{option: name})
+
+
+def test_seed_that_is_never_drawn_may_be_out_of_range(load):
+    assert len(list(load(graph(), torch.tensor([1, -1, 2]), sampler=[0, 2]))) == 1
+
+
+def test_graph_is_checked_once(load, monkeypatch):
+    calls, check = [], topologies.check_edges
+    monkeypatch.setattr(topologies, "check_edges", lambda data: calls.append(1) or check(data))
+    loader = load(graph())
+    list(loader), list(loader)
+    assert len(calls) == 1
+
+
+def test_custom_sampler_gets_a_warning_for_what_may_mean_something_else_to_it():
+    class Custom(ours.NeighborSampler):
+        pass
+
+    data = graph()
+    loader = pyg.NeighborLoader(data, [1], batch_size=99, neighbor_sampler=Custom(graph(), [1]))
+    data.edge_index = data.edge_index[:, :0]
+    data.edge_attr, loader.edge_label_index = None, torch.ones(9, 2)
+    (message,) = told(wrapped := PrefetchLoader(loader))
+    assert ("edge_label_index" in message, wrapped.stats.sampler) == (True, "built-in")
