@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ._compat.dataloaders import length_of
+from ._compat.dataloaders import length_of, only_next
 from ._compat.internals import profiler
 from ._pipeline.cores import unbind_thread
 from ._pipeline.item import Item, Route
@@ -20,8 +20,6 @@ from ._plan import Plan, Request, default_threads
 from ._stats import Stats
 from ._transfer.thread_modes import ThreadModes
 from ._transfer.transfer import Transfer
-
-_END = object()
 
 
 @dataclass
@@ -134,8 +132,7 @@ def _forever(run: Run, request: Request, planner: Callable[[Request], Plan]) -> 
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:
-    # Only `next`: some loaders are their own iterators, and start again on a second `iter`.
-    while (value := next(values, _END)) is not _END:
+    for value in only_next(values):
         may_be_empty = True
         yield value
     if not may_be_empty:

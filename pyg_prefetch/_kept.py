@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 from torch_geometric.loader import LinkLoader, NodeLoader
 
+from ._collate.loader import KeptCollator
 from ._compat.dataloaders import EpochCounter
 from ._features.cache import FeatureCache, contents_of
 from ._graph.loaders import GraphLoader
 from ._graph.on_device import KeptEngine
+from ._graph.padded import KeptLadder
 from ._graph.ranking import CacheClient
 from ._transfer.memory import Recycler
 from ._transfer.streams import DeviceState
@@ -21,6 +23,7 @@ class Kept:
         self.device, self.device_engine = DeviceState(), KeptEngine()
         self.graph = GraphLoader(loader) if isinstance(loader, NodeLoader | LinkLoader) else None
         self.cache = None if cache is None else contents_of(cache)
+        self.collator, self.ladder = KeptCollator(), KeptLadder()
         self.warned: set[str] = set()
         if self.graph and self.cache:
             self._client = CacheClient(self.graph, keep)
@@ -28,6 +31,7 @@ class Kept:
 
     def close(self) -> None:
         self.recycler.clear()
+        self.collator, self.ladder = KeptCollator(), KeptLadder()
         self.device_engine.engine = self.device_engine.graph = None
         if self.graph:
             self.graph.close()

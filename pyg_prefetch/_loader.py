@@ -36,7 +36,7 @@ class PrefetchLoader(Forwarding):
     `DataLoader` only so that Lightning shards it.
 
     Args:
-        loader: Any iterable. PyG's node and link loaders take a faster path.
+        loader: Any iterable. PyG's own loaders take faster paths.
         device: By default CUDA, then XPU, then the CPU.
         depth: Batches in flight beyond the one in use: 1, or enough to feed the threads.
         num_threads: The library's own threads; by default from the cores, and 0 starts none.
@@ -47,6 +47,7 @@ class PrefetchLoader(Forwarding):
         fast_sampling: Use the built-in sampler; None means only if PyG has no back end.
         feature_cache: Device memory for the hottest features: a size or a `FeatureCache`.
         engine: Where the built-in sampler samples and gathers; by default the GPU if it can.
+        pad: Give every sampled batch the same shapes, as CUDA graphs need.
     """
 
     loader: Iterable[Any]
@@ -71,6 +72,7 @@ class PrefetchLoader(Forwarding):
         fast_sampling: bool | None = None,
         feature_cache: FeatureCache | int | str | None = None,
         engine: Literal["host", "device"] | None = None,
+        pad: bool = False,
         **injected: Any,
     ) -> None:
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
@@ -83,7 +85,7 @@ class PrefetchLoader(Forwarding):
         else:
             keep = key_set(keep_on_host)
             options = Options(
-                depth, num_threads, background, timeout, transform, keep, fast_sampling, engine
+                depth, num_threads, background, timeout, transform, keep, fast_sampling, engine, pad
             )
             self._configure(options, device, feature_cache)
         vars(self)["loader"] = frameworks.with_injected(loader, injected)

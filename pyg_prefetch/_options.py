@@ -20,12 +20,14 @@ class Options:
     keep_on_host: frozenset[str]
     fast_sampling: bool | None
     engine: str | None = None
+    pad: bool = False
 
     def __post_init__(self) -> None:
         _check_count("depth", self.depth, 1)
         _check_count("num_threads", self.num_threads, 0)
-        if not isinstance(self.background, bool):
-            raise TypeError(f"background must be True or False, got {self.background!r}")
+        for name, flag in (("background", self.background), ("pad", self.pad)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
         if not isinstance(self.fast_sampling, bool | None):
             raise TypeError(
                 f"fast_sampling must be True, False or None, got {self.fast_sampling!r}"

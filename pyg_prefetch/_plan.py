@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch_geometric.typing
 from torch_geometric import sampler as pyg
 
+from ._collate.loader import Collation, batch_bytes, collates_graphs, why_not_collated
 from ._compat.dataloaders import has_state
 from ._compat.ranks import local_ranks
 from ._compat.sharing import guard_pickling
@@ -27,6 +28,7 @@ from ._graph.build import Builder, WithLayout, guarded
 from ._graph.loaders import GraphLoader, is_plain
 from ._graph.on_device import DeviceSampling, why_not_on_device
 from ._graph.order import may_use_globals
+from ._graph.padded import Padder, why_no_padding
 from ._graph.sampler import NeighborSampler, is_users_own, modes_of, refusal_for
 from ._graph.sampling import EdgeOrder, HostSampling, hooked
 from ._graph.sources import Tasks, open_outputs
@@ -41,7 +43,7 @@ from ._sampling.sample import Sample, Seeds, Task
 from ._state import Resumable
 from ._stats import Advice, Stats, add
 from ._transfer import memory
-from ._transfer.streams import StreamTransfer, UrgentTransfer
+from ._transfer.streams import WORTH_A_THREAD, StreamTransfer, Unpacked, UrgentTransfer
 from ._transfer.transfer import Shipment, Transfer
 from ._transfer.tree import detached_copy
 
@@ -68,7 +70,7 @@ class Plan:
     steps: Steps[object]
     resumable: Resumable | str  # or why not
     call: Callable[[Any], object]  # the host batch of some indices
-    setup: list[Callable[[], None]] = field(default_factory=list)  # runs before the source opens
+    setup: list[Callable[[], object]] = field(default_factory=list)  # runs before the source opens
     background_depth: int = 0  # batches that a thread of their own reads ahead
     warnings: dict[str, str] = field(default_factory=dict)  # each topic's is given once
 
@@ -76,6 +78,8 @@ class Plan:
 def make_plan(request: Request) -> Plan:
     plan, engine, graph = _host_plan(request), request.options.engine, request.kept.graph
     transfer = request.transfer
+    if request.options.pad and (refusal := _why_no_padding(request, plan)):
+        raise ValueError(f"pad=True cannot apply: {refusal}")
     if engine == "device" and not isinstance(transfer, StreamTransfer):
         plan.warnings["engine"] = (
             f"engine='device' needs a GPU, so on {transfer.device} the host samples"
@@ -95,12 +99,23 @@ def make_plan(request: Request) -> Plan:
     return plan
 
 
+def _why_no_padding(request: Request, plan: Plan) -> str | None:
+    if request.kept.graph is None:
+        return "it needs one of PyG's node or link loaders"
+    if not isinstance(plan.resumable, Tasks):
+        is_custom = request.kept.graph.obstacle()
+        return is_custom or "it needs the built-in sampler. Pass fast_sampling=True"
+    return why_no_padding(request.kept.graph)
+
+
 def _host_plan(request: Request) -> Plan:
     loader, options, graph = request.loader, request.options, request.kept.graph
     if graph is None:
         reason = f"{type(loader).__name__} is not a PyG node or link loader"
         if options.fast_sampling:
             raise ValueError(f"fast_sampling=True cannot apply: {reason}")
+        if collates_graphs(loader) and not (reason := why_not_collated(loader) or request.declined):
+            return _collate_path(request)
         return _ordinary(request, lambda: loader, reason)
 
     sampler = graph.sampler
@@ -223,7 +238,7 @@ def _from_host_batches(
     else:
         return batches
     # Serial, because a loader may refill one buffer for every batch.
-    return _handed_over(request, stats, sent.ahead(depth, serial=True))
+    return _handed_over(request, stats, sent.ahead(depth, serial=True, is_heavy=Unpacked.is_heavy))
 
 
 def _handed_over(request: Request, stats: Stats, sent: Steps[Shipment]) -> Steps[object]:
@@ -237,7 +252,7 @@ def _handed_over(request: Request, stats: Stats, sent: Steps[Shipment]) -> Steps
 
     def deliver(shipment: Shipment) -> object:
         add(stats, shipment.counts)
-        return transfer.receive(shipment)
+        return transfer.hand_over(shipment)
 
     if transform is not None and request.options.background:
         sent = sent.then("transform", apply, CALLER)
@@ -246,6 +261,38 @@ def _handed_over(request: Request, stats: Stats, sent: Steps[Shipment]) -> Steps
     if transform is not None and not request.options.background:
         sent = sent.then("transform", apply, HAND_OVER)
     return sent.then("", deliver, HAND_OVER)
+
+
+# The collate path
+
+
+def _collate_path(request: Request) -> Plan:
+    loader, options, transfer, kept = request[:4]
+    gpu = transfer if isinstance(transfer, StreamTransfer) else None
+    # On the CPU, threads only stand in for the workers that the loader asks for.
+    is_heavy = batch_bytes(loader) >= WORTH_A_THREAD and bool(gpu or loader.num_workers)
+    threads, last = default_threads(request), int(options.background or gpu is not None)
+    depth = options.depth or (max(1, min(threads, loader.num_workers)) + last if is_heavy else 1)
+    stats = Stats("collate", "", "", options.background, threads, advice=Advice(gpu is not None))
+    allocate = gpu.allocate if gpu and is_heavy else partial(kept.recycler.allocate, depth + 2)
+    collation = Collation(loader, kept.collator, allocate, stats)
+    selected = Steps[object]().then("source", collation.select, CALLER)
+    setup: list[Callable[[], object]] = [collation.set_up]
+    if is_heavy or options.background:
+        selected, setup = selected.then("", collation.hold, CALLER), [*setup, guard_pickling]
+    cuts = selected.then("gathering", collation.cut, POOL if is_heavy else CALLER)
+    if is_heavy:
+        cuts, depth = cuts.ahead(depth - last), last
+    return Plan(
+        stats,
+        collation.open,
+        _from_host_batches(request, stats, cuts.then("gathering", collation.finish, CALLER), depth),
+        "PyG's DataLoader has no state_dict. Use torchdata's StatefulDataLoader",
+        loader,
+        setup,
+        depth * options.background,
+        _cache_warning(request, "the loader takes the collate path"),
+    )
 
 
 # The graph path
@@ -258,7 +305,7 @@ class _Sampling(NamedTuple):
     sampler: Callable[[], object]
     source: Callable[[bool], Epoch[Any]]
     samples: Steps[WithLayout[Sample]]
-    setup: list[Callable[[], None]]
+    setup: list[Callable[[], object]]
     resumable: Resumable | str
     in_lockstep: bool  # whether reading ahead would reorder the draws of the user's code
     tips: tuple[str, ...]
@@ -276,7 +323,7 @@ def _graph_path(
     # In flight, in use, and the one that the loop has yet to drop.
     allocate = gpu.allocate if gpu else partial(kept.recycler.allocate, depth + 2)
     kinds: list[Kind] = [adjacency, dense, live]
-    setup: list[Callable[[], None]] = [guard_pickling] if threads or options.background else []
+    setup: list[Callable[[], object]] = [guard_pickling] if threads or options.background else []
     if kept.cache and gpu and is_direct:
         kinds.insert(0, partial(cached, kept.cache, gpu))
         setup.append(partial(kept.cache.update, gpu))
@@ -290,9 +337,15 @@ def _graph_path(
     # The queues share the depth, so that together they never exceed it.
     last = int(options.background or bool(gpu and not is_direct))
     depth = 0 if sampling.in_lockstep or not (threads or gpu) else depth - last
-    drafts = sampling.samples.then("gathering", builder.gather, POOL)
+    samples = sampling.samples
+    pad: build.Pad = build.unpadded
+    if options.pad:
+        padder = Padder(graph, kept.ladder)
+        pad, setup = padder.pad, [*setup, padder.open]
+        samples = samples.then("gathering", guarded(partial(pad, allocate)), POOL)
+    drafts = samples.then("gathering", builder.gather, POOL)
     if not is_direct:
-        batches = drafts.ahead(depth).then("gathering", build.finish, CALLER)
+        batches = drafts.ahead(depth).then("gathering", partial(_finish, stats), CALLER)
         if loader.transform is not None:
             batches = batches.then("source", loader.transform, CALLER)
         steps = _from_host_batches(request, stats, batches, last)
@@ -301,10 +354,15 @@ def _graph_path(
         steps = _handed_over(request, stats, sent.ahead(depth))
     else:
         steps = _handed_over(request, stats, drafts.then("", build.stay, POOL).ahead(depth))
-    call = partial(build.batch_of, graph, sampling.sampler)
+    call = partial(build.batch_of, graph, sampling.sampler, pad)
     setup = [*sampling.setup, *setup, builder.open]
     ahead, warnings = int(options.background), _cache_warning(request, _why_no_cache(request))
     return Plan(stats, sampling.source, steps, sampling.resumable, call, setup, ahead, warnings)
+
+
+def _finish(stats: Stats, draft: build.Draft) -> object:
+    add(stats, build.counts_of(draft))
+    return build.finish(draft)
 
 
 def _is_direct(request: Request) -> bool:
@@ -360,7 +418,7 @@ def _host_engine(
         begun = waiting.then("sampling", guarded(engine.sample), POOL)
     ordered = begun.then("gathering", guarded(order.of_sample), POOL)
     tips = ("num_workers=0, as threads need no shared memory",) if loader.num_workers else ()
-    setup = [graph.check, engine.open, order.open]
+    setup: list[Callable[[], object]] = [graph.check, engine.open, order.open]
     return _Sampling("built-in", graph.built_in, source, ordered, setup, tasks, in_lockstep, tips)
 
 
@@ -395,8 +453,10 @@ def _pyg_engine(
 def _why_not_device(request: Request, host_plan: Plan) -> str:
     """The cause and the remedy, given the way that the host would take."""
     loader, options, transfer, kept = request[:4]
-    if kept.graph is None or host_plan.stats.path != "graph":
-        return f"{host_plan.stats.reason}. It needs PyG's unchanged node or link loader"
+    if kept.graph is None:
+        return "it needs one of PyG's node or link loaders"
+    if host_plan.stats.path != "graph":
+        return f"{host_plan.stats.reason}. It needs PyG's unchanged loader and the built-in sampler"
     if not isinstance(host_plan.resumable, Tasks):
         return "it needs the built-in sampler. Pass fast_sampling=True"
     if options.engine is None and transfer.device.type != "cuda":
@@ -423,7 +483,9 @@ def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfe
         Tasks(graph, kept.counter, not background),
     )
     share = math.inf if options.engine == "device" else _MEMORY_SHARE
-    engine = DeviceSampling(graph, host, builder, urgent, kept.device_engine, share, stats)
+    padder = Padder(graph, kept.ladder)
+    pad = padder.pad if options.pad else build.unpadded
+    engine = DeviceSampling(graph, host, builder, urgent, kept.device_engine, share, pad, stats)
 
     source: Callable[[bool], Epoch[Any]] = tasks.open if background else tasks.open_lazily
     seeds = (
@@ -441,12 +503,13 @@ def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfe
         .then("gathering", engine.finish, CALLER)
         .ahead(max(depth - 1, 0))
     )
-    setup: list[Callable[[], None]] = [graph.check, urgent.open, host.open]
+    setup: list[Callable[[], object]] = [graph.check, urgent.open, host.open]
     setup += [partial(kept.cache.update, urgent)] if kept.cache else []
+    setup += [padder.open] if options.pad else []
     setup += [guard_pickling] if background else []
     steps, warnings = (
         _handed_over(request, stats, sent),
         _cache_warning(request, _why_no_cache(request)),
     )
-    call = partial(build.batch_of, graph, graph.built_in)
+    call = partial(build.batch_of, graph, graph.built_in, pad)
     return Plan(stats, source, steps, tasks, call, [*setup, engine.open], int(background), warnings)

@@ -22,7 +22,7 @@ class Stats:
     up the time of all threads and may exceed `epoch_seconds`.
     """
 
-    path: str = "ordinary"  # or "graph"
+    path: str = "ordinary"  # or "graph" or "collate"
     reason: str = ""  # why not a faster path, or on a GPU why not the device engine
     sampler: str = ""  # on the graph path: "built-in" or "PyG"
     background: bool = False
@@ -44,6 +44,18 @@ class Stats:
 
     def __post_init__(self, advice: Advice | None) -> None:
         self._known = advice or Advice()
+        self._sizes: list[int] = []
+        self._padded = self._entries = 0
+
+    @property
+    def shapes(self) -> int:
+        """How many different ones padded batches had."""
+        return len(set(self._sizes))
+
+    @property
+    def padding_share(self) -> float:
+        """Of all nodes and edges."""
+        return self._padded / self._entries if self._entries else 0.0
 
     @property
     def wait_share(self) -> float:
@@ -56,10 +68,11 @@ class Stats:
     def as_dict(self) -> dict[str, float]:
         """The numbers, flat, for experiment loggers."""
         names = [f.name for f in fields(self) if f.type in (int, float)]
-        return {name: getattr(self, name) for name in (*names, "wait_share", "cache_hit_rate")}
+        names += ["wait_share", "cache_hit_rate", "shapes", "padding_share"]
+        return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
-        route = self.reason
+        route = self.reason or "cut straight from the data set's tensors"
         if self.path == "graph":
             route = f"{self.sampler} sampler" + f", {self.engine} engine" * bool(self.engine)
             route += f", on {self.threads} threads" * bool(self.threads)
@@ -72,6 +85,8 @@ class Stats:
         totals += f", {self.bytes_sent / 1e6:.1f} MB sent"
         if self.cache_lookups:
             totals += f", {self.cache_hit_rate:.0%} cache hits"
+        if self.shapes:
+            totals += f", {self.padding_share:.0%} padding in {self.shapes} shape(s)"
         stages = {"waited": self.wait_seconds, "throttled": self.throttle_seconds, **self._stages()}
         each = (f"{k} {1e3 * v / self.batches:.2f}" for k, v in stages.items() if v)
         return "\n".join([*lines, totals, f"ms per batch: {', '.join(each)}", self._advice()])
@@ -101,13 +116,19 @@ class Stats:
         if self.engine == "device":
             remedies["sampling"] = "try a smaller fan-out"
             remedies["gathering"] = "keep the features on the GPU, or try a larger feature_cache"
+        if self.path == "collate":
+            remedies["source"] = remedies["gathering"] = "try a larger batch_size, or fewer keys"
         remedy = f"try {', and '.join(tips)}" if tips and stage != "transform" else remedies[stage]
         if tips and stage == "source":
             remedy = f"{remedies[stage]}; or {remedy}"
         return f"{waited}, mostly on {stage}: {remedy}"
 
 
-def add(stats: Stats, amounts: Iterable[tuple[str, float]]) -> None:
+def add(stats: Stats, amounts: Iterable[tuple[str, object]]) -> None:
     totals = stats.__dict__
     for name, amount in amounts:
         totals[name] += amount
+
+
+def padding_counts(size: int, padded: int, entries: int) -> list[tuple[str, object]]:
+    return [("_sizes", [size]), ("_padded", padded), ("_entries", entries)]

@@ -36,6 +36,8 @@ from pyg_prefetch import PrefetchLoader
         ("fast_sampling", True),
         ("feature_cache", "4 potatoes"),
         ("engine", "gpu"),
+        ("pad", 1),
+        ("pad", True),
         ("feature_cache", -1),
         ("feature_cache", 0.5),
         ("shuffle", True),

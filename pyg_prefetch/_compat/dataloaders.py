@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -79,3 +79,10 @@ def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
         if function is not getattr(base, name) and not is_ours:
             return name
     return None
+
+
+def only_next(values: Iterator[T]) -> Iterator[T]:
+    """Some loaders and samplers are their own iterators, and start again on a second `iter`."""
+    end = object()
+    while (value := next(values, end)) is not end:
+        yield value  # type: ignore[misc]

@@ -1,6 +1,8 @@
 """Every private name of torch and PyG that the package uses. Each has a test of its own."""
 
 import copy
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
+from torch_geometric.data import Data
 
 # The methods through which torch and PyG loaders make a batch.
 LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler", "collate_fn", "filter_fn")
@@ -23,10 +26,74 @@ def contents(store: Any) -> dict[str, Any]:
 
 def keyed_stores(data: Any) -> dict[Any, Any]:
     """The stores of a graph by node or edge type; the global one is under None."""
-    state = vars(data)
+    state = data.__dict__
     if "_store" in state:
         return {None: state["_store"]}
     return {None: state["_global_store"], **state["_node_store_dict"], **state["_edge_store_dict"]}
+
+
+def shallow_copy(data: Any) -> tuple[Any, dict[Any, dict[str, Any]]]:
+    """`copy.copy` of a graph, and the contents of its stores. PyG's own takes many calls."""
+    cls, state = type(data), data.__dict__
+    if cls.__copy__ is Data.__copy__:
+        clone = object.__new__(cls)
+        store = _store_like(state["_store"], weakref.ref(clone))
+        clone.__dict__.update(state, _store=store)
+        return clone, {None: store._mapping}
+    clone = copy.copy(data)
+    return clone, {key: store._mapping for key, store in keyed_stores(clone).items()}
+
+
+def _store_like(store: Any, parent: object) -> Any:
+    clone, state = object.__new__(store.__class__), store.__dict__
+    own = clone.__dict__
+    own |= state
+    own["_mapping"], own["_parent"] = {**state["_mapping"]}, parent
+    if "_cached_attr" in own:
+        del own["_cached_attr"]
+    return clone
+
+
+def contents_of_all(graphs: list[Any]) -> dict[Any, list[dict[str, Any]]]:
+    """By store, for graphs of one class. It is empty unless they have the same stores."""
+    if "_store" in graphs[0].__dict__:
+        return {None: list(map(operator.attrgetter("_store._mapping"), graphs))}
+    each = list(map(keyed_stores, graphs))
+    keys = each[0] if len(set(map(tuple, each))) == 1 else {}
+    return {key: [stores[key]._mapping for stores in each] for key in keys}
+
+
+def joined_graphs(dataset: Any) -> Any:
+    """An `InMemoryDataset`'s. The public `data` warns, and drops the cache."""
+    return dataset._data
+
+
+def cached_graphs(dataset: Any) -> list[Any]:
+    return vars(dataset).get("_data_list") or []
+
+
+def node_counts_in(store: Any) -> list[int]:
+    """Of each graph in a joined store, where they state them."""
+    counts: list[int] = store._num_nodes
+    return counts
+
+
+def describe_batch(
+    batch: Any, count: int, slices: object, increments: object, node_counts: dict[Any, list[int]]
+) -> None:
+    """Gives a `Batch` what it needs to be taken apart again."""
+    stores = keyed_stores(batch)
+    stores[None].__dict__.update(_num_graphs=count, _slice_dict=slices, _inc_dict=increments)
+    for key, counts in node_counts.items():
+        stores[key].__dict__["_num_nodes"] = counts
+
+
+def batch_state(batch: Any) -> list[object]:
+    """All that a `Batch` holds."""
+    stores = keyed_stores(batch).values()
+    return [
+        {k: v for k, v in vars(s).items() if k not in ("_parent", "_cached_attr")} for s in stores
+    ]
 
 
 def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:

@@ -11,8 +11,10 @@ from .._features.adjacency import adjacency
 from .._features.dense import dense
 from .._features.feature import Feature, Kind, Rows, Slot
 from .._features.live import live
+from .._sampling.padding import zero_gaps
 from .._sampling.pyg import Output
 from .._sampling.sample import Sample
+from .._stats import padding_counts
 from .._transfer.memory import Allocate, plain
 from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Shipment
@@ -22,6 +24,7 @@ from .sampling import EdgeOrder, PygSampling
 
 T = TypeVar("T")
 U = TypeVar("U")
+Pad = Callable[[Allocate, Sample], Sample]
 
 
 @dataclass(slots=True)
@@ -66,7 +69,35 @@ class Builder:
                     fields[slot] = fields.get(slot)  # the sampler could not say which edges
                 elif slot not in fields:
                     rows[feature] = feature.read(sample, self._allocate)
+        if sample.padding is not None:
+            rows = {feature: _zeroed(feature, read, sample) for feature, read in rows.items()}
         return Draft(layout, sample, fields, rows)
+
+
+def _zeroed(feature: Feature, rows: Rows, sample: Sample) -> Rows:
+    """Padding is zeroed wherever its rows first exist."""
+    if feature.is_late:
+        return rows
+    if (merge := rows.merge) is not None:
+        return rows._replace(merge=lambda parts: _zero(feature, merge(parts), sample))
+    return rows._replace(tensors=[_zero(feature, rows.tensors[0], sample)])
+
+
+def _zero(feature: Feature, rows: Any, sample: Sample) -> Any:
+    (key, _), level, _, dim, _ = feature.attribute
+    if sample.padding is None or level == "graph":
+        return rows
+    gaps = sample.padding.nodes if level == "node" else sample.padding.edges
+    return zero_gaps(rows, dim, gaps[key])
+
+
+def counts_of(draft: Draft) -> list[tuple[str, Any]]:
+    """The padding, for `stats`."""
+    if (padding := draft.sample.padding) is None:
+        return []
+    gaps = [*padding.nodes.values(), *padding.edges.values()]
+    padded = sum(length for each in gaps for _, length in each.spans)
+    return padding_counts(padding.size, padded, sum(each.mask.shape[0] for each in gaps))
 
 
 def guarded(function: Callable[[T], U]) -> Callable[[WithLayout[T]], WithLayout[U]]:
@@ -88,26 +119,31 @@ def finish(draft: Draft) -> object:
     return draft.layout.batch(values, draft.sample)
 
 
-def build_here(graph: GraphLoader, sampler: Any, out: Output) -> object:
+def unpadded(allocate: Allocate, sample: Sample) -> Sample:
+    return sample
+
+
+def build_here(graph: GraphLoader, sampler: Any, out: Output, pad: Pad = unpadded) -> object:
     """What the loader's `filter_fn` does, also for a graph that PyG's own cannot index."""
     hook, transform = graph.loader.transform_sampler_output, graph.loader.transform
     order = EdgeOrder(graph, lambda: sampler, plain)
     builder = Builder(graph, [adjacency, dense, live], plain)
     order.open()
     builder.open()
-    batch = finish(builder.gather(builder.begin(order.of_output(hook(out) if hook else out))))
+    sample = pad(plain, order.of_output(hook(out) if hook else out))
+    batch = finish(builder.gather(builder.begin(sample)))
     return batch if transform is None else transform(batch)
 
 
-def batch_of(graph: GraphLoader, get_sampler: Callable[[], Any], indices: Any) -> object:
+def batch_of(graph: GraphLoader, get_sampler: Callable[[], Any], pad: Pad, indices: Any) -> object:
     """What calling the loader gives."""
     graph.check()
     sampler = get_sampler()
-    return build_here(graph, sampler, PygSampling(graph, sampler, None)(indices))
+    return build_here(graph, sampler, PygSampling(graph, sampler, None)(indices), pad)
 
 
 def stay(draft: Draft) -> Shipment:
-    return Shipment(partial(finish, draft))
+    return Shipment(partial(finish, draft), counts=counts_of(draft))
 
 
 def send(transfer: StreamTransfer, draft: Draft) -> Shipment:
@@ -126,7 +162,7 @@ def send_here(transfer: StreamTransfer, draft: Draft) -> Shipment:
     tensors += [tensor for feature in going for tensor in rows[feature].tensors]
     distinct = dict(zip(map(id, tensors), tensors, strict=True))
 
-    shipment = Shipment(bool)
+    shipment = Shipment(bool, counts=counts_of(draft))
     pinned: list[Tensor] = []
     with draft.layout.guard.lock():
         copies = transfer.upload(list(distinct.values()), shipment, pinned.append)
@@ -162,4 +198,9 @@ def _arrive(transfer: StreamTransfer, draft: Draft, late: list[Slot]) -> object:
 
 def _values(draft: Draft) -> dict[Slot, object]:
     _, sample, fields, rows = draft
-    return {f.attribute.slot: f.finish(rows[f], sample) for f in rows} | fields
+    values = {f.attribute.slot: f.finish(rows[f], sample) for f in rows}
+    if sample.padding is not None:
+        values |= {
+            f.attribute.slot: _zero(f, values[f.attribute.slot], sample) for f in rows if f.is_late
+        }
+    return values | fields

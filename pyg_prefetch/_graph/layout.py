@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from .._compat.internals import contents, keyed_stores
+from .._compat.internals import contents, keyed_stores, shallow_copy
 from .._compat.sharing import Guard
 from .._features.column import is_plain
 from .._features.feature import Feature, Kind, Slot
@@ -86,22 +86,23 @@ class Layout:
             found[slot] = sample.metadata[index]
         if not self._is_link:
             found[slot[0], "batch_size"] = sample.metadata[0].shape[0]
+        if sample.padding is not None:
+            found |= {(key, "pad_node_mask"): g.mask for key, g in sample.padding.nodes.items()}
+            found |= {(key, "pad_edge_mask"): g.mask for key, g in sample.padding.edges.items()}
         return found | self._dropped
 
     def batch(self, values: dict[Slot, object], sample: Sample) -> object:
         """A graph of the user's own class. Nothing goes through its setters."""
         for join in self._joins:
             join(values, sample)
-        batch = copy.copy(self._blank)
-        stores = keyed_stores(batch)
-        mappings = {key: contents(store) for key, store in stores.items()}
+        batch, mappings = shallow_copy(self._blank)
         for (key, name), value in values.items():
             if value is not None:
                 mappings[key][name] = value
             elif name in mappings[key]:
                 del mappings[key][name]
         for key in () if self._is_link else sample.directed:
-            stores[key].__setattr__("_orig_edge_index", sample.directed[key])
+            keyed_stores(batch)[key].__setattr__("_orig_edge_index", sample.directed[key])
         return batch
 
 

@@ -23,7 +23,7 @@ from .._transfer import memory
 from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Shipment
 from .attributes import attributes_of
-from .build import Builder, WithLayout, send_here
+from .build import Builder, Pad, WithLayout, send_here
 from .loaders import GraphLoader
 from .sampler import modes_of
 from .sampling import EdgeOrder, HostSampling
@@ -97,10 +97,11 @@ class DeviceSampling:
         transfer: StreamTransfer,
         kept: KeptEngine,
         share: float,
+        pad: Pad,
         stats: Stats,
     ) -> None:
         self._graph, self._host, self._builder, self._transfer = graph, host, builder, transfer
-        self._kept, self._share, self._stats = kept, share, stats
+        self._kept, self._share, self._pad, self._stats = kept, share, pad, stats
 
     def open(self) -> None:
         kept, transfer = self._kept, self._transfer
@@ -205,7 +206,10 @@ class DeviceSampling:
 
     def _finish(self, begun: WithLayout[Started]) -> Shipment:
         transfer, keep = self._transfer, self._transfer.keep
-        sample = self._host.engine.graph.in_own_dtype(self._engine.finish(begun.value))
+        graph, wide = self._host.engine.graph, self._engine.finish(begun.value)
+        sample = graph.in_own_dtype(wide)
+        sample.edges.update({kind: wide.edges[kind] for kind in graph.orders})
+        sample = self._pad(memory.plain, sample)
         draft = self._builder.gather(WithLayout(begun.layout, sample))
         made = [*draft.fields.values(), *sample.nodes.values(), *sample.edges.values()]
         made += [tensor for rows in draft.rows.values() for tensor in rows.tensors]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
+from .._compat.dataloaders import only_next
 from .._sampling.seeds import draw_keys
 
 
@@ -47,7 +48,6 @@ def _slices(
 
 
 def _converted(batches: Iterator[Any]) -> Iterator[np.ndarray]:
-    # Only `next`: some samplers are their own iterators, and start again on a second `iter`.
-    while (batch := next(batches, None)) is not None:
+    for batch in only_next(batches):
         indices = np.array(batch if isinstance(batch, list) else list(batch))
         yield indices.astype(np.int64, casting="safe" if len(indices) else "unsafe")

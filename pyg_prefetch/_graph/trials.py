@@ -38,5 +38,6 @@ def trial_tasks(loader: Any, count: int) -> list[Task]:
         starts = np.linspace(0, len(chances) - size, count).astype(np.int64)
         return [Task(np.arange(start, start + size), key) for key, start in enumerate(starts)]
     repeats = bool(np.count_nonzero(chances) < size or chances.max() > 1)
-    draws = (rng.choice(len(chances), size, repeats, chances / size) for _ in range(count))
+    weights = None if chances.min() == chances.max() else chances / size
+    draws = (rng.choice(len(chances), size, repeats, weights) for _ in range(count))
     return [Task(indices, key) for key, indices in enumerate(draws)]

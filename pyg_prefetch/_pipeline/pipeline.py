@@ -30,7 +30,7 @@ class Pipeline:
 
     def here(self, runs: Iterator[Run]) -> Iterator[Item]:
         """Reads across the end of an epoch, unless the next has other queues."""
-        alike = itertools.groupby(runs, lambda run: [q[2:] for q in run[1].queues])
+        alike = itertools.groupby(runs, lambda run: [q[2:4] for q in run[1].queues])
         chains = (self._chain(group, self.patience) for _, group in alike)
         return itertools.chain.from_iterable(chains)
 
@@ -71,19 +71,19 @@ class Pipeline:
     def _chain(self, runs: Iterator[Run], patience: Patience) -> Iterator[Item]:
         first = next(runs)
         items = _read(itertools.chain([first], runs))
-        for index, (*_, depth, serial) in enumerate(first[1].queues):
+        for index, (_, _, depth, serial, _) in enumerate(first[1].queues):
             started = map(partial(self._start, index), items)
             items = Lookahead(started, depth, patience, serial)
             self._queues.add(items)
         return items
 
     def _start(self, index: int, item: Item) -> Item | Job[Item]:
-        first, pooled, _, _ = item.route.queues[index]
+        first, pooled, _, _, is_heavy = item.route.queues[index]
         if first:
             item.run(first)
         if not pooled:
             return item
-        if self._pool.count:
+        if self._pool.count and (is_heavy is None or is_heavy(item.value)):
             return self._pool.submit(partial(item.run, pooled))
         return item.run(pooled)
 

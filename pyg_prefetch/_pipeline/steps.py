@@ -41,6 +41,7 @@ class Queue(NamedTuple):
     pooled: tuple[Step, ...]
     depth: int
     serial: bool  # whether the source must stand still while the pool works
+    is_heavy: Callable[[Any], bool] | None  # whether a value is worth the trip to a thread
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,11 @@ class Steps(Generic[T]):
     def then(self, stage: str, function: Callable[[T], U], place: Place) -> "Steps[U]":
         return Steps(self.queues, (*self.last, Step(stage, function, place)))
 
-    def ahead(self, depth: int, serial: bool = False) -> "Steps[T]":
+    def ahead(
+        self, depth: int, serial: bool = False, is_heavy: Callable[[Any], bool] | None = None
+    ) -> "Steps[T]":
         """Lets the steps so far run `depth` batches ahead of those that follow."""
         # With nothing to overlap, the trip to a thread is spared.
         pooled = tuple(step for step in self.last if step.place is Place.POOL and depth)
         first = self.last[: len(self.last) - len(pooled)]
-        return Steps((*self.queues, Queue(first, pooled, depth, serial)))
+        return Steps((*self.queues, Queue(first, pooled, depth, serial, is_heavy)))

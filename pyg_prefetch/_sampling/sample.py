@@ -36,6 +36,17 @@ class Seeds(NamedTuple):
     groups: np.ndarray | None = None  # its number in `batch`, unless that is the position itself
 
 
+class Gaps(NamedTuple):
+    mask: Tensor  # true for what is real
+    spans: list[tuple[int, int]]  # the start and length of each run of padding
+
+
+class Padding(NamedTuple):
+    size: int  # on the ladder
+    nodes: dict[Key, Gaps]
+    edges: dict[Key, Gaps]
+
+
 class Sample(NamedTuple):
     """A batch's ids, by type."""
 
@@ -47,3 +58,4 @@ class Sample(NamedTuple):
     metadata: tuple[Any, ...]
     groups: dict[Key, Tensor]  # in disjoint sampling, the seed that each node belongs to
     directed: dict[Key, Tensor]  # `edge_index` before it was made bidirectional, if asked for
+    padding: Padding | None = None

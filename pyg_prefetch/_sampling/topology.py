@@ -114,7 +114,7 @@ class Topology:
         return [t for part in (*self.csc.values(), *(p.values() for p in parts)) for t in part]
 
     def in_own_dtype(self, sample: Sample) -> Sample:
-        """As pyg-lib gives ids."""
+        """As pyg-lib gives ids. `orders` makes those of the edges that it covers wide again."""
         if self.dtype == torch.int64:
             return sample
         if max(self.num_nodes.values()) - 1 > torch.iinfo(self.dtype).max:

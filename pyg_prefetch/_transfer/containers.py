@@ -151,16 +151,23 @@ def _slots(cls: type) -> list[tuple[str, Any]]:
 
 def _split_graph(data: Any) -> Parts:
     """Covers what `Data.to` covers, so a `Batch` keeps its slices on the host."""
-    clone = copy.copy(data)
-    stores = internals.keyed_stores(clone)
-    mappings = [internals.contents(store) for store in stores.values()]
+    clone, stores = internals.shallow_copy(data)
+    if len(stores) == 1:  # its attributes are the children, which spares a level
+        (mapping,) = stores.values()
+        keys, children = [*mapping], [*mapping.values()]
+
+        def fill(new: list[Any]) -> Any:
+            mapping.update(zip(keys, new, strict=True))
+            return clone
+
+        return keys, children, fill
 
     def build(new: list[Any]) -> Any:
-        for mapping, moved in zip(mappings, new, strict=True):
+        for mapping, moved in zip(stores.values(), new, strict=True):
             mapping.update(moved)
         return clone
 
-    return list(stores), list(mappings), build
+    return list(stores), list(stores.values()), build
 
 
 def _split_index(index: Tensor) -> Parts:

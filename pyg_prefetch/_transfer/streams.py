@@ -18,6 +18,8 @@ from .user_code import SideStreamMode
 
 T = TypeVar("T")
 
+WORTH_A_THREAD = 1 << 20  # bytes. Copying fewer takes less time than handing them over
+
 
 class Unpacked(NamedTuple):
     """A batch whose user code has run, so that any thread may send its tensors."""
@@ -25,6 +27,9 @@ class Unpacked(NamedTuple):
     tree: Tree
     movers: list[Callable[[], object]]
     shipment: Shipment
+
+    def is_heavy(self) -> bool:
+        return sum([t.nbytes for t in self.tree.tensors if t.is_cpu]) >= WORTH_A_THREAD
 
 
 class DeviceState:
@@ -40,6 +45,7 @@ class StreamTransfer(Transfer):
     """To the device that is current when it opens."""
 
     stream: torch.Stream
+    _current: torch.Stream
 
     def __init__(self, helper: DeviceHelper, keep: Collection[str], state: DeviceState) -> None:
         super().__init__(helper.device, keep)
@@ -121,10 +127,14 @@ class StreamTransfer(Transfer):
         tree, movers, shipment = unpacked
         pinned: list[Tensor] = []
         tensors = self.on_side(self.upload, tree.tensors, shipment, pinned.append)
-        self.seal(shipment, [tensor.detach() for tensor in pinned])
-        rest = super().move_tensors
-        shipment.open = lambda: tree.build(rest(tensors), [move() for move in movers])
+        self.seal(shipment, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
+        shipment.open = partial(self._open, tree, tensors, movers)
         return shipment
+
+    def _open(
+        self, tree: Tree, tensors: list[Tensor], movers: list[Callable[[], object]]
+    ) -> object:
+        return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])
 
     def upload(
         self, tensors: list[Tensor], shipment: Shipment, hold: Callable[[Tensor], object]
@@ -166,9 +176,13 @@ class StreamTransfer(Transfer):
         shipment.counts.append(("bytes_sent", mode.bytes_sent))
         return shipment
 
-    def receive(self, shipment: Shipment) -> object:
+    def hand_over(self, shipment: Shipment) -> object:
+        """`receive`, on the stream that `throttle` has just found."""
+        return self.receive(shipment, self._current)
+
+    def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:
         """The batch, complete for the current stream, and not reused while that may read it."""
-        stream = self.current_stream()
+        stream = self.current_stream() if stream is None else stream
         for event in shipment.events:
             stream.wait_event(event)
         for tensor in shipment.tensors:
@@ -177,11 +191,12 @@ class StreamTransfer(Transfer):
 
     def throttle(self, value: T) -> T:
         """Waits for the step before last, or the loop would fill the device with batches."""
+        self._current = self.current_stream()
         if self._is_capturing():
             return value
         before_last, consumer = self._stepped, self._consumer
         self._stepped = self._state.stepped = None if consumer is None else consumer.record_event()
-        self._consumer = self._state.consumer = self.current_stream()
+        self._consumer = self._state.consumer = self._current
         if before_last is not None:
             before_last.synchronize()
         if self._held:

@@ -65,6 +65,9 @@ class Transfer:
     def receive(self, shipment: Shipment) -> object:
         return shipment.open()
 
+    def hand_over(self, shipment: Shipment) -> object:
+        return shipment.open()
+
     def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
         what = f"{type(obj).__name__}.to({str(self.device)!r})"
         options = {"non_blocking": True} if non_blocking and _takes_non_blocking(obj.to) else {}

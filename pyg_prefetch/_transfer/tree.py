@@ -1,6 +1,7 @@
 """Takes the tensors out of a nested batch and puts new ones back."""
 
 import copy
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -30,32 +31,33 @@ class Tree:
         self._path: list[Any] = []
         # Objects are known by their ids, and held so that no id is reused.
         self._seen: dict[int, Any] = {}
-        self._steps: list[tuple[int, list[Any], list[int], Callable[[list[Any]], Any]]] = []
-        self._visit(0, ((None,), [batch], lambda new: new[0]))
+        self._steps: list[tuple[int, list[Any], dict[int, int], Callable[[list[Any]], Any]]] = []
+        self._visit(0, ((None,), [batch], operator.itemgetter(0)))
 
     def build(self, tensors: Sequence[Any], movers: Sequence[Any] = ()) -> Any:
         new = dict(zip(map(id, self.tensors), tensors, strict=True))
-        new.update(zip((id(mover) for _, mover in self.movers), movers, strict=True))
+        for (_, mover), moved in zip(self.movers, movers, strict=True):
+            new[id(mover)] = moved
         for identity, children, changed, make in self._steps:
             for i in changed:
-                children[i] = new[id(children[i])]
+                children[i] = new[changed[i]]
             new[identity] = make(children)
         return new[0]
 
     def _visit(self, identity: int, parts: Parts) -> None:
         keys, children, make = parts
-        seen, keep, changed = self._seen, self._keep, []
-        for i, child in enumerate(children):
+        seen, keep, changed = self._seen, self._keep, {}
+        for i, (child, own) in enumerate(zip(children, map(id, children), strict=True)):
             cls = type(child)
             if cls in _ATOMS or (keep and keys[i] in keep):
                 continue
-            if id(child) not in seen:
+            if own not in seen:
                 if cls in _PLAIN and is_dense(child):
                     self.tensors.append(child)
                 elif not self._enter(keys[i], child):
                     continue
-                seen[id(child)] = child
-            changed.append(i)
+                seen[own] = child
+            changed[i] = own
         self._steps.append((identity, children, changed, make))
 
     def _enter(self, key: Any, obj: Any) -> bool:

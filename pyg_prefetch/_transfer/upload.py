@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -51,15 +52,19 @@ def upload_all(
     return moved, owners
 
 
+@cache
+def _zeros(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(count, dtype=dtype, device="cpu")
+
+
 def _pack(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[int]]:
     """Lays `tensors` out in pinned memory with one operator, and says where each starts."""
-    zeros = torch.zeros(_ALIGNMENT, dtype=dtype, device="cpu")
     pieces: list[Tensor] = []
     offsets: list[int] = []
     end, size = 0, dtype.itemsize
     for tensor in tensors:
         flat, gap = tensor if tensor.ndim == 1 else tensor.flatten(), -tensor.nbytes % _ALIGNMENT
-        pieces += (flat, zeros[: gap // size]) if gap else (flat,)
+        pieces += (flat, _zeros(gap // size, dtype)) if gap else (flat,)
         offsets += (end,)
         end += (tensor.nbytes + gap) // size
     out = torch.empty(end, dtype=dtype, device="cpu", pin_memory=True)

@@ -51,7 +51,10 @@ def test_sparse_features(device, layout):
 
 def weighted(data, sort_by_row=True):
     for store in data.edge_stores:
-        store.edge_index, store.edge_attr = coalesce(store.edge_index, sort_by_row=sort_by_row), None
+        store.edge_index, store.edge_attr = (
+            coalesce(store.edge_index, sort_by_row=sort_by_row),
+            None,
+        )
         store.edge_weight = torch.rand(store.num_edges)
     return data
 

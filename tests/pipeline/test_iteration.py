@@ -55,7 +55,7 @@ def test_error_comes_after_the_batches_before_it(wrap, error):
     assert (numbers(got), list(batches), our_threads()) == ([0, 1, 2], [], [])
 
 
-@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("size", [4, 300_000])
 def test_source_may_refill_one_buffer(wrap, device, size):
     buffer, box = torch.zeros(size), {}
 

@@ -67,10 +67,13 @@ def loaders(draw):
     fanout = draw(st.lists(st.sampled_from([-1, 0, 1, 3, 12]), max_size=2))
     options = {"batch_size": 4, "replace": draw(st.booleans())}
     seeds = {kind: torch.tensor(rng.integers(count, size=6)) for kind, count in counts.items()}
-    if draw(st.booleans()):
-        return lambda: NeighborLoader(data, fanout, ("a", seeds["a"]), **options)
     src, dst = relations[0]
-    pairs = (src, "r0", dst), torch.stack([seeds[src], seeds[dst]])
+    given, pairs = ("a", seeds["a"]), ((src, "r0", dst), torch.stack([seeds[src], seeds[dst]]))
+    if src == dst and draw(st.booleans()):
+        data = Data(**data[src].to_dict(), edge_index=data[src, "r0", dst].edge_index)
+        given, pairs = seeds[src], pairs[1]
+    if draw(st.booleans()):
+        return lambda: NeighborLoader(data, fanout, given, **options)
     negatives = draw(st.sampled_from([None, "binary", "triplet"]))
     return lambda: LinkNeighborLoader(data, fanout, pairs, neg_sampling=negatives, **options)
 
@@ -82,10 +85,10 @@ def loaders(draw):
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(make=loaders())
+@given(make=loaders(), pad=st.booleans())
 @pytest.mark.filterwarnings("ignore:No edge type ends")
-def test_random_graphs_and_settings(gpu, make):
-    assert_same_as_host(make, gpu)
+def test_random_graphs_and_settings(gpu, make, pad):
+    assert_same_as_host(make, gpu, pad=pad)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +125,13 @@ def test_heterogeneous_links_on_a_graph_that_is_wholly_on_the_gpu(gpu):
         return LinkNeighborLoader(data, [2], pairs, neg_sampling="binary", batch_size=8)
 
     assert_same_as_host(make, gpu)
+
+
+def test_narrow_ids_of_links(gpu):
+    data = Data(edge_index=graph(40, 200).edge_index.int(), num_nodes=40)
+    assert_same_as_host(
+        lambda: LinkNeighborLoader(data, [2], data.edge_index[:, :4], batch_size=4), gpu
+    )
 
 
 def test_attributes_of_any_dtype_width_and_stride(gpu):
@@ -291,7 +301,7 @@ def test_where_it_cannot_apply_the_cause_is_named(gpu, make, options, reason):
 
 
 def test_it_needs_the_built_in_sampler_and_a_graph(gpu):
-    for loader, reason in ((nodes(small()), "fast_sampling=True"), ([1], "node or link loader")):
+    for loader, reason in ((nodes(small()), "fast_sampling=True"), ([1], "node or link loaders")):
         with pytest.raises(ValueError, match=reason):
             PrefetchLoader(loader, gpu, fast_sampling=False, engine="device")
 

@@ -23,7 +23,7 @@ MODES = pytest.mark.parametrize(
 
 
 @MODES
-@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("size", [4, 300_000])
 def test_copies_are_asynchronous_on_one_side_stream(sim, options, size):
     with simacc.watch() as report:
         loader = PrefetchLoader(numbered(8, size), f"{sim}:1", **options)
@@ -48,14 +48,15 @@ def test_consumer_may_change_streams_and_keep_batches(gpu, options):
     assert numbers(totals) == list(range(8))
 
 
-def test_pinning_is_off_the_callers_thread(gpu, monkeypatch):
+@pytest.mark.parametrize("size", [100_000, 300_000])
+def test_only_a_large_batch_is_pinned_off_the_callers_thread(gpu, monkeypatch, size):
     threads, upload = set(), staging.upload
     monkeypatch.setattr(
         staging, "upload", lambda *args: threads.add(threading.current_thread()) or upload(*args)
     )
-    numbers(PrefetchLoader(numbered(3, 100_000), gpu))
+    numbers(PrefetchLoader(numbered(3, size), gpu))
     assert threads
-    assert threading.current_thread() not in threads
+    assert (threading.current_thread() in threads) == (size == 100_000)
 
 
 def test_only_the_values_of_a_slice_are_pinned_and_a_pinned_tensor_is_not(sim):

@@ -1,0 +1,269 @@
+"""Where a data set keeps its graphs: joined into one tensor per attribute, or in a list."""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import InMemoryDataset
+from torch_geometric.data.separate import separate
+
+from .._compat import internals
+from .._features.column import is_gatherable, raw_dtype
+from .._features.feature import Slot
+from .._sampling.sample import Key
+from .._transfer.memory import Allocate
+
+Kind = Literal["tensor", "number", "object"]  # how PyG joins the values
+
+_ROWS_PER_COPY = 256  # from pieces this long on, a copy each beats an index of all rows
+
+
+class IrregularError(Exception):
+    """Says why a batch might differ from PyG's."""
+
+
+class Field(NamedTuple):
+    slot: Slot
+    kind: Kind
+    dim: int | None  # along which tensors are joined; None stacks them
+    ndim: int
+
+
+class Part(NamedTuple):
+    """One attribute of a batch's graphs."""
+
+    sizes: np.ndarray
+    join: Callable[[list[Any], Allocate], Any]  # on any thread
+    pieces: list[Any]
+
+
+def kind_of(name: str, value: object) -> Kind:
+    if type(value) is Tensor and is_gatherable(value):
+        return "tensor"
+    if isinstance(value, int | float):
+        return "number"
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if hasattr(first, "to") or isinstance(value, Mapping):
+        what = (
+            "learned, sparse or on a device"
+            if type(value) is Tensor
+            else f"a {type(value).__name__}"
+        )
+        raise IrregularError(f"the graphs' {name!r} is {what}")
+    return "object"
+
+
+def _objects(field: Field, values: list[Any]) -> Part:
+    if kind_of(field.slot[1], values[0]) != field.kind:
+        raise IrregularError(f"the graphs' {field.slot[1]!r} differ in type")
+    join = (lambda v, _: torch.tensor(v)) if field.kind == "number" else (lambda v, _: v)
+    return Part(np.ones(len(values), np.int64), join, values)
+
+
+class Listed:
+    """Read afresh for every batch, so no edit is missed and nothing is copied."""
+
+    def __init__(self, graphs: Sequence[Any], first: int) -> None:
+        self._graphs, self._type = graphs, type(graphs[first])
+        stores = internals.keyed_stores(graphs[first])
+        self._names = {key: tuple(internals.contents(store)) for key, store in stores.items()}
+        self._asked: dict[int, tuple[list[int | None], list[object]]] = {}
+        self.count = len(graphs)
+        self.signature: Hashable = id(graphs), self.count, self._type, *self._names.items()
+
+    def graph(self, i: int) -> Any:
+        return self._graphs[i]
+
+    def check(self, ids: np.ndarray) -> None:
+        self._stores(ids)
+
+    def _stores(self, ids: np.ndarray) -> dict[Key, list[dict[str, Any]]]:
+        graphs = list(map(self._graphs.__getitem__, ids.tolist()))
+        if set(map(type, graphs)) != {self._type}:
+            raise IrregularError("the graphs are of different classes")
+        stores = internals.contents_of_all(graphs)
+        if [(key, *set(map(tuple, s))) for key, s in stores.items()] != list(self._names.items()):
+            raise IrregularError("the graphs have different attributes")
+        return stores
+
+    def parts(self, ids: np.ndarray, fields: list[Field]) -> dict[Slot, Part]:
+        stores, parts = self._stores(ids), {}
+        for field in fields:
+            key, name = field.slot
+            values = list(map(operator.itemgetter(name), stores[key]))
+            parts[field.slot] = (self._tensors if field.kind == "tensor" else _objects)(
+                field, values
+            )
+        return parts
+
+    def _tensors(self, field: Field, values: list[Any]) -> Part:
+        name, dim = field.slot[1], field.dim
+        is_alike = set(map(type, values)) == {Tensor} and set(map(_outline, values)) == {
+            (field.ndim, False)
+        }
+        if not (is_alike and is_gatherable(values[0])):
+            raise IrregularError(f"the graphs' {name!r} differ in type or in their dimensions")
+        if dim is None:
+            return Part(np.ones(len(values), np.int64), lambda v, _: torch.stack(v), values)
+        sizes = np.array([value.shape[dim] for value in values])
+        return Part(sizes, lambda v, _: torch.cat(v, dim), values)
+
+    def changed(self, ids: np.ndarray) -> list[int]:
+        """Those whose attributes are not the ones that it last saw."""
+        found = []
+        for i in ids.tolist():
+            stores = internals.keyed_stores(self._graphs[i]).values()
+            values = [value for store in stores for value in internals.contents(store).values()]
+            stamp = [*map(id, values), *(internals.version(v) for v in values if type(v) is Tensor)]
+            if i not in self._asked or self._asked[i][0] != stamp:
+                self._asked[i] = stamp, values  # held, so that no id is used again
+                found.append(i)
+        return found
+
+
+_outline = operator.attrgetter("ndim", "requires_grad")
+
+
+class Joined:
+    """An `InMemoryDataset`'s own tensors, and the slices that say where each graph lies."""
+
+    def __init__(self, dataset: InMemoryDataset, first: int) -> None:
+        self._dataset, self._data = dataset, internals.joined_graphs(dataset)
+        self._stores = internals.keyed_stores(self._data)
+        self._values: dict[Slot, Any] = {}
+        self._slices: dict[Slot, Any] = {}
+        self._cut: dict[Slot, tuple[np.ndarray, Tensor]] = {}
+        self._seen: list[object] = []
+        for key, store in self._stores.items():
+            slices = dataset.slices if key is None else dataset.slices.get(key, {})
+            for name, value in internals.contents(store).items():
+                if name == "num_nodes":
+                    self._values[key, name] = internals.node_counts_in(store)
+                elif name in slices:
+                    self._values[key, name], self._slices[key, name] = value, slices[name]
+        held = [*self._values.values(), *self._slices.values()]
+        edits = [
+            (internals.version(v), v.data_ptr())
+            for v in held
+            if type(v) is Tensor and is_gatherable(v)
+        ]
+        self.count = dataset.len()
+        self.signature: Hashable = id(self._data), *self._values, *map(id, held), *edits
+
+    def graph(self, i: int) -> Any:
+        """As the data set would give it, but without filling its cache."""
+        return separate(type(self._data), self._data, i, self._dataset.slices, decrement=False)
+
+    def changed(self, ids: np.ndarray) -> list[int]:
+        return []  # or its signature would have
+
+    def parts(self, ids: np.ndarray, fields: list[Field]) -> dict[Slot, Part]:
+        parts, shared = {}, dict[int, tuple[np.ndarray, np.ndarray, list[np.ndarray]]]()
+        for field in fields:
+            if field.kind != "tensor":
+                values = self._values[field.slot]
+                parts[field.slot] = _objects(field, [values[i] for i in ids.tolist()])
+                continue
+            bounds, raw = self._cut.get(field.slot) or self._prepare(field)
+            if id(bounds) not in shared:
+                shared[id(bounds)] = bounds[ids], bounds[ids + 1] - bounds[ids], []
+            dtype = self._values[field.slot].dtype
+            cut = partial(_cut, field.slot, field.dim or 0, dtype, *shared[id(bounds)])
+            parts[field.slot] = Part(shared[id(bounds)][1], cut, [raw])
+        return parts
+
+    def _prepare(self, field: Field) -> tuple[np.ndarray, Tensor]:
+        (key, name), value = field.slot, self._values[field.slot]
+        dim = self._data.__cat_dim__(name, value, self._stores[key])
+        bounds = np.array(torch.as_tensor(self._slices[field.slot]).tolist(), np.int64)
+        is_same = (
+            dim is None if field.dim is None else dim is not None and dim % value.ndim == field.dim
+        )
+        is_inside = (
+            bounds.shape == (self.count + 1,)
+            and (np.diff([0, *bounds, value.shape[dim or 0]]) >= 0).all()
+        )
+        if not (
+            is_same
+            and is_inside
+            and value.is_contiguous()
+            and not (value.is_conj() or value.is_neg())
+        ):
+            raise IrregularError(f"the joined {name!r} is not laid out as its graphs' are")
+        # Attributes with the same slices share them, and so one index for each batch.
+        bounds = next((b for b, _ in self._cut.values() if np.array_equal(b, bounds)), bounds)
+        self._cut[field.slot] = bounds, value.detach().view(raw_dtype(value.dtype))
+        return self._cut[field.slot]
+
+    def check(self, ids: np.ndarray) -> None:
+        """PyG serves a graph from its cache once it has been read, whatever has changed since."""
+        cache = internals.cached_graphs(self._dataset)
+        held = [i for i in ids.tolist() if cache[i] is not None] if cache else []
+        stores = internals.contents_of_all([cache[i] for i in held]) if held else {}
+        values = list(chain.from_iterable(map(dict.values, chain.from_iterable(stores.values()))))
+        if len(values) == len(self._seen) and all(map(operator.is_, values, self._seen)):
+            return
+        expected = internals.contents_of_all([self.graph(held[0])]) if held else {}
+        for key, (fresh,) in expected.items():
+            is_same = set(map(tuple, stores.get(key, ()))) == {tuple(fresh)}
+            if not (
+                is_same
+                and all(self._are_views((key, n), fresh[n], held, stores[key]) for n in fresh)
+            ):
+                raise IrregularError("the data set's cached graphs differ from its joined tensors")
+        self._seen = values
+
+    def _are_views(
+        self, slot: Slot, fresh: Any, ids: list[int], stores: list[dict[str, Any]]
+    ) -> bool:
+        values, whole = list(map(operator.itemgetter(slot[1]), stores)), self._values[slot]
+        if type(whole) is not Tensor:
+            return all(
+                value is whole[i] or value == whole[i] for i, value in zip(ids, values, strict=True)
+            )
+        if set(map(type, values)) != {Tensor} or set(map(_outline, values)) != {_outline(fresh)}:
+            return False
+        dim = self._data.__cat_dim__(slot[1], whole, self._stores[slot[0]])
+        bounds = np.array(self._slices[slot].tolist())
+        starts, shapes = bounds[ids], np.tile(fresh.shape, (len(ids), 1))
+        if dim is not None:
+            shapes[:, dim] = np.diff(bounds)[ids]
+        places = whole.data_ptr() + starts * whole.stride(dim or 0) * whole.itemsize
+        is_there = (np.array(list(map(Tensor.data_ptr, values))) == places) | ~shapes.all(axis=1)
+        layouts = set(map(Tensor.stride, values))
+        return (
+            bool(is_there.all())
+            and layouts == {fresh.stride()}
+            and np.array_equal([v.shape for v in values], shapes)
+        )
+
+
+def _cut(
+    slot: Slot,
+    dim: int,
+    dtype: torch.dtype,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    index: list[np.ndarray],
+    pieces: list[Tensor],
+    allocate: Allocate,
+) -> Tensor:
+    """With NumPy, which wakes no thread pool. `index` is filled by the first part to need it."""
+    (raw,), ends = pieces, sizes.cumsum()
+    total = int(ends[-1])
+    out = allocate(slot, (*raw.shape[:dim], total, *raw.shape[dim + 1 :]), dtype)
+    source, target = np.from_dlpack(raw), out.view(raw.dtype).numpy()
+    if total >= _ROWS_PER_COPY * len(sizes):
+        before = (slice(None),) * dim
+        spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        np.concatenate([source[(*before, slice(*span))] for span in spans], dim, out=target)
+    elif target.size:
+        if not index:
+            index.append(np.repeat(starts - ends + sizes, sizes) + np.arange(total))
+        source.take(index[0], dim, target, "clip")  # "raise" would copy it twice
+    return out

@@ -1,0 +1,171 @@
+"""What the collate path asks of a `DataLoader`, and keeps about it."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
+from torch_geometric.loader.dataloader import Collater
+
+from .._compat import internals
+from .._compat.dataloaders import only_next, overridden
+from .._pipeline.steps import DeclinedError, Epoch
+from .._sampling.seeds import draw_keys
+from .._stats import Stats
+from .._transfer.memory import Allocate
+from .collator import Collator, Cut, Selection, held
+from .graphs import IrregularError, Joined, Listed
+
+_TRIAL_GRAPHS = 8
+_DATASET_STEPS = ("get", "len", "indices", "__getitem__", "__len__")
+
+
+def collates_graphs(loader: object) -> bool:
+    """Whether it is worth telling the user why it does not take this path."""
+    if not isinstance(loader, DataLoader):
+        return False
+    return isinstance(getattr(loader, "collate_fn", None), Collater) or "follow_batch" in vars(
+        loader
+    )
+
+
+def why_not_collated(loader: Any) -> str | None:
+    if step := overridden(loader, DataLoader, internals.LOADER_STEPS[:4]):
+        return f"{type(loader).__name__} overrides {step}"
+    if type(loader.collate_fn) is not Collater:
+        return "the loader has its own collate_fn"
+    if loader.batch_sampler is None:
+        return "the loader has batch_size=None"
+    if loader.num_workers and loader.worker_init_fn is not None:
+        return "the loader has a worker_init_fn"
+    dataset = _base_of(loader.dataset)
+    if type(dataset) not in (list, tuple):
+        if not isinstance(dataset, InMemoryDataset):
+            return f"{type(dataset).__name__} is neither an InMemoryDataset nor a list"
+        if dataset.transform is not None:
+            return "the data set has a transform. A pre_transform would run only once"
+        step = overridden(dataset, InMemoryDataset, _DATASET_STEPS)
+        if step or hasattr(type(dataset), "__getitems__"):
+            return f"{type(dataset).__name__} overrides {step or '__getitems__'}"
+        if dataset.slices is None:
+            return "the data set has only one graph"
+    if not len(loader.dataset):
+        return "the data set is empty"
+    graph = _sample_of(dataset)
+    if not isinstance(graph, Data | HeteroData) or isinstance(graph, Batch):
+        return f"the data set holds {type(graph).__name__} objects, not Data or HeteroData"
+    return None
+
+
+def batch_bytes(loader: Any) -> float:
+    """Roughly."""
+    dataset = _base_of(loader.dataset)
+    values = (v for store in _sample_of(dataset).stores for v in internals.contents(store).values())
+    size = sum(v.numel() * v.itemsize for v in values if isinstance(v, Tensor))
+    graphs = max(1, dataset.len()) if isinstance(dataset, InMemoryDataset) else 1
+    return size / graphs * (getattr(loader.batch_sampler, "batch_size", None) or 32)
+
+
+def _sample_of(dataset: Any) -> Any:
+    return internals.joined_graphs(dataset) if isinstance(dataset, InMemoryDataset) else dataset[0]
+
+
+def _base_of(dataset: Any) -> Any:
+    return _base_of(dataset.dataset) if type(dataset) is Subset else dataset
+
+
+def _view_of(dataset: Any) -> np.ndarray:
+    """Where each of its items is in the list or in the joined tensors."""
+    if type(dataset) is Subset:
+        return _view_of(dataset.dataset)[np.asarray(dataset.indices)]  # type: ignore[no-any-return]
+    ids = dataset.indices() if isinstance(dataset, InMemoryDataset) else range(len(dataset))
+    return np.arange(ids.start, ids.stop, ids.step) if type(ids) is range else np.asarray(ids)
+
+
+class KeptCollator:
+    """What outlives an epoch."""
+
+    signature: Hashable = None
+    collator: Collator | None = None
+    obstacle = ""  # it stands for as long as the signature does
+    has_workers = False  # whether the bare loader's persistent ones would have started
+
+
+class Whole(NamedTuple):
+    """A batch that PyG has had to make after all."""
+
+    batch: object
+
+
+class Collation:
+    """The source and the steps of one epoch."""
+
+    _collator: Collator
+    _view: np.ndarray
+
+    def __init__(self, loader: Any, kept: KeptCollator, allocate: Allocate, stats: Stats) -> None:
+        self._loader, self._kept, self._allocate, self._stats = loader, kept, allocate, stats
+
+    def set_up(self) -> None:
+        try:
+            self._set_up()
+        except IrregularError as error:
+            raise DeclinedError(str(error)) from None
+        except Exception as error:  # if it is PyG's, the ordinary path raises it in its place
+            raise DeclinedError(f"a trial batch raised {error!r}") from None
+
+    def _set_up(self) -> None:
+        kept, collate_fn = self._kept, self._loader.collate_fn
+        dataset, view = _base_of(self._loader.dataset), _view_of(self._loader.dataset)
+        graphs = (Joined if isinstance(dataset, InMemoryDataset) else Listed)(dataset, int(view[0]))
+        options = (tuple(keys or ()) for keys in (collate_fn.follow_batch, collate_fn.exclude_keys))
+        signature = graphs.signature, *options
+        if signature == kept.signature and kept.obstacle:
+            raise IrregularError(kept.obstacle)
+        if signature != kept.signature or kept.collator is None:
+            kept.signature, kept.collator, kept.obstacle = signature, None, ""
+            size = min(getattr(self._loader.batch_sampler, "batch_size", None) or 2, _TRIAL_GRAPHS)
+            trial = view[np.linspace(0, len(view) - 1, max(2, size)).astype(np.int64)]
+            if isinstance(graphs, Listed):  # which names the cause better than the trial would
+                graphs.check(trial)
+            kept.collator = Collator(graphs, collate_fn, trial)
+        kept.collator.graphs.check(view)
+        self._collator, self._view = kept.collator, view
+
+    def open(self, follows: bool) -> Epoch[Any]:
+        """Draws what the bare loader's `iter` would."""
+        loader, kept = self._loader, self._kept
+        order: Iterator[Any] = iter(loader.batch_sampler)
+        if not kept.has_workers:
+            draw_keys(1, loader.generator)
+            order = iter(loader.batch_sampler) if loader.num_workers else order
+        kept.has_workers = loader.persistent_workers
+        if not loader.num_workers:
+            return Epoch(order)
+        batches = only_next(order)  # workers would be given their first at once
+        return Epoch(itertools.chain(list(itertools.islice(batches, 1)), batches))
+
+    def select(self, indices: Any) -> Selection | Whole:
+        ids = np.asarray(indices)
+        if ids.ndim == 1 and ids.dtype.kind in "iu" and not self._kept.obstacle:
+            try:
+                return self._collator.select(self._view[ids])
+            except IrregularError as error:
+                self._kept.obstacle = self._stats.reason = str(error)
+        return Whole(self._loader.collate_fn([self._loader.dataset[i] for i in indices]))
+
+    def hold(self, selected: Selection | Whole) -> Selection | Whole:
+        return selected if isinstance(selected, Whole) else held(selected)
+
+    def cut(self, selected: Selection | Whole) -> Cut | Whole:
+        return (
+            selected
+            if isinstance(selected, Whole)
+            else self._collator.cut(self._allocate, selected)
+        )
+
+    def finish(self, cut: Cut | Whole) -> object:
+        return cut.batch if isinstance(cut, Whole) else self._collator.finish(cut)
