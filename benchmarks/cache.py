@@ -5,7 +5,7 @@ side is left out: the table lives on the "meta" device, and nothing is merged.
 """
 
 import time
-from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -19,11 +19,15 @@ from timing import interleave, per_batch
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
-from pyg_prefetch._graph import memory, table
+from pyg_prefetch._features import resident
+from pyg_prefetch._features.cache import contents_of
+from pyg_prefetch._graph.loaders import GraphLoader
+from pyg_prefetch._graph.ranking import CacheClient
+from pyg_prefetch._transfer import memory
 
 NO_DEVICE = SimpleNamespace(
     device=torch.device("meta"),
-    on_side_stream=nullcontext,
+    on_side=lambda function, *args: function(*args),
     stream=SimpleNamespace(record_event=lambda: None),
 )
 
@@ -34,7 +38,7 @@ def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
 
 def host_step(cache: FeatureCache, column: Column, batches: list[torch.Tensor]) -> Any:
     """Returns a timer of the host's work on the features, with its hit rate and bytes."""
-    rows, allocate = cache._table(column), memory.Recycler(2)
+    rows, allocate = contents_of(cache).rows_of(column), partial(memory.Recycler().allocate, 2)
 
     def one(ids: torch.Tensor) -> tuple[int, int]:
         if rows is None:
@@ -56,7 +60,7 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
     batches = node_ids(plain, 30)
     epoch = per_batch(plain, torch.device("cpu"))() * len(bare) / 1e3
     start = time.perf_counter()
-    plain._source.visits()
+    CacheClient(GraphLoader(bare), frozenset()).visits()
     print(f"\n{title}: ranking {time.perf_counter() - start:.2f} s, an epoch {epoch:.2f} s")
 
     asked, fifth = torch.cat(batches).numpy(), data.num_nodes // 5
@@ -70,8 +74,8 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
     for percent in (0, 10, 20, 50, 100):
         cache = FeatureCache(data.x.nbytes * percent // 100)
         loader = PrefetchLoader(bare, "cpu", fast_sampling=True, feature_cache=cache)
-        with mock.patch.object(table, "_always_pinned", memory.plain):
-            cache._update(NO_DEVICE)
+        with mock.patch.object(resident, "_always_pinned", memory.plain):
+            contents_of(cache).update(NO_DEVICE)
         loader.close()
         timers[percent], *figures[percent] = host_step(cache, Column("x", data.x), batches)
     for percent, ms in interleave(timers, 3).items():

@@ -13,7 +13,7 @@ TITLES = {
     "link": "Link prediction, 15,10,5",
 }
 STOCK = ("NeighborLoader", "with 2 workers", "PyG PrefetchLoader")
-OURS = ("default options", "fast_sampling=True")
+OURS = ("ours, keeping pyg-lib", "ours")
 
 
 def main(source: str, target: str) -> None:
@@ -22,7 +22,7 @@ def main(source: str, target: str) -> None:
     for axis, (case, times) in zip(axes[0], results.items(), strict=True):
         best = min(times[name] for name in STOCK)
         bars = axis.barh(
-            ["stock loader", *STOCK[1:], *(f"ours, {name}" for name in OURS)],
+            ["stock loader", *STOCK[1:], *OURS],
             [times[name] for name in (*STOCK, *OURS)],
             color=["#9aa5b1"] * len(STOCK) + ["#1f6feb"] * len(OURS),
         )

@@ -19,30 +19,40 @@ import torch
 import torch_geometric
 from shapes import BATCH_SIZE, SHAPES, pick
 from timing import interleave, per_batch, report
-from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
-from torch_geometric.loader import PrefetchLoader as PygPrefetchLoader
+from torch_geometric import loader as pyg
 
+import pyg_prefetch
 from pyg_prefetch import DeviceHelper, PrefetchLoader
 
 BATCHES = {"large": 48, "small": 160, "hetero": 64, "link": 16}
+MODES = {"temporal": 24, "disjoint": 48, "weighted": 24}
 STOCK = ("NeighborLoader", "with 2 workers", "PyG PrefetchLoader")
 
 
 def loader_maker(case: str, batches: int) -> tuple[Any, Callable[..., Any]]:
-    options = {"batch_size": BATCH_SIZE, "shuffle": True}
+    """The graph, and a function of the module with the loader classes and a copy of that graph."""
+    options: dict[str, Any] = {"batch_size": BATCH_SIZE, "shuffle": True}
+    name, seeds = "NeighborLoader", batches * BATCH_SIZE
     if case == "hetero":
         data = graphs.mag()
-        seeds = "paper", pick(data["paper"].num_nodes, batches * BATCH_SIZE)
-        return data, partial(NeighborLoader, num_neighbors=[10, 10], input_nodes=seeds, **options)
-    shape = SHAPES["large" if case == "link" else case]
-    data = graphs.homogeneous(shape)
-    options["num_neighbors"] = shape.fanout
-    if case == "link":
-        pairs = data.edge_index[:, pick(shape.edges, batches * BATCH_SIZE)]
-        make = partial(LinkNeighborLoader, edge_label_index=pairs, neg_sampling="binary", **options)
-        return data, make
-    seeds = pick(shape.nodes, batches * BATCH_SIZE)
-    return data, partial(NeighborLoader, input_nodes=seeds, **options)
+        options |= {"num_neighbors": [10, 10], "input_nodes": ("paper", pick(736_389, seeds))}
+    elif case == "temporal":
+        data, users = graphs.database(), pick(300_000, batches * 512)
+        times = (data["user"].time[users] + 10**9) // 2
+        options |= {"num_neighbors": [128, 64], "input_nodes": ("user", users), "batch_size": 512}
+        options |= {"input_time": times, "time_attr": "time"}
+    else:
+        shape = SHAPES[{"link": "large", "disjoint": "small", "weighted": "small"}.get(case, case)]
+        data = graphs.homogeneous(shape)
+        options |= {"num_neighbors": shape.fanout, "disjoint": case == "disjoint"}
+        if case == "weighted":
+            data.weight, options["weight_attr"] = torch.rand(shape.edges), "weight"
+        if case == "link":
+            name, pairs = "LinkNeighborLoader", data.edge_index[:, pick(shape.edges, seeds)]
+            options |= {"edge_label_index": pairs, "neg_sampling": "binary"}
+        else:
+            options["input_nodes"] = pick(shape.nodes, seeds)
+    return data, lambda home, data, **more: getattr(home, name)(data, **options, **more)
 
 
 def memcpy_floor(batch: Any) -> Callable[[], float]:
@@ -73,22 +83,21 @@ def graphbolt(python: str, case: str, batches: int, stack: ExitStack) -> Callabl
 
 def run(case: str, args: argparse.Namespace) -> dict[str, float]:
     gc.collect()  # PyG's loaders refer to themselves, so the last case's graphs are still here
-    device, batches = DeviceHelper(args.device).device, args.batches or BATCHES[case]
+    device, batches = DeviceHelper(args.device).device, args.batches or (BATCHES | MODES)[case]
     data, make = loader_maker(case, batches)
-    # Ours get a graph of their own, since they move it onto huge pages.
-    bare, ours = make(data), make(data.clone())
-    fast = partial(PrefetchLoader, ours, device, fast_sampling=True)
-    next(iter(fast())), next(iter(PrefetchLoader(ours, device)))
+    own = graphs.reloaded(data)  # ours get a graph of their own, since they move it to huge pages
+    bare, ours = make(pyg, data), partial(PrefetchLoader, make(pyg_prefetch, own), device)
+    loaders = {"ours": ours(), "ours, 1 thread": ours(num_threads=1)}
+    if case in BATCHES:
+        loaders["ours, keeping pyg-lib"] = PrefetchLoader(make(pyg, own), device)
+    for loader in loaders.values():
+        next(iter(loader))
     # Fork before anything is timed: after a fork, each page costs a fault when next written.
-    workers = make(data, num_workers=2, persistent_workers=True)
+    workers = make(pyg, data, num_workers=2, persistent_workers=True)
     next(iter(workers))
-    contenders = {
-        "fast_sampling=True": per_batch(fast(), device),
-        "fast_sampling=True, 1 thread": per_batch(fast(num_threads=1), device),
-        "default options": per_batch(PrefetchLoader(ours, device), device),
-    }
+    contenders = {name: per_batch(loader, device) for name, loader in loaders.items()}
     move = partial(per_batch, device=device, step=lambda batch: batch.to(device))
-    stock = move(bare), move(workers), per_batch(PygPrefetchLoader(bare, device), device)
+    stock = move(bare), move(workers), per_batch(pyg.PrefetchLoader(bare, device), device)
     contenders.update(zip(STOCK, stock, strict=True))
     contenders["memcpy of the features"] = memcpy_floor(next(iter(bare)))
     with ExitStack() as stack:
@@ -101,7 +110,7 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(BATCHES), default=list(BATCHES))
+    parser.add_argument("--cases", nargs="+", choices=[*BATCHES, *MODES], default=list(BATCHES))
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batches", type=int, help="per epoch")
@@ -115,9 +124,6 @@ def main() -> None:
     results = {case: run(case, args) for case in args.cases}
     if args.json:
         args.json.write_text(json.dumps(results, indent=2))
-    if DeviceHelper(args.device).is_gpu:
-        training = [sys.executable, str(Path(__file__).with_name("training.py"))]
-        subprocess.run([*training, "--device", str(DeviceHelper(args.device).device)], check=True)
 
 
 if __name__ == "__main__":

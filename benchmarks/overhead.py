@@ -1,14 +1,16 @@
 """What the core costs per batch on the host."""
 
+import copy
 import time
 import timeit
 from collections import deque
 from collections.abc import Callable
 
+import graphs
 import torch
 from timing import interleave, per_batch, report
 from torch.utils.data import DataLoader
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 from pyg_prefetch import PrefetchLoader
 from pyg_prefetch._transfer.tree import Tree
@@ -31,6 +33,11 @@ def rebuild(batch: HeteroData) -> None:
     tree.build(tree.tensors)
 
 
+def moved(batch: Data) -> Data:
+    """The ordinary path's walk, with a device whose copies cost nothing."""
+    return copy.copy(batch).to("meta")
+
+
 def pause(_: object) -> None:
     time.sleep(0.02)
 
@@ -51,6 +58,14 @@ def main() -> None:
         contenders[f"{label}: two passes of apply"] = microseconds(
             lambda batch=batch: batch.apply(lambda x: x).apply(lambda x: x), 100
         )
+    batches = [Batch.from_data_list(graphs.molecules(128))] * 200
+    on_meta = PrefetchLoader(batches, "meta")
+    contenders["a collated batch to the meta device: .to()"] = microseconds(
+        lambda: deque(map(moved, batches), 0), 1, 200
+    )
+    contenders["a collated batch to the meta device: ours"] = microseconds(
+        lambda: deque(on_meta, 0), 1, 200
+    )
     for name, value in interleave(contenders, 9).items():
         print(f"{name:<52}{value:8.2f} µs")
 

@@ -1,4 +1,4 @@
-"""Whole training epochs, and the share of an epoch spent waiting. Needs pyg-lib."""
+"""Whole training epochs on the CPU, and the share of an epoch spent waiting. Needs pyg-lib."""
 
 import argparse
 import copy
@@ -14,10 +14,9 @@ from shapes import BATCH_SIZE, SHAPES, pick
 from timing import interleave, per_batch, report
 from torch_geometric.datasets import Planetoid
 from torch_geometric.loader import NeighborLoader
-from torch_geometric.loader import PrefetchLoader as PygPrefetchLoader
 from torch_geometric.nn import GraphSAGE
 
-from pyg_prefetch import DeviceHelper, PrefetchLoader
+from pyg_prefetch import PrefetchLoader
 
 
 def trainer(data: Any, hops: int, device: torch.device) -> Callable[[Any], None]:
@@ -36,20 +35,12 @@ def trainer(data: Any, hops: int, device: torch.device) -> Callable[[Any], None]
 def compare(title: str, loader: Any, step: Any, device: torch.device, rounds: int) -> None:
     timed = partial(per_batch, device=device, step=step)
     stock = {"plain .to()": per_batch(loader, device, lambda batch: step(batch.to(device)))}
-    if device.type != "cpu":
-        stock["pinned, non-blocking"] = per_batch(
-            loader, device, lambda batch: step(batch.pin_memory().to(device, non_blocking=True))
-        )
-        stock["PyG PrefetchLoader"] = timed(PygPrefetchLoader(loader, device))
     kept = [copy.copy(batch).to(device) for batch, _ in zip(loader, range(8), strict=False)]
     ours = {
         "default options": timed(PrefetchLoader(loader, device)),
         "fast_sampling=True": timed(PrefetchLoader(loader, device, fast_sampling=True)),
         "replayed batches (the ceiling)": timed([kept[i % len(kept)] for i in range(len(loader))]),
     }
-    if device.type != "cpu":
-        cached = PrefetchLoader(loader, device, fast_sampling=True, feature_cache="4GB")
-        ours["fast_sampling=True, feature_cache"] = timed(cached)
     times = interleave(stock | ours, rounds)
     report(f"{title} on {device}", times, min(times[name] for name in stock))
 
@@ -72,11 +63,10 @@ def waiting(name: str, data: Any, device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device")
     parser.add_argument("--root", help="a folder that holds, or may receive, Cora")
     parser.add_argument("--cases", nargs="*", choices=list(SHAPES), default=list(SHAPES))
     args = parser.parse_args()
-    device = DeviceHelper(args.device).device
+    device = torch.device("cpu")
     if args.root:
         data = Planetoid(args.root, "Cora")[0]
         for seeds, name in ((data.train_mask, "training nodes"), (None, "all nodes")):
@@ -87,7 +77,7 @@ def main() -> None:
     for name in args.cases:
         shape = SHAPES[name]
         data = graphs.homogeneous(shape)
-        batches = 100 if device.type != "cpu" else {"small": 10, "large": 3}[name]
+        batches = {"small": 10, "large": 3}[name]
         seeds = pick(shape.nodes, batches * BATCH_SIZE)
         loader = NeighborLoader(data, shape.fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
         compare(f"{name}, training", loader, trainer(data, len(shape.fanout), device), device, 5)

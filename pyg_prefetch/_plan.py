@@ -30,7 +30,7 @@ from ._graph.on_device import DeviceSampling, why_not_on_device
 from ._graph.order import may_use_globals
 from ._graph.padded import Padder, why_no_padding
 from ._graph.sampler import NeighborSampler, is_users_own, modes_of, refusal_for
-from ._graph.sampling import EdgeOrder, HostSampling, hooked
+from ._graph.sampling import EdgeOrder, HostSampling
 from ._graph.sources import Tasks, open_outputs
 from ._graph.stores import is_remote
 from ._kept import Kept
@@ -404,22 +404,32 @@ def _host_engine(
     tasks = Tasks(graph, request.kept.counter, isolate=not background)
     source: Callable[[bool], Epoch[Any]] = tasks.open if background else tasks.open_lazily
     in_lockstep = hook is not None or (graph.has_own_negatives and not loader.num_workers)
-    if loader.num_workers or in_lockstep:
-        samples = Steps[Sample]()
+    setup: list[Callable[[], object]] = [graph.check, engine.open]
+    if loader.transform_sampler_output is not None:
+        outputs = Steps[Output]()
         if loader.num_workers:
-            source = partial(tasks.open_in_workers, engine.sample)
+            source = partial(tasks.open_in_workers, engine.output)
         else:
-            samples = Steps[Task]().then("sampling", engine.sample, CALLER)
-        if hook is not None:
-            samples = samples.then("source", partial(hooked, hook), CALLER)
-        begun = samples.then("", builder.begin, CALLER)
+            outputs = Steps[Task]().then("sampling", engine.output, CALLER)
+        samples = _from_outputs(outputs, hook, builder, order)
+        setup.append(order.open)
+    elif loader.num_workers:
+        source = partial(tasks.open_in_workers, engine.sample)
+        samples = Steps[Sample]().then("", builder.begin, CALLER)
     else:
-        waiting = Steps[Task]().then("", builder.begin, CALLER)
-        begun = waiting.then("sampling", guarded(engine.sample), POOL)
-    ordered = begun.then("gathering", guarded(order.of_sample), POOL)
+        begun = Steps[Task]().then("", builder.begin, CALLER)
+        samples = begun.then("sampling", guarded(engine.sample), POOL)
     tips = ("num_workers=0, as threads need no shared memory",) if loader.num_workers else ()
-    setup: list[Callable[[], object]] = [graph.check, engine.open, order.open]
-    return _Sampling("built-in", graph.built_in, source, ordered, setup, tasks, in_lockstep, tips)
+    return _Sampling("built-in", graph.built_in, source, samples, setup, tasks, in_lockstep, tips)
+
+
+def _from_outputs(
+    outputs: Steps[Output], hook: Hook | None, builder: Builder, order: EdgeOrder
+) -> Steps[WithLayout[Sample]]:
+    if hook is not None:
+        outputs = outputs.then("source", hook, CALLER)
+    begun = outputs.then("", builder.begin, CALLER)
+    return begun.then("gathering", guarded(order.of_output), POOL)
 
 
 def _pyg_engine(
@@ -430,16 +440,13 @@ def _pyg_engine(
     outputs = Steps[Output]()
     if graph.mislabels_repeats and may_use_globals(loader.batch_sampler) and not worker_hook:
         outputs = outputs.then("", graph.watch_for_repeats, CALLER)
-    if hook is not None:
-        outputs = outputs.then("source", hook, CALLER)
-    begun = outputs.then("", builder.begin, CALLER)
     may_swap = not isinstance(graph.sampler, pyg.HGTSampler) and not refusal_for(graph.sampler)
     swap = "fast_sampling=True" + " with num_workers=0" * bool(loader.num_workers)
     return _Sampling(
         _sampler_name(graph.sampler),
         lambda: graph.sampler,
         partial(open_outputs, graph, worker_hook),
-        begun.then("gathering", guarded(order.of_output), POOL),
+        _from_outputs(outputs, hook, builder, order),
         [graph.check, graph.check_for_pyg, order.open],
         "its sampler draws from generators that cannot be saved. Pass fast_sampling=True",
         in_lockstep=loader.transform is not None and (not loader.num_workers or hook is not None),

@@ -14,6 +14,7 @@ from .graphs import Field, IrregularError, Joined, Listed, Part
 
 # By graph: each store's nodes, and each attribute's `__inc__` unless it is always zero.
 Answers = tuple[dict[Key, np.ndarray], dict[Slot, np.ndarray]]
+_IRREGULAR = "__inc__ does not give int64 of one shape for all graphs"
 
 
 def counted_stores(graph: Any) -> dict[Key, Any]:
@@ -76,44 +77,52 @@ def node_count_sources(graph: Any) -> dict[Key, str] | None:
 class Asked:
     """Asks each graph once, on the thread that reads the loader, and keeps the answers."""
 
-    def __init__(self, graphs: Joined | Listed, fields: list[Field]) -> None:
-        self._graphs, self._fields = (
-            graphs,
-            [f for f in fields if f.kind != "object" and f.slot[1] != "num_nodes"],
+    def __init__(self, graphs: Joined | Listed, first: Any, fields: list[Field]) -> None:
+        self._graphs, self._counted = graphs, list(counted_stores(first))
+        self._fields = [f for f in fields if f.kind != "object" and f.slot[1] != "num_nodes"]
+        self._has_own_dims = type(first).__cat_dim__ not in (
+            Data.__cat_dim__,
+            HeteroData.__cat_dim__,
         )
         self._is_known = np.zeros(graphs.count, bool)
-        self._nodes: dict[Key, np.ndarray] = {}
-        self._shifts: dict[Slot, np.ndarray] = {}
+        self._tables: list[np.ndarray] = []  # for the counted stores, then for the fields
 
     def __call__(self, ids: np.ndarray, parts: dict[Slot, Part]) -> Answers:
         self._is_known[self._graphs.changed(ids)] = False
-        for i in dict.fromkeys(ids[~self._is_known[ids]].tolist()):
-            self._ask(i)
-            self._is_known[i] = True
-        return {k: n[ids] for k, n in self._nodes.items()}, {
-            k: n[ids] for k, n in self._shifts.items()
-        }
+        if new := list(dict.fromkeys(ids[~self._is_known[ids]].tolist())):
+            columns = list(map(_as_array, zip(*map(self._ask, new), strict=True)))
+            shapes = [(len(self._is_known), *column.shape[1:]) for column in columns]
+            self._tables = self._tables or [np.zeros(shape, np.int64) for shape in shapes]
+            if shapes != [table.shape for table in self._tables]:
+                raise IrregularError(_IRREGULAR)
+            for table, column in zip(self._tables, columns, strict=True):
+                table[new] = column
+            self._is_known[new] = True
+        found = (table[ids] for table in self._tables)
+        nodes = dict(zip(self._counted, found, strict=False))
+        return nodes, dict(zip((field.slot for field in self._fields), found, strict=True))
 
-    def _ask(self, i: int) -> None:
+    def _ask(self, i: int) -> list[Any]:
         graph = self._graphs.graph(i)
         stores = keyed_stores(graph)
-        for key, store in counted_stores(graph).items():
-            self._note(self._nodes, key, i, store.num_nodes or 0)
-        for slot, kind, dim, _ in self._fields:
-            store, name = stores[slot[0]], slot[1]
+        answers = [stores[key].num_nodes or 0 for key in self._counted]
+        for (key, name), kind, dim, _ in self._fields:
+            store = stores[key]
             value = store[name]
-            if kind == "tensor" and dim_of(graph, name, value, store) != dim:
+            if kind == "tensor" and self._has_own_dims and dim_of(graph, name, value, store) != dim:
                 raise IrregularError(f"__cat_dim__ of {name!r} differs from graph to graph")
             value = value.unsqueeze(0) if kind == "tensor" and dim is None else value
-            self._note(self._shifts, slot, i, graph.__inc__(name, value, store))
+            answers.append(graph.__inc__(name, value, store))
+        return answers
 
-    def _note(self, table: dict[Any, np.ndarray], key: object, i: int, answer: Any) -> None:
-        found = answer.numpy(force=True) if isinstance(answer, Tensor) else np.asarray(answer)
-        if key not in table:
-            table[key] = np.zeros((len(self._is_known), *found.shape), np.int64)
-        if found.dtype != np.int64 or found.shape != table[key].shape[1:]:
-            raise IrregularError(f"__inc__ gives {answer!r}, not int64 of one shape for all graphs")
-        table[key][i] = found
+
+def _as_array(answers: tuple[Any, ...]) -> np.ndarray:
+    if set(map(type, answers)) == {int}:
+        return np.array(answers, np.int64)
+    arrays = [a.numpy(force=True) if isinstance(a, Tensor) else np.asarray(a) for a in answers]
+    if {(array.dtype, array.shape) for array in arrays} != {(np.dtype(np.int64), arrays[0].shape)}:
+        raise IrregularError(_IRREGULAR)
+    return np.stack(arrays)
 
 
 def dim_of(graph: Any, name: str, value: Tensor, store: Any) -> int | None:

@@ -57,7 +57,7 @@ class Collator:
                 self._read.append(field)
                 self._fields += [] if name in skipped else [field]
         self._answers = (
-            Asked(graphs, self._fields)
+            Asked(graphs, first, self._fields)
             if sources is None
             else Derived(first, self._fields, sources)
         )
@@ -78,19 +78,19 @@ class Collator:
         count, parts, nodes, shifts, reading = selection
         cut, pointers = Cut(count, {}, {}, {}, {}), dict[int, Tensor]()
         zeros = torch.zeros(count, dtype=torch.int64, device="cpu")
-        for slot, kind, dim, _ in self._fields:
-            (key, name), (sizes, join, pieces) = slot, parts[slot]
+        for field in self._fields:
+            slot, (key, name), sizes = field.slot, field.slot, parts[field.slot].sizes
             if name == "num_nodes":
-                cut.values[slot], cut.node_counts[key] = sum(pieces), pieces
+                cut.node_counts[key] = parts[slot].pieces
+                cut.values[slot] = sum(cut.node_counts[key])
                 continue
-            with reading():
-                value = join(pieces, allocate)
-            cut.increments[slot] = None if kind == "object" else zeros
+            cut.increments[slot], increments = None if field.kind == "object" else zeros, None
             if slot in shifts:
                 increments = _pointers(shifts[slot])[:-1]
                 cut.increments[slot] = torch.from_numpy(increments)
-                if increments.ndim > 1 or increments[-1]:
-                    value = _shifted(value, increments, sizes, dim or 0)
+                increments = increments if increments.ndim > 1 or increments[-1] else None
+            with reading():
+                value = _joined(field, parts[slot], increments, allocate)
             if id(sizes) not in pointers:
                 pointers[id(sizes)] = torch.from_numpy(_pointers(sizes))
             cut.values[slot], cut.slices[slot] = value, pointers[id(sizes)]
@@ -130,6 +130,47 @@ def _pointers(sizes: np.ndarray) -> np.ndarray:
 
 def _membership(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(np.arange(len(sizes)).repeat(sizes)), torch.from_numpy(_pointers(sizes))
+
+
+def _joined(field: Field, part: Part, increments: np.ndarray | None, allocate: Allocate) -> object:
+    (sizes, pieces, cut), dim = part, field.dim
+    if field.kind == "object":
+        return pieces
+    if field.kind == "number":
+        value = torch.tensor(pieces)
+    elif cut is not None:
+        value = cut(pieces[0], allocate)
+    elif dim is None:
+        value = torch.stack(pieces)
+    elif part.is_long and _are_alike(pieces, dim, increments):
+        return _placed(field.slot, part, dim, increments, allocate)
+    else:
+        value = torch.cat(pieces, dim)
+    return value if increments is None else _shifted(value, increments, sizes, dim or 0)
+
+
+def _are_alike(pieces: list[Tensor], dim: int, increments: np.ndarray | None) -> bool:
+    """Whether no type is promoted and no shape is broadcast."""
+    first = pieces[0]
+    if increments is not None:
+        shape = np.broadcast_shapes(increments.shape[1:], first.shape)
+        if first.dtype != torch.int64 or shape != first.shape:
+            return False
+    return len({(p.dtype, p.shape[:dim], p.shape[dim + 1 :]) for p in pieces}) == 1
+
+
+def _placed(
+    slot: Slot, part: Part, dim: int, increments: np.ndarray | None, allocate: Allocate
+) -> Tensor:
+    """Copies and shifts each piece in one pass."""
+    sizes, first = part.sizes.tolist(), part.pieces[0]
+    out = allocate(slot, (*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]), first.dtype)
+    for i, (piece, place) in enumerate(zip(part.pieces, out.split(sizes, dim), strict=True)):
+        if increments is None:
+            place.copy_(piece)
+        else:
+            torch.add(piece, torch.from_numpy(increments)[i], out=place)
+    return out
 
 
 def _shifted(value: Tensor, increments: np.ndarray, sizes: np.ndarray, dim: int) -> Tensor:

@@ -20,7 +20,7 @@ from .._transfer.memory import Allocate
 
 Kind = Literal["tensor", "number", "object"]  # how PyG joins the values
 
-_ROWS_PER_COPY = 256  # from pieces this long on, a copy each beats an index of all rows
+_ROWS_PER_COPY = 1024
 
 
 class IrregularError(Exception):
@@ -38,8 +38,13 @@ class Part(NamedTuple):
     """One attribute of a batch's graphs."""
 
     sizes: np.ndarray
-    join: Callable[[list[Any], Allocate], Any]  # on any thread
-    pieces: list[Any]
+    pieces: list[Any]  # a value per graph, or what `cut` takes
+    cut: Callable[[Tensor, Allocate], Tensor] | None = None
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a copy per graph beats one operator for all."""
+        return int(self.sizes.sum()) >= _ROWS_PER_COPY * len(self.sizes)
 
 
 def kind_of(name: str, value: object) -> Kind:
@@ -61,8 +66,7 @@ def kind_of(name: str, value: object) -> Kind:
 def _objects(field: Field, values: list[Any]) -> Part:
     if kind_of(field.slot[1], values[0]) != field.kind:
         raise IrregularError(f"the graphs' {field.slot[1]!r} differ in type")
-    join = (lambda v, _: torch.tensor(v)) if field.kind == "number" else (lambda v, _: v)
-    return Part(np.ones(len(values), np.int64), join, values)
+    return Part(np.ones(len(values), np.int64), values)
 
 
 class Listed:
@@ -72,15 +76,18 @@ class Listed:
         self._graphs, self._type = graphs, type(graphs[first])
         stores = internals.keyed_stores(graphs[first])
         self._names = {key: tuple(internals.contents(store)) for key, store in stores.items()}
-        self._asked: dict[int, tuple[list[int | None], list[object]]] = {}
-        self.count = len(graphs)
+        self._asked: dict[int, tuple[list[int], list[object]]] = {}
+        self.count, self._is_checked = len(graphs), False
         self.signature: Hashable = id(graphs), self.count, self._type, *self._names.items()
 
     def graph(self, i: int) -> Any:
         return self._graphs[i]
 
     def check(self, ids: np.ndarray) -> None:
-        self._stores(ids)
+        """Only once: each batch is checked too."""
+        if not self._is_checked:
+            self._stores(ids)
+        self._is_checked = True
 
     def _stores(self, ids: np.ndarray) -> dict[Key, list[dict[str, Any]]]:
         graphs = list(map(self._graphs.__getitem__, ids.tolist()))
@@ -102,30 +109,29 @@ class Listed:
         return parts
 
     def _tensors(self, field: Field, values: list[Any]) -> Part:
-        name, dim = field.slot[1], field.dim
-        is_alike = set(map(type, values)) == {Tensor} and set(map(_outline, values)) == {
-            (field.ndim, False)
-        }
-        if not (is_alike and is_gatherable(values[0])):
-            raise IrregularError(f"the graphs' {name!r} differ in type or in their dimensions")
-        if dim is None:
-            return Part(np.ones(len(values), np.int64), lambda v, _: torch.stack(v), values)
-        sizes = np.array([value.shape[dim] for value in values])
-        return Part(sizes, lambda v, _: torch.cat(v, dim), values)
+        first, dim = values[0], field.dim
+        is_plain = set(map(type, values)) == {Tensor} and not any(map(_is_learned, values))
+        try:
+            if is_plain and first.ndim == field.ndim and is_gatherable(first):
+                sizes = [1] * len(values) if dim is None else [v.shape[dim] for v in values]
+                return Part(np.array(sizes), values)
+        except IndexError:
+            pass
+        raise IrregularError(f"the graphs' {field.slot[1]!r} differ in type or in dimensions")
 
     def changed(self, ids: np.ndarray) -> list[int]:
         """Those whose attributes are not the ones that it last saw."""
-        found = []
-        for i in ids.tolist():
-            stores = internals.keyed_stores(self._graphs[i]).values()
-            values = [value for store in stores for value in internals.contents(store).values()]
-            stamp = [*map(id, values), *(internals.version(v) for v in values if type(v) is Tensor)]
+        found, stores = [], self._stores(ids).values()
+        for i, *own in zip(ids.tolist(), *stores, strict=True):
+            values = [value for store in own for value in store.values()]
+            stamp = [*map(id, values), *internals.versions(values)]
             if i not in self._asked or self._asked[i][0] != stamp:
                 self._asked[i] = stamp, values  # held, so that no id is used again
                 found.append(i)
         return found
 
 
+_is_learned = operator.attrgetter("requires_grad")
 _outline = operator.attrgetter("ndim", "requires_grad")
 
 
@@ -138,7 +144,8 @@ class Joined:
         self._values: dict[Slot, Any] = {}
         self._slices: dict[Slot, Any] = {}
         self._cut: dict[Slot, tuple[np.ndarray, Tensor]] = {}
-        self._seen: list[object] = []
+        # The cached graphs, their stores and their values, as `check` last found them.
+        self._items, self._cached, self._seen = list[Any](), list[dict[str, Any]](), list[Any]()
         for key, store in self._stores.items():
             slices = dataset.slices if key is None else dataset.slices.get(key, {})
             for name, value in internals.contents(store).items():
@@ -172,9 +179,14 @@ class Joined:
             bounds, raw = self._cut.get(field.slot) or self._prepare(field)
             if id(bounds) not in shared:
                 shared[id(bounds)] = bounds[ids], bounds[ids + 1] - bounds[ids], []
-            dtype = self._values[field.slot].dtype
-            cut = partial(_cut, field.slot, field.dim or 0, dtype, *shared[id(bounds)])
-            parts[field.slot] = Part(shared[id(bounds)][1], cut, [raw])
+            (starts, sizes, index), dtype = shared[id(bounds)], self._values[field.slot].dtype
+            part = Part(
+                sizes, [raw], partial(_cut, field.slot, field.dim or 0, dtype, starts, sizes, index)
+            )
+            if field.dim is not None and part.is_long:
+                spans = zip(starts.tolist(), sizes.tolist(), strict=True)
+                part = Part(sizes, [raw.view(dtype).narrow(field.dim, *span) for span in spans])
+            parts[field.slot] = part
         return parts
 
     def _prepare(self, field: Field) -> tuple[np.ndarray, Tensor]:
@@ -203,11 +215,11 @@ class Joined:
     def check(self, ids: np.ndarray) -> None:
         """PyG serves a graph from its cache once it has been read, whatever has changed since."""
         cache = internals.cached_graphs(self._dataset)
-        held = [i for i in ids.tolist() if cache[i] is not None] if cache else []
-        stores = internals.contents_of_all([cache[i] for i in held]) if held else {}
-        values = list(chain.from_iterable(map(dict.values, chain.from_iterable(stores.values()))))
-        if len(values) == len(self._seen) and all(map(operator.is_, values, self._seen)):
+        items = list(map(cache.__getitem__, ids.tolist())) if cache else []
+        if _are_same(items, self._items) and _are_same(_values_in(self._cached), self._seen):
             return
+        held = [i for i, item in zip(ids.tolist(), items, strict=False) if item is not None]
+        stores = internals.contents_of_all([cache[i] for i in held]) if held else {}
         expected = internals.contents_of_all([self.graph(held[0])]) if held else {}
         for key, (fresh,) in expected.items():
             is_same = set(map(tuple, stores.get(key, ()))) == {tuple(fresh)}
@@ -216,7 +228,8 @@ class Joined:
                 and all(self._are_views((key, n), fresh[n], held, stores[key]) for n in fresh)
             ):
                 raise IrregularError("the data set's cached graphs differ from its joined tensors")
-        self._seen = values
+        self._items, self._cached = items, list(chain.from_iterable(stores.values()))
+        self._seen = _values_in(self._cached)
 
     def _are_views(
         self, slot: Slot, fresh: Any, ids: list[int], stores: list[dict[str, Any]]
@@ -243,6 +256,14 @@ class Joined:
         )
 
 
+def _values_in(stores: list[dict[str, Any]]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, stores)))
+
+
+def _are_same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
 def _cut(
     slot: Slot,
     dim: int,
@@ -250,20 +271,15 @@ def _cut(
     starts: np.ndarray,
     sizes: np.ndarray,
     index: list[np.ndarray],
-    pieces: list[Tensor],
+    raw: Tensor,
     allocate: Allocate,
 ) -> Tensor:
     """With NumPy, which wakes no thread pool. `index` is filled by the first part to need it."""
-    (raw,), ends = pieces, sizes.cumsum()
-    total = int(ends[-1])
-    out = allocate(slot, (*raw.shape[:dim], total, *raw.shape[dim + 1 :]), dtype)
-    source, target = np.from_dlpack(raw), out.view(raw.dtype).numpy()
-    if total >= _ROWS_PER_COPY * len(sizes):
-        before = (slice(None),) * dim
-        spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        np.concatenate([source[(*before, slice(*span))] for span in spans], dim, out=target)
-    elif target.size:
-        if not index:
-            index.append(np.repeat(starts - ends + sizes, sizes) + np.arange(total))
-        source.take(index[0], dim, target, "clip")  # "raise" would copy it twice
+    if not index:
+        ends = sizes.cumsum()
+        index.append((starts - ends + sizes).repeat(sizes) + np.arange(ends[-1]))
+    out = allocate(slot, (*raw.shape[:dim], len(index[0]), *raw.shape[dim + 1 :]), dtype)
+    if out.nbytes:
+        target = (out if dtype == raw.dtype else out.view(raw.dtype)).numpy()
+        np.from_dlpack(raw).take(index[0], dim, target, "clip")  # "raise" would copy it twice
     return out

@@ -127,10 +127,12 @@ class Collation:
             raise IrregularError(kept.obstacle)
         if signature != kept.signature or kept.collator is None:
             kept.signature, kept.collator, kept.obstacle = signature, None, ""
-            size = min(getattr(self._loader.batch_sampler, "batch_size", None) or 2, _TRIAL_GRAPHS)
-            trial = view[np.linspace(0, len(view) - 1, max(2, size)).astype(np.int64)]
+            size = (getattr(self._loader.batch_sampler, "batch_size", None) or 0) // 2
+            trial = view[
+                np.linspace(0, len(view) - 1, min(max(2, size), _TRIAL_GRAPHS)).astype(np.int64)
+            ]
             if isinstance(graphs, Listed):  # which names the cause better than the trial would
-                graphs.check(trial)
+                graphs.check(view)
             kept.collator = Collator(graphs, collate_fn, trial)
         kept.collator.graphs.check(view)
         self._collator, self._view = kept.collator, view

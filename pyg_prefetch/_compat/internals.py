@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 # The methods through which torch and PyG loaders make a batch.
 LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler", "collate_fn", "filter_fn")
@@ -40,7 +40,14 @@ def shallow_copy(data: Any) -> tuple[Any, dict[Any, dict[str, Any]]]:
         store = _store_like(state["_store"], weakref.ref(clone))
         clone.__dict__.update(state, _store=store)
         return clone, {None: store._mapping}
-    clone = copy.copy(data)
+    if cls.__copy__ is HeteroData.__copy__:
+        clone = object.__new__(cls)
+        parent, own = weakref.ref(clone), clone.__dict__
+        own.update(state, _global_store=_store_like(state["_global_store"], parent))
+        for name in ("_node_store_dict", "_edge_store_dict"):
+            own[name] = {key: _store_like(store, parent) for key, store in state[name].items()}
+    else:
+        clone = copy.copy(data)
     return clone, {key: store._mapping for key, store in keyed_stores(clone).items()}
 
 
@@ -111,6 +118,13 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
 def version(tensor: Tensor) -> int | None:
     """Counts in-place edits. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def versions(values: list[Any]) -> list[int]:
+    """Of those that are tensors and keep one."""
+    return [
+        value._version for value in values if type(value) is Tensor and not value.is_inference()
+    ]
 
 
 def is_pytree(cls: type) -> bool:

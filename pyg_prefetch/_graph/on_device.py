@@ -26,7 +26,7 @@ from .attributes import attributes_of
 from .build import Builder, Pad, WithLayout, send_here
 from .loaders import GraphLoader
 from .sampler import modes_of
-from .sampling import EdgeOrder, HostSampling
+from .sampling import HostSampling
 from .trials import trial_tasks
 
 
@@ -172,11 +172,9 @@ class DeviceSampling:
 
     def _verify(self, features: list[OnDevice]) -> None:
         """Few machines have run these kernels, so the host makes one batch too."""
-        order = EdgeOrder(self._graph, self._graph.built_in, memory.plain)
-        order.open()
         for task in trial_tasks(self._graph.loader, 1):
             seeds = self._host.trial_seeds(task)
-            theirs = order.of_sample(self._host.engine.sample(seeds, memory.plain))
+            theirs = self._host.engine.sample(seeds, memory.plain)
             ours = self._engine.finish(self._engine.start(seeds))
             if (ours.node_counts, ours.edge_counts) != (theirs.node_counts, theirs.edge_counts):
                 raise AssertionError("its counts differ from the host's")
@@ -206,10 +204,8 @@ class DeviceSampling:
 
     def _finish(self, begun: WithLayout[Started]) -> Shipment:
         transfer, keep = self._transfer, self._transfer.keep
-        graph, wide = self._host.engine.graph, self._engine.finish(begun.value)
-        sample = graph.in_own_dtype(wide)
-        sample.edges.update({kind: wide.edges[kind] for kind in graph.orders})
-        sample = self._pad(memory.plain, sample)
+        graph, sample = self._host.engine.graph, self._engine.finish(begun.value)
+        sample = self._pad(memory.plain, graph.in_own_dtype(sample, graph.orders))
         draft = self._builder.gather(WithLayout(begun.layout, sample))
         made = [*draft.fields.values(), *sample.nodes.values(), *sample.edges.values()]
         made += [tensor for rows in draft.rows.values() for tensor in rows.tensors]

@@ -93,7 +93,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     def _sample_with(self, inputs: Any, negatives: Any) -> Output:
         engine = engine_of(self)
         seeds = seeds_of(inputs, negatives, int(draw_keys(1)[0]), engine.graph, engine.spec)
-        return to_output(engine.sample(seeds, memory.plain))
+        return to_output(engine.sample(seeds, memory.plain, as_positions=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scratch": []}

@@ -46,8 +46,12 @@ class HostSampling:
         return seeds_of(inputs, negatives, task.key, self.engine.graph, self.engine.spec)
 
     def sample(self, task: Task) -> Sample:
-        sample = self.engine.sample(self.seeds(task), self._allocate)
-        return sample if self._hook is None else hooked(self._hook, sample)
+        return self.engine.sample(self.seeds(task), self._allocate)
+
+    def output(self, task: Task) -> Output:
+        """For a hook, which expects what PyG's samplers give."""
+        out = to_output(self.engine.sample(self.seeds(task), memory.plain, as_positions=True))
+        return out if self._hook is None else self._hook(out)
 
 
 class PygSampling:
@@ -67,10 +71,6 @@ class PygSampling:
         return out if self._hook is None else self._hook(out)
 
 
-def hooked(hook: Hook, sample: Sample) -> Sample:
-    return from_output([*sample.nodes, *sample.edge_index], memory.plain, hook(to_output(sample)))
-
-
 class EdgeOrder:
     """Turns positions in a sampler's sorted arrays into the graph's own edge ids."""
 
@@ -87,11 +87,8 @@ class EdgeOrder:
         data = self._graph.loader.data
         self._types = [*node_stores(data), *edge_stores(data)]
 
-    def of_sample(self, sample: Sample) -> Sample:
-        orders, edges = self._orders, {**sample.edges}
-        for key in orders.keys() & edges:
-            edges[key] = orders[key].gather(edges[key], self._allocate)
-        return sample._replace(edges=edges)
-
     def of_output(self, out: Output) -> Sample:
-        return self.of_sample(from_output(self._types, self._allocate, out))
+        sample = from_output(self._types, self._allocate, out)
+        for key in self._orders.keys() & sample.edges:
+            sample.edges[key] = self._orders[key].gather(sample.edges[key], self._allocate)
+        return sample

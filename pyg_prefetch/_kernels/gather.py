@@ -1,6 +1,7 @@
 """Copies rows by id, for any dtype."""
 
 import numpy as np
+from llvmlite import binding
 from numba import carray
 
 from .jit import copy, fence, kernel, pointer, prefetch, stream_line
@@ -9,6 +10,8 @@ _LINE = 64
 _AHEAD_BYTES = 8192
 _BUFFER = 8192
 _STREAM_FROM = 16 << 20  # a smaller result is worth leaving in the caches
+# On Intel's Skylake servers and their refreshes, stores that pass the caches are the slower ones.
+_STREAMS = binding.get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 @kernel("int64(int64, int64, int64, int64, int64, int64, int64)")
@@ -25,7 +28,7 @@ def gather(source: int, rows: int, stride: int, width: int, index: int, n: int, 
         return -1
 
     # Rows collect in a small buffer and leave it as whole lines, so `out` is never read.
-    streams = n * width >= _STREAM_FROM and out % _LINE == 0 and width <= _BUFFER
+    streams = _STREAMS and n * width >= _STREAM_FROM and out % _LINE == 0 and width <= _BUFFER
     buffer = np.empty(2 * _BUFFER + _LINE, np.uint8)
     start, filled = np.int64(buffer.ctypes.data), 0
     ahead, span = min(max(_AHEAD_BYTES // width, 2), 48), min(width, _AHEAD_BYTES // 4)

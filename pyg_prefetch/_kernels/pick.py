@@ -46,11 +46,12 @@ def _unit(state: np.uint64) -> float:
 @step
 def _up_to(values: Array, first: int, end: int, limit: float) -> int:
     """Where those of the ascending `values[first:end]` end that are at most `limit`."""
-    while first < end:
-        middle = (first + end) >> 1
-        is_low = values[np.uint64(middle)] <= limit
-        first, end = (middle + 1 if is_low else first), (end if is_low else middle)
-    return first
+    left = end - first
+    while left > 1:  # with no branch on the values, which could not be predicted
+        half = left >> 1
+        first += half & -int(values[np.uint64(first + half - 1)] <= limit)
+        left -= half
+    return first + int(left == 1 and values[np.uint64(first)] <= limit)
 
 
 @step
@@ -64,16 +65,19 @@ def _by_weight(
     count, found, own, sums = len(out), 0, weights[0], weights[1]
     low = sums[first - 1] if first > start else 0.0
     # Drawing again after a repeat is exact, and quick unless few edges have most of the weight.
-    tries = count if replace else 2 * count + 8 if count * count < 8 * (end - first) else 0
-    while found < count and tries and sums[end - 1] > low:
+    tries = count if replace else 6 * count if count <= 32 or count**2 < 8 * (end - first) else 0
+    total = sums[end - 1] - low
+    while found < count and tries and total > 0:
         state, tries = state + GOLDEN, tries - 1
-        pick = min(_up_to(sums, first, end, low + _unit(state) * (sums[end - 1] - low)), end - 1)
-        while own[pick] == 0:  # only if rounding went past the last edge with a weight
+        pick = _up_to(sums, first, end, low + _unit(state) * total)
+        if pick == end:  # only through rounding
             pick -= 1
+            while own[pick] == 0:
+                pick -= 1
         is_new = True
         for earlier in range(0 if replace else found):
-            is_new &= out[earlier] != pick
-        out[found] = pick
+            is_new &= out[np.uint64(earlier)] != pick
+        out[np.uint64(found)] = pick
         found += is_new
     if replace or found == count:
         return found
@@ -129,6 +133,11 @@ def choose(
             degree = _up_to(times, first, first + degree, limits[groups[i]]) - first
             if latest and 0 <= fanout < degree:
                 first, degree = first + degree - fanout, fanout
+        if weights is not None and weights.size:
+            coming = frontier[min(i + AHEAD // 4, n - 1)]
+            sums = np.int64(weights.ctypes.data) + 8 * (weights.shape[1] + colptr[coming])
+            for line in range(0, 8 * min(colptr[coming + 1] - colptr[coming], 64) + 56, 64):
+                prefetch(sums + line)
         count, at = _count(degree, fanout, replace), end
         end += count
         if end > len(picks):

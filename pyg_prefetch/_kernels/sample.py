@@ -198,7 +198,10 @@ def collect(
     node_out: Array,
     edge_out: Array,
 ) -> None:
-    """Joins the segments by type, at each type's addresses: (id, group), (row, col, position)."""
+    """Joins the segments by type, at each type's addresses: (id, group), (row, col, edge).
+
+    The edges are positions, unless a fourth address, then a size, give their ids by position.
+    """
     done = np.zeros(len(edge_out), np.int64)
     for segment in segments:
         kind, start, end = segment[NODE_TYPE], segment[NODE_START], segment[NODE_END]
@@ -209,5 +212,10 @@ def collect(
         if end > start:
             _append(sources[start:end], edge_out[r, 0], done[r])
             _append(targets[start:end], edge_out[r, 1], done[r])
-            _append(picks[start:end], edge_out[r, 2], done[r])
+            if edge_out[r, 3]:
+                ids = carray(pointer(edge_out[r, 3]), edge_out[r, 4], np.int64)
+                out = carray(pointer(edge_out[r, 2] + 8 * done[r]), end - start, np.int64)
+                _load(ids, picks[start:end], out, 0)
+            else:
+                _append(picks[start:end], edge_out[r, 2], done[r])
             done[r] += end - start

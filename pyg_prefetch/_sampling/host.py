@@ -4,12 +4,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._kernels import columns
 from .._transfer.memory import Allocate
 from .pyg import from_output, to_output
 from .sample import Sample, SampleSpec, Seeds, ends
-from .topology import Topology
+from .topology import Parts, Topology
 
 DENSE_LIMIT = 2**24  # nodes up to which a label per node (64 MB) beats a hash table
 SCRATCH_LIMIT = 256 * 10**6
@@ -60,7 +61,9 @@ class HostEngine:
     def __reduce__(self) -> tuple[object, ...]:
         return HostEngine, (self.graph, self.spec, [])
 
-    def sample(self, seeds: Seeds, allocate: Allocate) -> Sample:
+    def sample(self, seeds: Seeds, allocate: Allocate, as_positions: bool = False) -> Sample:
+        """The edges have the graph's own ids, or as from PyG's samplers their sorted positions."""
+        orders = {} if as_positions else self.graph.orders
         graph, spec, seeded = self.graph, self.spec, len(seeds.ids)
         segments = np.zeros((seeded + spec.fanouts.size, columns.SEGMENT_COLUMNS), np.int64)
         end = 0
@@ -75,30 +78,36 @@ class HostEngine:
             s = self._idle.pop()
         except IndexError:
             s = Scratch(graph.bases[-1], 1 << 16, spec.disjoint)
-        needed = end + 1
+        needed, relations = end + 1, graph.relations()
         while needed:  # the same key makes the same draws, so a retry changes nothing
             if needed >= s.capacity or s.disjoint != spec.disjoint:
                 s = Scratch(graph.bases[-1], needed, spec.disjoint)
             np.concatenate([ids.numpy() for ids in seeds.ids.values()], out=s.nodes[:end])
             needed = self._sample(
-                *(graph.relations(), spec.fanouts, spec.replace, np.uint64(seeds.key)),
+                *(relations, spec.fanouts, spec.replace, np.uint64(seeds.key)),
                 *(graph.bases, segments, seeded),
                 *(s.nodes, s.slots, s.picks, s.sources, s.targets, s.labels, s.keys),
                 *(s.groups, _NO_LIMITS if seeds.limits is None else seeds.limits, *self._mode),
             )
-        sample = self._collected(seeds, segments, s, allocate)
+        sample = self._collected(seeds, relations, segments, s, orders, allocate)
         if spec.subgraph_type == "induced":
-            sample = self._induced(sample, s, allocate)
+            sample = self._induced(sample, s, orders, allocate)
         if s.nbytes <= SCRATCH_LIMIT:
             self._idle.append(s)
-        sample = graph.in_own_dtype(sample)
+        sample = graph.in_own_dtype(sample, orders)
         if spec.subgraph_type == "bidirectional":
             out = to_output(sample).to_bidirectional(keep_orig_edges=spec.keep_orig_edges)
             return from_output((), allocate, out)
         return sample
 
     def _collected(
-        self, seeds: Seeds, segments: np.ndarray, s: Scratch, allocate: Allocate
+        self,
+        seeds: Seeds,
+        relations: np.ndarray,
+        segments: np.ndarray,
+        s: Scratch,
+        orders: Parts,
+        allocate: Allocate,
     ) -> Sample:
         graph, hops, seeded = self.graph, self.spec.fanouts.shape[1], len(seeds.ids)
         node_counts = {kind: [0] * (hops + 1) for kind in graph.node_types}
@@ -119,13 +128,12 @@ class HostEngine:
         node_out = np.array(
             [(nodes[k].data_ptr(), groups[k].data_ptr() if groups else 0) for k in nodes], np.int64
         )
-        edge_out = np.array(
-            [
-                (pair.data_ptr(), pair.data_ptr() + edge.nbytes, edge.data_ptr())
-                for pair, edge in zip(pairs.values(), edges.values(), strict=True)
-            ],
-            np.int64,
-        ).reshape(-1, 3)
+        edge_out = np.zeros((len(pairs), 5), np.int64)
+        edge_out[:, 0] = list(map(Tensor.data_ptr, pairs.values()))
+        edge_out[:, 1] = edge_out[:, 0] + [ids.nbytes for ids in edges.values()]
+        edge_out[:, 2] = list(map(Tensor.data_ptr, edges.values()))
+        edge_out[:, 3] = [orders[k].data_ptr() if k in orders else 0 for k in pairs]
+        edge_out[:, 4] = relations[:, columns.NUM_EDGES]
         self._collect(
             segments, s.nodes, s.groups, s.picks, s.sources, s.targets, node_out, edge_out
         )
@@ -133,7 +141,7 @@ class HostEngine:
             positions.numpy()[:] = seeds.groups[positions.numpy()]  # type: ignore[index]
         return Sample(nodes, pairs, edges, node_counts, edge_counts, seeds.metadata, groups, {})
 
-    def _induced(self, sample: Sample, s: Scratch, allocate: Allocate) -> Sample:
+    def _induced(self, sample: Sample, s: Scratch, orders: Parts, allocate: Allocate) -> Sample:
         """All the graph's edges between the sampled nodes. They belong to no hop."""
         pairs, edges = {}, {}
         for kind, (colptr, row) in self.graph.csc.items():
@@ -145,4 +153,6 @@ class HostEngine:
             pairs[kind] = allocate((kind, "induced pair"), (2, count), torch.int64)
             edges[kind] = allocate((kind, "induced edge"), (count,), torch.int64)
             induce(pairs[kind].numpy(), edges[kind].numpy())
+            if kind in orders:
+                edges[kind].numpy()[:] = np.from_dlpack(orders[kind])[edges[kind].numpy()]
         return sample._replace(edge_index=pairs, edges=edges, node_counts={}, edge_counts={})

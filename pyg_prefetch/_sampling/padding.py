@@ -149,6 +149,9 @@ class _Stock:
     def _view(self, tensor: Tensor) -> Any:
         return tensor.numpy() if self._is_host else tensor  # torch would wake its thread pool
 
+    def _take(self, values: Any, index: Any) -> Any:
+        return values.take(index, mode="clip") if self._is_host else values.index_select(0, index)
+
     def pad(self, sample: Sample, size: int, allocate: Allocate) -> Sample:
         def joined(purpose: object, pieces: list[Any], dtype: torch.dtype) -> Tensor:
             if not pieces:
@@ -186,7 +189,9 @@ class _Stock:
                 (kind, "edge"), sample.edges[kind], hops, self._fillers["edge", kind]
             )
             padding.edges[kind] = gaps((kind, "edge"), hops)
-            sources, targets = (places[end][rows[i]] for i, end in enumerate(ends(kind)))
+            sources, targets = (
+                self._take(places[end], rows[i]) for i, end in enumerate(ends(kind))
+            )
             starts, stops = list[Any](), list[Any]()
             for (a, b, _, gap), (src, dst) in zip(hops, self._ends[kind], strict=True):
                 starts += sources[a:b], src[:gap]

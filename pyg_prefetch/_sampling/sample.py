@@ -52,7 +52,7 @@ class Sample(NamedTuple):
 
     nodes: dict[Key, Tensor]
     edge_index: dict[Key, Tensor]
-    edges: dict[Key, Tensor]  # positions in the CSC arrays, until `EdgeOrder` makes them ids
+    edges: dict[Key, Tensor]  # their ids, where known
     node_counts: dict[Key, list[int]]  # per hop, where known
     edge_counts: dict[Key, list[int]]
     metadata: tuple[Any, ...]

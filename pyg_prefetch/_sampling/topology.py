@@ -1,6 +1,7 @@
 """A graph as the kernels read it: its edges sorted by target, and checked."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,10 @@ class Topology:
     """Every id in it is in range, because the kernels check no bounds."""
 
     def __init__(self, graph: SortedGraph) -> None:
-        self.num_nodes, self.orders = graph.counts, dict(graph.orders)
+        self.num_nodes, self.orders = (
+            graph.counts,
+            {k: v.long().contiguous() for k, v in graph.orders.items()},
+        )
         self.node_types, self.edge_types = list(graph.counts), list(graph.csc)
         self.bases = np.cumsum([0, *graph.counts.values()], dtype=np.int64)
         self.dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
@@ -78,7 +82,7 @@ class Topology:
         if source in self.node_times:
             _check_length(self.node_times[source], self.num_nodes[source], f"times{of(source)}")
             self.times[kind] = self.node_times[source].index_select(0, row)
-        for name, part in (("times", self.times), ("weights", self.weights)):
+        for name, part in (("times", self.times), ("weights", self.weights), ("ids", self.orders)):
             if kind in part:
                 _check_length(part[kind], len(row), f"{name}{of(kind)}")
         if kind in self.times and not ascends_in_columns(self.times[kind], colptr):
@@ -99,29 +103,39 @@ class Topology:
                 raise OverflowError(f"The weights{of(kind)} of one node's edges add up to infinity")
 
     def relations(self) -> np.ndarray:
-        """Made for each call, since sharing a tensor with another process moves it."""
-        table = np.empty((len(self.csc), RELATION_COLUMNS), np.int64)
-        for r, (kind, (colptr, row)) in enumerate(self.csc.items()):
-            more = [
-                part[kind].data_ptr() if kind in part else 0 for part in (self.times, self.weights)
-            ]
-            kinds = map(self.node_types.index, ends(kind))
-            table[r] = colptr.data_ptr(), row.data_ptr(), row.itemsize, row.shape[0], *more, *kinds
-        return table
+        """Made anew if sharing a tensor with another process has moved it."""
+        arrays = chain(*self.csc.values(), self.times.values(), self.weights.values())
+        addresses, table = list(map(Tensor.data_ptr, arrays)), vars(self).get("_relations")
+        if table is None or table[0] != addresses:
+            rows = [self._relation(kind) for kind in self.csc]
+            table = self._relations = (
+                addresses,
+                np.array(rows, np.int64).reshape(-1, RELATION_COLUMNS),
+            )
+        return table[1]
+
+    def _relation(self, kind: Key) -> list[int]:
+        colptr, row = self.csc[kind]
+        more = [part[kind].data_ptr() if kind in part else 0 for part in (self.times, self.weights)]
+        kinds = map(self.node_types.index, ends(kind))
+        return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), *more, *kinds]
 
     def tensors(self) -> list[Tensor]:
         parts = self.orders, self.node_times, self.times, self.weights
         return [t for part in (*self.csc.values(), *(p.values() for p in parts)) for t in part]
 
-    def in_own_dtype(self, sample: Sample) -> Sample:
-        """As pyg-lib gives ids. `orders` makes those of the edges that it covers wide again."""
+    def in_own_dtype(self, sample: Sample, wide: Collection[Key]) -> Sample:
+        """As pyg-lib gives ids. Edge ids of the types `wide` came from `orders`, and stay so."""
         if self.dtype == torch.int64:
             return sample
         if max(self.num_nodes.values()) - 1 > torch.iinfo(self.dtype).max:
             raise OverflowError(f"Node ids do not fit the graph's index type {self.dtype}")
-        names = ("nodes", "edge_index", "edges", "groups")
-        parts = {name: getattr(sample, name).items() for name in names}
-        return sample._replace(**{n: {k: v.to(self.dtype) for k, v in parts[n]} for n in names})  # type: ignore[arg-type]
+        nodes, pairs, edges, groups = (
+            {kind: ids.to(self.dtype) for kind, ids in part.items()}
+            for part in (sample.nodes, sample.edge_index, sample.edges, sample.groups)
+        )
+        edges |= {kind: sample.edges[kind] for kind in wide}
+        return sample._replace(nodes=nodes, edge_index=pairs, edges=edges, groups=groups)
 
 
 def ascends_in_columns(values: Tensor, colptr: Tensor) -> bool:

@@ -148,7 +148,7 @@ VIEWS = {
     form=st.sampled_from(["plain", "no features", "pairs", "hetero"]),
     extras=st.lists(st.sampled_from(list(EXTRAS)), unique=True, max_size=5),
     sizes=st.lists(
-        st.tuples(st.sampled_from([0, 1, 4, 300]), st.sampled_from([0, 3, 400])),
+        st.tuples(st.sampled_from([0, 1, 4, 3000]), st.sampled_from([0, 3, 4000])),
         min_size=4,
         max_size=7,
     ),
