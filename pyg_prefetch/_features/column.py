@@ -51,9 +51,9 @@ class Column:
         self.nbytes = self.rows * self.row_bytes
         self._kernel: Callable[..., int] | None = None
         if self.nbytes >= KERNEL_FROM and self._has_solid_rows():
-            from .._kernels.gather import gather
+            from .._kernels.gather import STREAM_FROM, gather
 
-            self._kernel = gather
+            self._kernel, self._stream_from = gather, STREAM_FROM
             if isinstance(value, Tensor):
                 prefer_huge_pages(value)
 
@@ -75,7 +75,7 @@ class Column:
             else:
                 address, stride = value.ctypes.data, value.strides[0]
             args = address, self.rows, stride, self.row_bytes, ids.data_ptr(), n, out.data_ptr()
-            if (bad := self._kernel(*args)) >= 0:
+            if (bad := self._kernel(*args, self._stream_from)) >= 0:
                 raise IndexError(
                     f"Id {int(ids[bad])} is out of range for {self.rows} rows: {self.name}"
                 )

@@ -9,13 +9,16 @@ from .jit import copy, fence, kernel, pointer, prefetch, stream_line
 _LINE = 64
 _AHEAD_BYTES = 8192
 _BUFFER = 8192
-_STREAM_FROM = 16 << 20  # a smaller result is worth leaving in the caches
-# On Intel's Skylake servers and their refreshes, stores that pass the caches are the slower ones.
-_STREAMS = binding.get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
+# The size from which a result passes the caches: a smaller one is worth leaving in them. On Intel's
+# Skylake servers and their refreshes, such stores are always the slower ones.
+_IS_SKYLAKE = binding.get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake")
+STREAM_FROM = 1 << 62 if _IS_SKYLAKE else 16 << 20
 
 
-@kernel("int64(int64, int64, int64, int64, int64, int64, int64)")
-def gather(source: int, rows: int, stride: int, width: int, index: int, n: int, out: int) -> int:
+@kernel("int64(int64, int64, int64, int64, int64, int64, int64, int64)")
+def gather(
+    source: int, rows: int, stride: int, width: int, index: int, n: int, out: int, stream_from: int
+) -> int:
     """Takes addresses and sizes in bytes. Returns the position of a bad id, or -1."""
     ids = carray(pointer(index), n, np.int64)
     for i in range(n):
@@ -28,7 +31,7 @@ def gather(source: int, rows: int, stride: int, width: int, index: int, n: int, 
         return -1
 
     # Rows collect in a small buffer and leave it as whole lines, so `out` is never read.
-    streams = _STREAMS and n * width >= _STREAM_FROM and out % _LINE == 0 and width <= _BUFFER
+    streams = n * width >= stream_from and out % _LINE == 0 and width <= _BUFFER
     buffer = np.empty(2 * _BUFFER + _LINE, np.uint8)
     start, filled = np.int64(buffer.ctypes.data), 0
     ahead, span = min(max(_AHEAD_BYTES // width, 2), 48), min(width, _AHEAD_BYTES // 4)
