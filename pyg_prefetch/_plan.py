@@ -18,7 +18,7 @@ from ._compat.ranks import local_ranks
 from ._compat.sharing import guard_pickling
 from ._features.adjacency import adjacency
 from ._features.cached import cached, is_cacheable
-from ._features.dense import dense
+from ._features.dense import dense, selected
 from ._features.feature import Kind
 from ._features.live import live
 from ._features.on_device import on_device
@@ -323,6 +323,8 @@ def _graph_path(
     # In flight, in use, and the one that the loop has yet to drop.
     allocate = gpu.allocate if gpu else partial(kept.recycler.allocate, depth + 2)
     kinds: list[Kind] = [adjacency, dense, live]
+    if not (threads or options.num_threads == 0 or options.background):  # a small graph on the CPU
+        kinds.insert(0, selected)
     setup: list[Callable[[], object]] = [guard_pickling] if threads or options.background else []
     if kept.cache and gpu and is_direct:
         kinds.insert(0, partial(cached, kept.cache, gpu))
