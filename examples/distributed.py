@@ -9,11 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
-from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import GraphSAGE
 from toy import communities
 
-from pyg_prefetch import DeviceHelper, PrefetchLoader
+from pyg_prefetch import DeviceHelper, NeighborLoader, PrefetchLoader
 
 
 def main() -> None:
@@ -32,7 +31,7 @@ def main() -> None:
     seeds = data.train_mask.nonzero().flatten()
     shards = DistributedSampler(seeds, drop_last=True)  # equal sizes, so equal numbers of steps
     train = NeighborLoader(data, [10, 10], seeds, batch_size=64, sampler=shards)
-    train = PrefetchLoader(train, helper.device, fast_sampling=True, keep_on_host=["input_id"])
+    train = PrefetchLoader(train, helper.device, keep_on_host=["input_id"])
 
     model = DistributedDataParallel(GraphSAGE(data.num_features, 64, 2, 8).to(train.device))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)

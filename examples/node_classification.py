@@ -5,16 +5,14 @@ import os
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
-from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.utils import index_to_mask, scatter, to_undirected
-from toy import communities
+from toy import communities, mean_roc_auc
 from tqdm import tqdm
 
-from pyg_prefetch import PrefetchLoader
+from pyg_prefetch import DeviceHelper, NeighborLoader, PrefetchLoader
 
 OGB = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag", "ogbn-proteins")
 
@@ -50,14 +48,6 @@ def load(name: str | None, root: str) -> Data:
     return load_ogb(name, root) if name in OGB else Planetoid(root, name)[0]
 
 
-def mean_roc_auc(scores: Tensor, labels: Tensor) -> float:
-    """Most of a multi-label set's labels are 0, so accuracy would reward saying nothing."""
-    ranks = scores.argsort(dim=0).argsort(dim=0).double() + 1
-    positives, negatives = labels.sum(dim=0).double(), (1 - labels).sum(dim=0).double()
-    wins = (ranks * labels).sum(dim=0) - positives * (positives + 1) / 2
-    return float((wins / (positives * negatives)).nanmean())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset", choices=("Cora", "CiteSeer", "PubMed", *OGB))
@@ -65,18 +55,21 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--batch-size", type=int, help="64, or 1024 for the ogbn sets")
     parser.add_argument("--device")
+    parser.add_argument("--engine", choices=("host", "device"))
     # Left to itself, the wrapper would start none for a graph this small on the CPU.
     parser.add_argument("--threads", type=int, default=min(os.cpu_count() or 1, 8))
     args = parser.parse_args()
 
     torch.manual_seed(0)
     data = load(args.dataset, args.root)
+    if args.engine == "device":  # it reads the features where they lie
+        data = data.to(DeviceHelper(args.device).device, "x", "y")
     size = args.batch_size or (1024 if args.dataset in OGB else 64)
     train = NeighborLoader(data, [10, 10], data.train_mask, batch_size=size, shuffle=True)
     test = NeighborLoader(
         data, [10, 10], data.test_mask, batch_size=1024, neighbor_sampler=train.node_sampler
     )
-    options = {"fast_sampling": True, "num_threads": args.threads}
+    options = {"engine": args.engine, "num_threads": args.threads}
     train, test = (PrefetchLoader(one, args.device, **options) for one in (train, test))
 
     multilabel = data.y.dim() > 1

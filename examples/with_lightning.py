@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import GraphSAGE
 from toy import communities
 
-from pyg_prefetch import PrefetchLoader
+from pyg_prefetch import NeighborLoader, PrefetchLoader
 
 
 class Classifier(lightning.LightningModule):
@@ -20,7 +19,7 @@ class Classifier(lightning.LightningModule):
 
     def loader(self, seeds: Tensor, shuffle: bool) -> PrefetchLoader:
         loader = NeighborLoader(self.graph, [10, 10], seeds, batch_size=64, shuffle=shuffle)
-        return PrefetchLoader(loader, self.device, fast_sampling=True)
+        return PrefetchLoader(loader, self.device)
 
     def train_dataloader(self) -> PrefetchLoader:
         return self.loader(self.graph.train_mask, shuffle=True)

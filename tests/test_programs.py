@@ -1,5 +1,7 @@
 """The examples, the self-test and the code in the docs."""
 
+import functools
+import importlib
 import re
 import runpy
 import sys
@@ -8,33 +10,118 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import ROOT
+import torch.nn.functional as F
+import torch_geometric
+from support import ROOT, WITH_PYG_LIB
 
+import pyg_prefetch
 from pyg_prefetch import PrefetchLoader, _selftest
+from pyg_prefetch._graph.build import WithLayout
 from pyg_prefetch._graph.layout import Layout
+from pyg_prefetch._graph.on_device import DeviceSampling
 
 
 @pytest.fixture
-def example(monkeypatch, capsys, tmp_path):
+def printed(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
 
-    def score(name, *args, metric="accuracy"):
+    def run(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *args])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
-        last = capsys.readouterr().out.splitlines()[-1]
-        return float(re.fullmatch(rf"test {metric}: (\d\.\d{{3}})", last)[1])
+        return capsys.readouterr().out
 
-    return score
+    return run
+
+
+def figure(output, label):
+    return float(re.search(rf"^{label}: (\d\.\d{{3}})$", output, re.M)[1])
+
+
+@pytest.fixture
+def example(printed):
+    return lambda *args, metric="accuracy": figure(printed(*args), f"test {metric}")
 
 
 @pytest.mark.small_graphs
 @pytest.mark.parametrize(
-    ("name", "least"),
-    [("node_classification", 0.85), ("link_prediction", 0.58), ("graph_classification", 0.95)],
+    ("name", "least", "path"),
+    [
+        ("node_classification", 0.85, r"graph path: .* threads"),
+        ("link_prediction", 0.58, "graph path"),
+        ("graph_classification", 0.95, "collate path"),
+    ],
 )
-def test_example_learns(example, name, least):
-    assert example(name) >= least
+def test_example_learns(printed, name, least, path):
+    output = printed(name)
+    assert figure(output, "test accuracy") >= least
+    assert re.search(path, output)
+
+
+@pytest.mark.small_graphs
+@pytest.mark.parametrize(
+    ("name", "metric", "low", "high"),
+    [
+        ("disjoint_subgraphs", "accuracy", 0.7, 1),
+        ("temporal_ratings", "RMSE", 0, 0.55),
+        ("recommender", "recall", 0.45, 1),
+        ("relational", "ROC-AUC", 0.8, 0.95),  # any higher, and later orders have leaked
+    ],
+)
+def test_sampling_modes_train_as_well_as_pyg_lib(printed, monkeypatch, name, metric, low, high):
+    if name == "relational":
+        pytest.importorskip("torch_frame")
+    output = printed(name)
+    ours = figure(output, f"test {metric}")
+    assert low < ours < high
+    if name == "relational":
+        assert ours > figure(output, "without the graph") + 0.15
+    if WITH_PYG_LIB:
+        for cls in ("NeighborLoader", "LinkNeighborLoader"):
+            monkeypatch.setattr(pyg_prefetch, cls, getattr(torch_geometric.loader, cls))
+        assert figure(printed(name), f"test {metric}") == pytest.approx(ours, abs=0.08)
+
+
+def test_padded_example_is_traced_once(example, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def count(module, inputs):
+        graphs.append(module)
+        return module
+
+    monkeypatch.setattr(torch, "compile", lambda m, mode, **k: compile_(m, backend=count, **k))
+    assert example("fixed_shapes") >= 0.75
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "loss", "args"),
+    [
+        ("node_classification", "cross_entropy", ["--batch-size=4"]),
+        ("link_prediction", "binary_cross_entropy_with_logits", []),
+    ],
+)
+def test_engines_give_the_same_losses(gpu, triton, printed, monkeypatch, name, loss, args):
+    toy, function, losses = importlib.import_module("toy"), getattr(F, loss), []
+    monkeypatch.setattr(toy, "communities", functools.partial(toy.communities, 32, 4, 2))
+    monkeypatch.setattr(F, "dropout", lambda x, *_, **__: x)  # the simulator has no generator
+    monkeypatch.setattr(F, loss, lambda *a: losses.append(function(*a)) or losses[-1])
+    for engine in ("host", "device"):
+        output = printed(name, *args, "--epochs=2", f"--device={gpu}", f"--engine={engine}")
+        assert f"{engine} engine" in output
+    host, device = torch.stack(losses).detach().cpu().chunk(2)
+    assert len(host.unique()) > 1
+    torch.testing.assert_close(device, host)  # a GPU adds up in no fixed order
+
+
+def test_gpu_benchmark_prints_its_tables(sim, triton, monkeypatch, capsys):
+    """It takes no `gpu`, as PyG's prefetcher is among its contenders, and races."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    sizes = "--scale=0.0003 --batches=1 --batch-size=1 --hidden=4 --rounds=1 --workers=0"
+    importlib.import_module("gpu").main([f"--device={sim}:0", "--cases=small", *sizes.split()])
+    output = capsys.readouterr().out
+    for row in ("ceiling", "host engine", "device engine, padded", "pinned images"):
+        assert re.search(rf"^\| {row}.* \d+\.\d\d \|", output, re.M)
 
 
 @pytest.mark.filterwarnings("ignore:.*does not have many workers")
@@ -84,6 +171,39 @@ def test_selftest_passes(device, small_selftest, monkeypatch, capsys, request):
         monkeypatch.setattr(_selftest, "_time", lambda *_: None)
     assert _selftest.main(["--device", str(device)]) == 0
     assert capsys.readouterr().out.count("right") == 5
+
+
+@pytest.fixture
+def tiny_selftest(triton, small_selftest, monkeypatch):
+    for name, value in {"_NODES": 60, "_BATCHES": 2, "_BATCH_SIZE": 4, "_ROUNDS": 1}.items():
+        monkeypatch.setattr(_selftest, name, value)
+    monkeypatch.setattr(_selftest, "_FANOUT", [2])
+    monkeypatch.setattr(torch_geometric.loader, "PrefetchLoader", PrefetchLoader)  # PyG's races
+
+
+def test_selftest_checks_and_times_both_engines(gpu, tiny_selftest, capsys):
+    assert _selftest.main(["--device", str(gpu)]) == 0
+    block = capsys.readouterr().out.split("```")[1]
+    assert "device engine: Triton 3." in block
+    assert len(re.findall(r"engine.* right", block)) == len(re.findall(r"engine.*\dx", block)) == 5
+
+
+def test_selftest_fails_if_the_engines_differ(gpu, tiny_selftest, monkeypatch, capsys):
+    """After the engine's own check, and with batches that are valid."""
+    start = DeviceSampling.start
+
+    def with_another_key(self, begun):
+        return start(self, WithLayout(begun.layout, begun.value._replace(key=1)))
+
+    monkeypatch.setattr(DeviceSampling, "start", with_another_key)
+    assert _selftest.main(["--device", str(gpu)]) == 1
+    assert len(re.findall(r"device engine.* WRONG", capsys.readouterr().out)) == 3
+
+
+def test_selftest_reports_an_engine_that_cannot_start(gpu, tiny_selftest, monkeypatch, capsys):
+    monkeypatch.setattr(DeviceSampling, "_set_up", lambda _: 1 / 0)
+    assert _selftest.main(["--device", str(gpu)]) == 1
+    assert re.search(r"FAILED: .*ZeroDivisionError.*ms per batch", capsys.readouterr().out, re.S)
 
 
 def test_selftest_fails_on_a_wrong_batch(small_selftest, monkeypatch, capsys):

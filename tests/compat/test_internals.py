@@ -1,13 +1,14 @@
 """Fails when torch or PyG changes a private name that the package relies on."""
 
 import collections
+import copy
 
 import pytest
 import torch
-from support import graph, hetero_graph
+from support import graph, hetero_graph, same, snapshot
 from torch.utils.data import DataLoader
 from torch_geometric import EdgeIndex
-from torch_geometric.data import TemporalData
+from torch_geometric.data import Batch, Data, InMemoryDataset, TemporalData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import NeighborSampler
 
@@ -20,6 +21,49 @@ def test_stores():
         assert list(map(id, stores.values())) == list(map(id, data.stores))
         internals.contents(stores[None])["added"] = 1
         assert data.added == 1
+
+
+def without_parents(stores):
+    return [{k: v for k, v in vars(store).items() if k != "_parent"}.keys() for store in stores]
+
+
+@pytest.mark.parametrize("make", [graph, hetero_graph, lambda: TemporalData(t=torch.ones(1))])
+def test_shallow_copy_is_pygs(make):
+    data = make()
+    (ours, mappings), theirs = internals.shallow_copy(data), copy.copy(data)
+    assert same(snapshot(ours), snapshot(theirs))
+    assert vars(ours).keys() == vars(theirs).keys()
+    assert without_parents(ours.stores) == without_parents(theirs.stores)
+    assert all(store._parent() is ours for store in ours.stores)
+    mappings[None]["added"] = 1
+    assert (ours.added, "added" in data) == (1, False)
+
+
+def test_contents_of_all():
+    for make, key in ((graph, None), (hetero_graph, "paper")):
+        graphs = [make(), make()]
+        found = internals.contents_of_all(graphs)[key]
+        assert [id(m["x"]) for m in found] == [id(g.node_stores[0].x) for g in graphs]
+
+
+def test_in_memory_dataset():
+    dataset = InMemoryDataset()
+    dataset.data, dataset.slices = dataset.collate(
+        [Data(y=torch.ones(1), num_nodes=n) for n in (2, 3)]
+    )
+    assert internals.node_counts_in(internals.joined_graphs(dataset).stores[0]) == [2, 3]
+    assert not any(internals.cached_graphs(dataset))
+    dataset[1].y.add_(1)
+    assert [g and g.y.item() for g in internals.cached_graphs(dataset)] == [None, 2]
+
+
+def test_batch_description():
+    theirs = Batch.from_data_list([Data(y=torch.ones(1), num_nodes=n) for n in (2, 3)])
+    ours = Batch(_base_cls=Data)
+    internals.contents(ours.stores[0]).update(theirs.items())
+    internals.describe_batch(ours, 2, theirs._slice_dict, theirs._inc_dict, {None: [2, 3]})
+    assert [graph.num_nodes for graph in ours.to_data_list()] == [2, 3]
+    assert internals.batch_state(ours)[0].keys() == internals.batch_state(theirs)[0].keys()
 
 
 def test_steps():
@@ -44,6 +88,7 @@ def test_version():
     before = internals.version(tensor)
     tensor[0] = 2
     assert internals.version(tensor) > before
+    assert internals.versions([tensor, 3]) == [internals.version(tensor)]
     with torch.inference_mode():
         assert internals.version(torch.ones(1)) is None
 
