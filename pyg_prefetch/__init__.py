@@ -8,7 +8,7 @@ from ._loader import PrefetchLoader
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DeviceHelper",
     "FeatureCache",
