@@ -13,7 +13,6 @@ from unittest import mock
 import graphs
 import numpy as np
 import torch
-from pyg_prefetch._graph.gather import Column
 from shapes import BATCH_SIZE, SHAPES, pick
 from timing import interleave, per_batch
 from torch_geometric.loader import NeighborLoader
@@ -21,6 +20,7 @@ from torch_geometric.loader import NeighborLoader
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._features import resident
 from pyg_prefetch._features.cache import contents_of
+from pyg_prefetch._features.column import Column
 from pyg_prefetch._graph.loaders import GraphLoader
 from pyg_prefetch._graph.ranking import CacheClient
 from pyg_prefetch._transfer import memory

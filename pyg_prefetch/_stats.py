@@ -24,7 +24,7 @@ class Stats:
 
     path: str = "ordinary"  # or "graph" or "collate"
     reason: str = ""  # why not a faster path, or on a GPU why not the device engine
-    sampler: str = ""  # on the graph path: "built-in" or "PyG"
+    sampler: str = ""  # of a node or link loader: "built-in", "PyG" or "custom"
     background: bool = False
     threads: int = 0
     batches: int = 0
