@@ -87,11 +87,13 @@ def has_repeats(loader: Any, inputs: Any) -> bool:
     if not hasattr(inputs, "node") or getattr(loader.batch_sampler, "batch_size", 2) == 1:
         return False
     order = getattr(loader.batch_sampler, "sampler", None)
-    listed = [
-        inputs.node.tolist(),
-        order if isinstance(order, list) else getattr(order, "indices", ()),
-    ]
-    return getattr(order, "replacement", False) or any(len(np.unique(s)) < len(s) for s in listed)
+    listed = inputs.node.cpu(), order if isinstance(order, list) else getattr(order, "indices", ())
+    return getattr(order, "replacement", False) or any(map(repeats, listed))
+
+
+def repeats(ids: Any) -> bool:
+    ordered = np.sort(ids)  # `unique` would hash, which takes seconds on a large graph
+    return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def _is_mask(ids: Tensor, count: int | None) -> bool:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch_geometric.typing
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -19,7 +18,7 @@ from .._sampling.topology import MissingCountError
 from .._transfer.memory import prefer_huge_pages
 from .attributes import why_no_layout
 from .checks import check_edges
-from .inputs import check_inputs, doubts, flattened, has_repeats
+from .inputs import check_inputs, doubts, flattened, has_repeats, repeats
 from .sampler import NeighborSampler, engine_of, modes_of, stand_in
 from .schedule import Schedule
 from .stores import is_remote
@@ -146,7 +145,7 @@ class GraphLoader:
         """An index sampler of the user's may repeat seeds without saying so."""
         if not self._knows_of_repeats:
             seeds = by_type(out.node)[self.inputs.input_type][: len(out.metadata[0])]
-            if len(np.unique(seeds.numpy())) < len(seeds):
+            if repeats(seeds):
                 self.warn_of_repeats()
         return out
 
