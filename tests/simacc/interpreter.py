@@ -52,7 +52,10 @@ def _after(self, args, aliases, *_):
 
 @functools.cache
 def install():
-    run, patch = interpreter.InterpretedFunction.run, interpreter._patch_lang
+    entry = interpreter.InterpretedFunction, "run"
+    if not hasattr(*entry):  # Triton 3.3, which comes with the oldest torch
+        entry = interpreter.GridExecutor, "__call__"
+    run, patch = getattr(*entry), interpreter._patch_lang
 
     def patch_once(function):
         """The interpreter would patch the language again for every call inside a kernel."""
@@ -72,4 +75,5 @@ def install():
 
     interpreter.GridExecutor._init_args_hst = _before
     interpreter.GridExecutor._restore_args_dev = _after
-    interpreter.InterpretedFunction.run, interpreter._patch_lang = launch, patch_once
+    interpreter._patch_lang = patch_once
+    setattr(*entry, launch)
