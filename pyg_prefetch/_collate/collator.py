@@ -1,13 +1,14 @@
 """The steps from indices to PyG's `Batch`: select, cut, finish."""
 
-import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 
 from .._compat import internals
 from .._compat.sharing import Guard
@@ -63,9 +64,9 @@ class Collator:
         )
 
         expected = collate_fn([graphs.graph(i) for i in trial.tolist()])
-        self._blank = copy.copy(expected)
-        for store in self._blank.stores:
-            internals.contents(store).clear()
+        self._first, self._blank = first, internals.blank_batch(first)
+        # Copies of one blank would share whatever a constructor of the user's has made.
+        self._is_own = type(first).__init__ not in (Data.__init__, HeteroData.__init__)
         ours = self.finish(self.cut(plain, self.select(trial)))
         if not _is_same(internals.batch_state(ours), internals.batch_state(expected)):
             raise IrregularError("a trial batch differed from PyG's own")
@@ -103,7 +104,8 @@ class Collator:
         return cut
 
     def finish(self, cut: Cut) -> object:
-        batch, stores = internals.shallow_copy(self._blank)
+        blank = internals.blank_batch(self._first) if self._is_own else self._blank
+        batch, stores = internals.shallow_copy(blank)
         for (key, name), value in cut.values.items():
             stores[key][name] = value
         internals.describe_batch(
@@ -203,4 +205,4 @@ def _is_same(a: Any, b: Any) -> bool:
         return _is_same(list(a.items()), list(b.items()))
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
-    return a is b or (isinstance(a, int | str) and a == b)
+    return a is b or (isinstance(a, Number | str) and a == b)

@@ -70,7 +70,7 @@ def _objects(field: Field, values: list[Any]) -> Part:
 
 
 class Listed:
-    """Read afresh for every batch, so no edit is missed and nothing is copied."""
+    """Read afresh for every batch, so nothing is copied."""
 
     def __init__(self, graphs: Sequence[Any], first: int) -> None:
         self._graphs, self._type = graphs, type(graphs[first])
@@ -200,12 +200,7 @@ class Joined:
             bounds.shape == (self.count + 1,)
             and (np.diff([0, *bounds, value.shape[dim or 0]]) >= 0).all()
         )
-        if not (
-            is_same
-            and is_inside
-            and value.is_contiguous()
-            and not (value.is_conj() or value.is_neg())
-        ):
+        if not (is_same and is_inside) or value.is_conj() or value.is_neg():
             raise IrregularError(f"the joined {name!r} is not laid out as its graphs' are")
         # Attributes with the same slices share them, and so one index for each batch.
         bounds = next((b for b, _ in self._cut.values() if np.array_equal(b, bounds)), bounds)
@@ -281,5 +276,9 @@ def _cut(
     out = allocate(slot, (*raw.shape[:dim], len(index[0]), *raw.shape[dim + 1 :]), dtype)
     if out.nbytes:
         target = (out if dtype == raw.dtype else out.view(raw.dtype)).numpy()
-        np.from_dlpack(raw).take(index[0], dim, target, "clip")  # "raise" would copy it twice
+        source = np.from_dlpack(raw)
+        if source.flags.c_contiguous:
+            source.take(index[0], dim, target, "clip")  # "raise" would copy it twice
+        else:  # such as a `TUDataset`'s x, which `take` would first copy whole
+            target.swapaxes(0, dim)[...] = source.swapaxes(0, dim)[index[0]]
     return out

@@ -1,6 +1,9 @@
 """What the collate path asks of a `DataLoader`, and keeps about it."""
 
 import itertools
+import operator
+import pickle
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,7 +36,7 @@ def collates_graphs(loader: object) -> bool:
 
 
 def why_not_collated(loader: Any) -> str | None:
-    if step := overridden(loader, DataLoader, internals.LOADER_STEPS[:4]):
+    if step := overridden(loader, DataLoader, internals.TORCH_LOADER_STEPS):
         return f"{type(loader).__name__} overrides {step}"
     if type(loader.collate_fn) is not Collater:
         return "the loader has its own collate_fn"
@@ -90,8 +93,11 @@ class KeptCollator:
 
     signature: Hashable = None
     collator: Collator | None = None
-    obstacle = ""  # it stands for as long as the signature does
+    refused: np.ndarray | None = None  # the graphs of a batch that had to be left to PyG
     has_workers = False  # whether the bare loader's persistent ones would have started
+
+    def clear(self) -> None:
+        self.signature = self.collator = self.refused = None
 
 
 class Whole(NamedTuple):
@@ -123,10 +129,8 @@ class Collation:
         graphs = (Joined if isinstance(dataset, InMemoryDataset) else Listed)(dataset, int(view[0]))
         options = (tuple(keys or ()) for keys in (collate_fn.follow_batch, collate_fn.exclude_keys))
         signature = graphs.signature, *options
-        if signature == kept.signature and kept.obstacle:
-            raise IrregularError(kept.obstacle)
         if signature != kept.signature or kept.collator is None:
-            kept.signature, kept.collator, kept.obstacle = signature, None, ""
+            kept.signature, kept.collator, kept.refused = signature, None, None
             size = (getattr(self._loader.batch_sampler, "batch_size", None) or 0) // 2
             trial = view[
                 np.linspace(0, len(view) - 1, min(max(2, size), _TRIAL_GRAPHS)).astype(np.int64)
@@ -134,6 +138,9 @@ class Collation:
             if isinstance(graphs, Listed):  # which names the cause better than the trial would
                 graphs.check(view)
             kept.collator = Collator(graphs, collate_fn, trial)
+        if kept.refused is not None:
+            kept.collator.select(kept.refused)  # raises, unless they have been mended
+            kept.refused = None
         kept.collator.graphs.check(view)
         self._collator, self._view = kept.collator, view
 
@@ -141,22 +148,23 @@ class Collation:
         """Draws what the bare loader's `iter` would."""
         loader, kept = self._loader, self._kept
         order: Iterator[Any] = iter(loader.batch_sampler)
-        if not kept.has_workers:
+        if not (kept.has_workers or internals.has_workers(loader)):
             draw_keys(1, loader.generator)
             order = iter(loader.batch_sampler) if loader.num_workers else order
         kept.has_workers = loader.persistent_workers
         if not loader.num_workers:
             return Epoch(order)
-        batches = only_next(order)  # workers would be given their first at once
-        return Epoch(itertools.chain(list(itertools.islice(batches, 1)), batches))
+        batches, count = only_next(order), loader.prefetch_factor * loader.num_workers
+        return Epoch(_behind(deque(itertools.islice(batches, count)), batches))
 
     def select(self, indices: Any) -> Selection | Whole:
-        ids = np.asarray(indices)
-        if ids.ndim == 1 and ids.dtype.kind in "iu" and not self._kept.obstacle:
+        indices = indices.tolist() if isinstance(indices, Tensor) else list(indices)
+        if self._kept.refused is None and (places := _integers(indices)):
+            ids = self._view[places]
             try:
-                return self._collator.select(self._view[ids])
+                return self._collator.select(ids)
             except IrregularError as error:
-                self._kept.obstacle = self._stats.reason = str(error)
+                self._kept.refused, self._stats.reason = ids, str(error)
         return Whole(self._loader.collate_fn([self._loader.dataset[i] for i in indices]))
 
     def hold(self, selected: Selection | Whole) -> Selection | Whole:
@@ -170,4 +178,24 @@ class Collation:
         )
 
     def finish(self, cut: Cut | Whole) -> object:
-        return cut.batch if isinstance(cut, Whole) else self._collator.finish(cut)
+        if isinstance(cut, Whole):
+            return cut.batch
+        if self._loader.num_workers:  # which would send copies of the graphs' own objects
+            lists = {slot: value for slot, value in cut.values.items() if type(value) is list}
+            cut.values.update(pickle.loads(pickle.dumps(lists)))
+        return self._collator.finish(cut)
+
+
+def _integers(indices: list[Any]) -> list[int]:
+    """Empty unless all are, as anything else is for the data set to read or refuse."""
+    try:
+        return list(map(operator.index, indices))
+    except TypeError:
+        return []
+
+
+def _behind(taken: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """Keeps the sampler as far ahead as workers would, since its end may draw too."""
+    while taken:
+        taken.extend(itertools.islice(batches, 1))
+        yield taken.popleft()

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 # The methods through which torch and PyG loaders make a batch.
-LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler", "collate_fn", "filter_fn")
+TORCH_LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler")
+LOADER_STEPS = (*TORCH_LOADER_STEPS, "collate_fn", "filter_fn")
 SAMPLER_STEPS = ("sample_from_nodes", "sample_from_edges", "_sample")
 
 
@@ -90,9 +91,9 @@ def describe_batch(
 ) -> None:
     """Gives a `Batch` what it needs to be taken apart again."""
     stores = keyed_stores(batch)
-    stores[None].__dict__.update(_num_graphs=count, _slice_dict=slices, _inc_dict=increments)
     for key, counts in node_counts.items():
         stores[key].__dict__["_num_nodes"] = counts
+    stores[None].__dict__.update(_num_graphs=count, _slice_dict=slices, _inc_dict=increments)
 
 
 def batch_state(batch: Any) -> list[object]:
@@ -101,6 +102,11 @@ def batch_state(batch: Any) -> list[object]:
     return [
         {k: v for k, v in vars(s).items() if k not in ("_parent", "_cached_attr")} for s in stores
     ]
+
+
+def blank_batch(graph: Any) -> Any:
+    """The empty `Batch` that PyG starts from for such graphs. It runs their class's constructor."""
+    return Batch(_base_cls=type(graph)).stores_as(graph)
 
 
 def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
@@ -147,6 +153,11 @@ def with_row_count(frame: Any, count: int) -> Any:
     out = copy.copy(frame)
     out._num_rows = None if frame._num_rows is None else count
     return out
+
+
+def has_workers(loader: DataLoader[Any]) -> bool:
+    """Whether its persistent ones have started."""
+    return loader._iterator is not None
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:

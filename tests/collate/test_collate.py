@@ -1,5 +1,6 @@
 """The collate path gives PyG's own batches, or leaves them to PyG and says why."""
 
+import itertools
 import os
 import random
 import threading
@@ -10,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import our_threads, read, same, snapshot
-from torch.utils.data import Subset, WeightedRandomSampler, random_split
+from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler, random_split
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.loader import DataLoader
@@ -279,14 +280,6 @@ class Stacking(Data):
         return int(key == "square" and len(self.x) == 5) if key != "edge_index" else -1
 
 
-class Stamped(Data):
-    """Its constructor gives every batch an attribute that no graph has."""
-
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.stamp = None if kwargs else "batch"
-
-
 def cached_then(edit, form="plain"):
     dataset = Graphs(molecules(form=form))
     list(dataset)
@@ -331,7 +324,6 @@ def with_each(name, make, holder=list):
         (lambda: with_each("more", lambda i: {"a": torch.ones(i)}, Graphs), "'more' is a dict"),
         (lambda: with_each("more", lambda i: torch.ones(2, requires_grad=True)), "learned"),
         (lambda: with_each("edge_index", lambda i: EdgeIndex([[0], [1]])), "EdgeIndex"),
-        (lambda: DataLoader([Stamped(x=torch.ones(1))] * 4, 4), "trial batch differed"),
     ],
 )
 def test_what_could_differ_takes_the_ordinary_path(make, reason):
@@ -377,3 +369,75 @@ def test_a_planted_fault_is_caught_by_the_trial(monkeypatch):
     monkeypatch.setattr(pieces, "_cut", lambda *args: cut(*args).flip(0))
     graphs = molecules()
     assert_same_as_pyg(lambda: DataLoader(Graphs(graphs), 4), torch.device("cpu"), "ordinary")
+
+
+class Remembering(Data):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self._memo = {}
+
+
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_each_batch_has_private_state_of_its_own(device, holder):
+    graphs = [Remembering(**graph.to_dict()) for graph in molecules()]
+    loader = PrefetchLoader(DataLoader(holder(graphs), 4), device)
+    assert [batch._memo.setdefault("number", i) for i, batch in enumerate(loader)] == [0, 1, 2]
+    assert_same_as_pyg(lambda: loader.loader, device)
+
+
+@pytest.mark.parametrize("n", [4, 3000])
+def test_joined_tensors_may_be_strided(device, n):
+    dataset = Graphs([make_graph("plain", ["y"], n + i, 5) for i in range(9)])
+    joined = dataset._data  # as TUDataset drops columns, and as people choose QM9's target
+    joined.x, joined.y = joined.x[:, 1:], joined.y[:, 1]
+    joined.edge_index = joined.edge_index.t().contiguous().t()
+    for _ in range(2):  # the second time with PyG's cache filled
+        assert_same_as_pyg(lambda: DataLoader(dataset, 4, shuffle=True), device)
+
+
+def test_node_counts_may_be_numpys(device):
+    graphs = [Data(y=torch.ones(1), num_nodes=n) for n in np.arange(300, 309)]
+    assert_same_as_pyg(lambda: DataLoader(graphs, 4), device)
+
+
+def test_indices_may_be_on_the_device(device):
+    dataset, ids = Graphs(molecules()), torch.arange(8, device=device)
+    assert_same_as_pyg(lambda: DataLoader(dataset, 4, sampler=SubsetRandomSampler(ids)), device)
+    assert_same_as_pyg(lambda: DataLoader(dataset, batch_sampler=ids.split(4)), device)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("taken", [1, 5, 6])
+def test_epochs_that_are_left_early_draw_as_with_workers(persistent, taken):
+    dataset = Graphs(molecules())
+
+    def epochs(wrap):
+        generator = torch.Generator().manual_seed(0)
+        options = {"num_workers": 1, "persistent_workers": persistent, "generator": generator}
+        loader = DataLoader(dataset, 2, shuffle=True, **options)
+        next(iter(loader))
+        loader = wrap(loader)
+        for _ in range(3):
+            yield read(itertools.islice(loader, taken))
+            getattr(loader, "close", bool)()
+
+    assert same(list(epochs(lambda bare: PrefetchLoader(bare, "cpu"))), list(epochs(lambda x: x)))
+
+
+def test_objects_are_copied_as_workers_would():
+    graphs = molecules(extras=["array"])
+    for batch in PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu"):
+        batch.array[3][:] = -1
+    assert graphs[3].array.tolist() == [0, 1, 2]
+
+
+def test_mended_list_returns_to_the_path():
+    graphs = molecules()
+    loader = PrefetchLoader(DataLoader(graphs, 4), "cpu")
+    list(loader)
+    graphs[5].odd, paths = 1, []
+    for _ in range(3):
+        list(loader)
+        paths.append(loader.stats.path)
+        graphs[5].odd = 1 if len(paths) < 2 else None
+    assert (paths, loader.stats.reason) == (["collate", "ordinary", "collate"], "")

@@ -59,7 +59,7 @@ def test_in_memory_dataset():
 
 def test_batch_description():
     theirs = Batch.from_data_list([Data(y=torch.ones(1), num_nodes=n) for n in (2, 3)])
-    ours = Batch(_base_cls=Data)
+    ours = internals.blank_batch(Data())
     internals.contents(ours.stores[0]).update(theirs.items())
     internals.describe_batch(ours, 2, theirs._slice_dict, theirs._inc_dict, {None: [2, 3]})
     assert [graph.num_nodes for graph in ours.to_data_list()] == [2, 3]
@@ -108,7 +108,9 @@ def test_frame_length(given):
 
 def test_forget_workers():
     loader = DataLoader([0], num_workers=1, persistent_workers=True)
+    assert not internals.has_workers(loader)
     first = iter(loader)
+    assert internals.has_workers(loader)
     internals.forget_workers(loader)
     assert iter(loader) is not first
 
