@@ -33,8 +33,10 @@ class Moved:
         return (copy.copy(batch).to(self.device) for batch in self.loader)
 
 
-def trainer(model: torch.nn.Module, loss: Step, device: torch.device) -> Step:
-    optimizer = torch.optim.Adam(model.to(device).parameters(), capturable=can_capture(device))
+def trainer(
+    model: torch.nn.Module, loss: Step, device: torch.device, capture: bool = False
+) -> Step:
+    optimizer = torch.optim.Adam(model.to(device).parameters(), capturable=capture)
 
     def step(batch: Any) -> None:
         optimizer.zero_grad()
@@ -122,7 +124,8 @@ def sampling(name: str, args: argparse.Namespace, device: torch.device, table: T
             "training": per_batch(batches, device, step),
         }
         if "padded" in row and can_capture(device):
-            timers["captured"] = per_batch(batches, device, captured(step, next(iter(batches))))
+            replay = captured(trainer(model, loss, device, True), next(iter(batches)))
+            timers["captured"] = per_batch(batches, device, replay)
         times = interleave({**timers, "ceiling": per_batch(made, device, step)}, args.rounds)
         table.setdefault("ceiling: batches made beforehand", {})[f"{name}, training"] = times[
             "ceiling"

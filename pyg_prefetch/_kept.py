@@ -31,7 +31,9 @@ class Kept:
 
     def close(self) -> None:
         self.recycler.clear()
-        self.collator, self.ladder = KeptCollator(), KeptLadder()
-        self.device_engine.engine = self.device_engine.graph = None
+        self.collator.clear()
+        self.ladder = KeptLadder()
+        self.device_engine.engine = self.device_engine.settings = None
+        self.device_engine.failure = ""
         if self.graph:
             self.graph.close()

@@ -3,7 +3,6 @@
 Each path is a chain of steps. Read one from top to bottom to follow a batch.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -51,7 +50,6 @@ CALLER, POOL, HAND_OVER = Place
 
 # Past this, memory bandwidth is the limit, and each thread adds a batch in flight.
 _MOST_THREADS = 8
-_MEMORY_SHARE = 0.1  # of what is free, which the device engine may take unasked
 
 
 class Request(NamedTuple):
@@ -78,7 +76,9 @@ class Plan:
 def make_plan(request: Request) -> Plan:
     plan, engine, graph = _host_plan(request), request.options.engine, request.kept.graph
     transfer = request.transfer
-    if request.options.pad and (refusal := _why_no_padding(request, plan)):
+    if request.options.pad and (
+        refusal := _why_not_keyed(graph, plan) or (graph and why_no_padding(graph))
+    ):
         raise ValueError(f"pad=True cannot apply: {refusal}")
     if engine == "device" and not isinstance(transfer, StreamTransfer):
         plan.warnings["engine"] = (
@@ -89,23 +89,28 @@ def make_plan(request: Request) -> Plan:
     reason = _why_not_device(request, plan)
     if graph and not reason:
         return _device_engine(request, graph, transfer)
+    has_failed = bool(request.declined and request.kept.device_engine.failure)
     if engine == "device":
-        error = RuntimeError if request.declined else ValueError
+        error = RuntimeError if has_failed else ValueError
         raise error(f"engine='device' cannot apply: {reason}")
     if plan.stats.path == "graph":
         plan.stats.reason = reason
-    if request.declined and request.kept.device_engine.failure:
+    if has_failed:
         plan.warnings["engine"] = f"The host engine takes over: {reason}"
     return plan
 
 
-def _why_no_padding(request: Request, plan: Plan) -> str | None:
-    if request.kept.graph is None:
+def _why_not_keyed(graph: GraphLoader | None, host_plan: Plan) -> str:
+    """Padding and the device engine both need the built-in sampler's tasks."""
+    if graph is None:
         return "it needs one of PyG's node or link loaders"
-    if not isinstance(plan.resumable, Tasks):
-        is_custom = request.kept.graph.obstacle()
-        return is_custom or "it needs the built-in sampler. Pass fast_sampling=True"
-    return why_no_padding(request.kept.graph)
+    if isinstance(host_plan.resumable, Tasks):
+        return ""
+    if obstacle := graph.obstacle():
+        return f"{obstacle}. It needs PyG's unchanged loader"
+    if isinstance(graph.sampler, NeighborSampler) and graph.loader.num_workers:
+        return "the loader's workers run its sampler. Pass fast_sampling=True, or num_workers=0"
+    return "it needs the built-in sampler. Pass fast_sampling=True"
 
 
 def _host_plan(request: Request) -> Plan:
@@ -331,7 +336,8 @@ def _graph_path(
         setup.append(partial(kept.cache.update, gpu))
     builder = Builder(graph, kinds, allocate)
     sampling = engine(request, graph, builder, allocate)
-    tips = sampling.tips + ("the device engine",) * bool(gpu and options.engine is None)
+    may_move = gpu is not None and options.engine is None and not modes_of(graph.sampler)
+    tips = sampling.tips + ("the device engine",) * may_move
     advice = Advice(gpu is not None, tips)
     stats = Stats("graph", "", sampling.name, options.background, threads, advice=advice)
     stats.engine = "host"
@@ -462,12 +468,8 @@ def _pyg_engine(
 def _why_not_device(request: Request, host_plan: Plan) -> str:
     """The cause and the remedy, given the way that the host would take."""
     loader, options, transfer, kept = request[:4]
-    if kept.graph is None:
-        return "it needs one of PyG's node or link loaders"
-    if host_plan.stats.path != "graph":
-        return f"{host_plan.stats.reason}. It needs PyG's unchanged loader and the built-in sampler"
-    if not isinstance(host_plan.resumable, Tasks):
-        return "it needs the built-in sampler. Pass fast_sampling=True"
+    if (reason := _why_not_keyed(kept.graph, host_plan)) or kept.graph is None:
+        return reason
     if options.engine is None and transfer.device.type != "cuda":
         return f"it has never run on {transfer.device.type}. Pass engine='device' to try it"
     if is_remote(loader.data):
@@ -486,15 +488,13 @@ def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfe
     loader, options, _, kept = request[:4]
     urgent, background = UrgentTransfer(transfer), options.background
     stats = Stats("graph", "", "built-in", background, advice=Advice(True), engine="device")
-    builder = Builder(graph, [partial(on_device, kept.cache, urgent), dense, live], urgent.allocate)
-    host, tasks = (
-        HostSampling(graph, memory.plain, None),
-        Tasks(graph, kept.counter, not background),
-    )
-    share = math.inf if options.engine == "device" else _MEMORY_SHARE
-    padder = Padder(graph, kept.ladder)
+    host = HostSampling(graph, memory.plain, None)
+    tasks, padder = Tasks(graph, kept.counter, not background), Padder(graph, kept.ladder)
+    resident = partial(on_device, kept.cache, urgent, lambda: host.engine.graph)
+    builder = Builder(graph, [resident, dense, live], urgent.allocate)
+    insists = options.engine == "device"
     pad = padder.pad if options.pad else build.unpadded
-    engine = DeviceSampling(graph, host, builder, urgent, kept.device_engine, share, pad, stats)
+    engine = DeviceSampling(graph, host, builder, urgent, kept.device_engine, insists, pad, stats)
 
     source: Callable[[bool], Epoch[Any]] = tasks.open if background else tasks.open_lazily
     seeds = (
@@ -509,6 +509,7 @@ def _device_engine(request: Request, graph: GraphLoader, transfer: StreamTransfe
     sent = (
         seeds.then("sampling", engine.start, CALLER)
         .ahead(min(depth, 1))  # so that its sizes are on the host by the time they are needed
+        .then("sampling", engine.wait, CALLER)
         .then("gathering", engine.finish, CALLER)
         .ahead(max(depth - 1, 0))
     )

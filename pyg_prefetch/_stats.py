@@ -98,7 +98,7 @@ class Stats:
     def _advice(self) -> str:
         waited, (on_gpu, tips) = f"waited {self.wait_share:.0%} of the epoch", self._known
         if self.wait_share < _HARMLESS_WAIT:
-            if not on_gpu or self.engine == "device":
+            if not on_gpu:
                 return f"{waited}: loading is not the bottleneck"
             caveat = "loading may still slow a step that is bound by Python, on any thread"
             return f"{waited}, but {caveat}" + f": try {', and '.join(tips)}" * bool(tips)
@@ -114,6 +114,7 @@ class Stats:
             "transform": "make it cheaper" if self.background else "try background=True",
         }
         if self.engine == "device":
+            remedies["source"] = "try a cheaper index sampler, or fewer negatives"
             remedies["sampling"] = "try a smaller fan-out"
             remedies["gathering"] = "keep the features on the GPU, or try a larger feature_cache"
         if self.path == "collate":

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.loader.utils import index_select
 
 from .._sampling.sample import Sample
 from .._transfer.memory import Allocate
@@ -42,7 +41,7 @@ class Indexed(Feature):
             return value[ids]
         if value.layout == torch.sparse_csr and dim == 0:
             return _csr_rows(value, ids)
-        return index_select(value, ids, dim)
+        return value.index_select(dim, ids)
 
 
 def _csr_rows(matrix: Tensor, ids: Tensor) -> Tensor:

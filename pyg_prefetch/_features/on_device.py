@@ -1,11 +1,12 @@
 """A host feature for the device engine, whose ids are on the device."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from .._sampling.sample import Sample
+from .._sampling.topology import Topology
 from .._transfer.memory import Allocate
 from .._transfer.streams import StreamTransfer
 from .cache import CacheContents, edits, is_ranked
@@ -21,13 +22,18 @@ MIRRORED_ROW_BYTES = 8
 class OnDevice(Dense):
     """Reads its rows where they lie: in the cache, in pinned memory, or in a mirror of its own.
 
-    It is read on one thread, with the engine's stream current.
+    It is read on one thread, with the engine's stream current. Its ids lie below `count`.
     """
 
     def __init__(
-        self, attribute: Attribute, cache: CacheContents | None, transfer: StreamTransfer
+        self,
+        attribute: Attribute,
+        cache: CacheContents | None,
+        transfer: StreamTransfer,
+        count: int,
     ) -> None:
         super().__init__(attribute)
+        self.is_short = self.column.rows < count  # no kernel checks its ids
         self._cache, self._transfer = cache, transfer
         self._is_counted = cache is not None and is_ranked(self)
         self._pinned = (
@@ -61,7 +67,9 @@ class OnDevice(Dense):
     def read(self, sample: Sample, allocate: Allocate) -> Rows:
         ids, column, stream = self.attribute.ids(sample), self.column, self._transfer.stream
         held, hits = self._cache and self._cache.rows_of(column), 0
-        if held and held.is_whole:
+        if self.is_short:
+            rows = column.gather(ids.cpu(), allocate)
+        elif held and held.is_whole:
             rows, hits = held.merge(stream, [ids]), ids.shape[0]
         elif self._pinned and held:
             slots = held.slots_on(stream)
@@ -86,8 +94,14 @@ def _hits(slots: Tensor, ids: Tensor) -> Tensor:
 
 
 def on_device(
-    cache: CacheContents | None, transfer: StreamTransfer, attribute: Attribute
+    cache: CacheContents | None,
+    transfer: StreamTransfer,
+    topology: Callable[[], Topology],
+    attribute: Attribute,
 ) -> Feature | None:
     if attribute.level == "graph" or not is_gatherable(attribute.value):
         return None
-    return OnDevice(attribute, cache, transfer)
+    graph, key = topology(), attribute.slot[0]
+    if attribute.level == "node":
+        return OnDevice(attribute, cache, transfer, graph.num_nodes.get(key, 0))
+    return OnDevice(attribute, cache, transfer, len(graph.csc[key][1]) if key in graph.csc else 0)

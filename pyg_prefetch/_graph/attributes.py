@@ -61,9 +61,9 @@ def is_beyond_pyg(data: Any) -> bool:
     for _, level, value, *_ in attributes_of(data):
         if level == "structure" and isinstance(value, torch.Tensor):
             return True
-        is_compressed = getattr(value, "layout", None) == torch.sparse_csr
+        is_sparse = isinstance(value, torch.Tensor) and value.layout != torch.strided
         is_odd = isinstance(value, list | tuple | np.ndarray) and not is_plain(value)
-        if level in ("node", "edge") and (is_compressed or is_odd):
+        if level in ("node", "edge") and (is_sparse or is_odd):
             return True
     return is_remote(data)
 

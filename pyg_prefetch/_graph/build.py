@@ -123,23 +123,28 @@ def unpadded(allocate: Allocate, sample: Sample) -> Sample:
     return sample
 
 
-def build_here(graph: GraphLoader, sampler: Any, out: Output, pad: Pad = unpadded) -> object:
+class Filter:
     """What the loader's `filter_fn` does, also for a graph that PyG's own cannot index."""
-    hook, transform = graph.loader.transform_sampler_output, graph.loader.transform
-    order = EdgeOrder(graph, lambda: sampler, plain)
-    builder = Builder(graph, [adjacency, dense, live], plain)
-    order.open()
-    builder.open()
-    sample = pad(plain, order.of_output(hook(out) if hook else out))
-    batch = finish(builder.gather(builder.begin(sample)))
-    return batch if transform is None else transform(batch)
+
+    def __init__(self, graph: GraphLoader, sampler: Any, pad: Pad = unpadded) -> None:
+        self._loader, self._pad = graph.loader, pad
+        self._order = EdgeOrder(graph, lambda: sampler, plain)
+        self._builder = Builder(graph, [adjacency, dense, live], plain)
+        self._order.open()
+        self._builder.open()
+
+    def __call__(self, out: Output) -> object:
+        hook, transform = self._loader.transform_sampler_output, self._loader.transform
+        sample = self._pad(plain, self._order.of_output(hook(out) if hook else out))
+        batch = finish(self._builder.gather(self._builder.begin(sample)))
+        return batch if transform is None else transform(batch)
 
 
 def batch_of(graph: GraphLoader, get_sampler: Callable[[], Any], pad: Pad, indices: Any) -> object:
     """What calling the loader gives."""
     graph.check()
     sampler = get_sampler()
-    return build_here(graph, sampler, PygSampling(graph, sampler, None)(indices), pad)
+    return Filter(graph, sampler, pad)(PygSampling(graph, sampler, None)(indices))
 
 
 def stay(draft: Draft) -> Shipment:

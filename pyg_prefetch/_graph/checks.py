@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 
+from .._features.adjacency import entries
 from .._sampling.sample import Key, ends
 from .._sampling.topology import SortedGraph, ascends_in_columns, check_ids, count_of, of
 from .stores import edge_stores, node_stores
@@ -27,6 +29,24 @@ def check_edges(data: Any) -> None:
             check_ids(ids, count_of(known, kind, end), f"An edge{of(kind)} {verb} at")
 
 
+def check_adjacency(kind: Key, store: Any) -> None:
+    """Edges are numbered as in `adj_t`, but their attributes would follow an `edge_index`."""
+    if "adj_t" not in store or "edge_index" not in store:
+        return
+    adj_t = store["adj_t"]
+    pairs = entries(adj_t)[:2] if isinstance(adj_t, Tensor) else adj_t.coo()[1::-1]
+    if not torch.equal(torch.stack(pairs).cpu().long(), _plain(store["edge_index"]).long()):
+        raise ValueError(
+            f"adj_t and edge_index{of(kind)} do not list the same edges in the same order, so it "
+            "is unclear which of them the edges' attributes follow. Delete the other"
+        )
+
+
+def _plain(index: Tensor) -> Tensor:
+    """An `EdgeIndex` wraps its tensor, and has no memory of its own."""
+    return (index.as_tensor() if isinstance(index, EdgeIndex) else index).cpu()
+
+
 def check_sorted_graph(graph: SortedGraph, data: Any) -> None:
     for kind, times in (graph.node_times | graph.edge_times).items():
         _check_values(data, kind, times, Tensor.isnan, "time_attr", "NaN")
@@ -37,7 +57,7 @@ def check_sorted_graph(graph: SortedGraph, data: Any) -> None:
         store = edge_stores(data)[kind]
         if kind in graph.orders or kind not in graph.csc or "adj_t" in store or "adj" in store:
             continue
-        (colptr, row), index = graph.csc[kind], index.as_subclass(Tensor).cpu()
+        (colptr, row), index = graph.csc[kind], _plain(index)
         targets = np.from_dlpack(index[1])
         if (targets[1:] < targets[:-1]).any() and torch.equal(row, index[0]):
             raise ValueError(f"is_sorted=True, but the edges{of(kind)} are not sorted by target")

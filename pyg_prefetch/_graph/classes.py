@@ -9,7 +9,7 @@ from torch_geometric import loader as pyg
 
 from .._sampling.pyg import Output
 from .attributes import is_beyond_pyg
-from .build import build_here
+from .build import Filter
 from .inputs import flattened
 from .loaders import GraphLoader
 from .sampler import NeighborSampler, implicit
@@ -43,16 +43,23 @@ class _Checked:
     """What the wrapper would do for the loader, for when it is used without one."""
 
     data: Any
+    _filter: Filter | None = None  # for one epoch, as it may have to ask a remote store
 
     def __iter__(self) -> Iterator[Any]:
         GraphLoader(self).check()
+        self._filter = None
         return super().__iter__()  # type: ignore[misc,no-any-return]
 
     def filter_fn(self, out: Output) -> Any:
-        if is_beyond_pyg(self.data):
+        if self._filter is None:
+            if not is_beyond_pyg(self.data):
+                return super().filter_fn(out)  # type: ignore[misc]
             graph = GraphLoader(self)
-            return build_here(graph, graph.sampler, out)
-        return super().filter_fn(out)  # type: ignore[misc]
+            self._filter = Filter(graph, graph.sampler)
+        return self._filter(out)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_filter": None}
 
 
 class NeighborLoader(_Checked, pyg.NeighborLoader):  # type: ignore[misc]

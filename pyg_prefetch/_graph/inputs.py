@@ -7,14 +7,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch_geometric.data import Batch
+from torch_geometric.typing import TensorFrame
 
 from .._compat.internals import contents
 from .._sampling.sample import Key, ends
 from .._sampling.seeds import check_seeds, seed_ids
 from .._sampling.topology import of
-from .checks import edge_indices
 from .order import visits_all
-from .stores import edge_stores, is_remote, node_counts, node_stores
+from .stores import (
+    edge_counts,
+    edge_stores,
+    is_remote,
+    node_counts,
+    node_stores,
+    stored,
+    stored_edge_count,
+)
 
 _PER_NODE = ("x", "pos", "tf")
 _PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
@@ -48,6 +56,17 @@ def check_inputs(loader: Any, inputs: Any) -> None:
             raise TypeError(f"input_nodes is a mask of dtype {ids.dtype}. Pass its .bool()")
     if visits_all(loader.batch_sampler):  # otherwise only those that are drawn matter
         check_seeds(seeds, counts)
+        for name, values in _per_seed(inputs).items():
+            if len(values) < len(seeds[0][1]):
+                raise ValueError(f"{name} has {len(values)} entries for {len(seeds[0][1])} seeds")
+
+
+def _per_seed(inputs: Any) -> dict[str, Tensor]:
+    """By the loader's argument."""
+    given = {"input_time": inputs.time}
+    if not hasattr(inputs, "node"):
+        given = {"edge_label_time": inputs.time, "edge_label": inputs.label}
+    return {name: values for name, values in given.items() if isinstance(values, Tensor)}
 
 
 def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
@@ -57,6 +76,12 @@ def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
             f"input_nodes looks like a mask, but as its dtype is {inputs.node.dtype} it means "
             "nodes 0 and 1, many times over. Pass its .bool()"
         )
+    yield from _odd_seed_values(inputs, len(seeds[0][1]))
+    if name := _ambiguous_times(data, sampler):
+        yield (
+            f"The graph has as many edges as nodes, so {name!r} is read as the nodes' times. If it "
+            "is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
+        )
     if is_remote(data):
         return
     if isinstance(data, Batch):
@@ -65,21 +90,12 @@ def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
             "Use batch['batch_size'], or pass Data(**graph.to_dict())"
         )
     targets = {ends(kind)[1] for kind in edge_stores(data)}
-    if getattr(sampler, "num_neighbors", None) and not targets & {kind for kind, _ in seeds}:
+    if hasattr(sampler, "num_neighbors") and not targets & {kind for kind, _ in seeds}:
         yield (
             f"No edge type ends at the seeds' type {seeds[0][0]!r}, so the batches have no edges. "
             "Add the reverse edges, as ToUndirected does"
         )
     yield from _wrong_lengths(data)
-    if (
-        (name := _time_attr(data, sampler))
-        and data.num_edges == data.num_nodes
-        and "node" not in name
-    ):
-        yield (
-            f"The graph has as many edges as nodes, so {name!r} is read as the nodes' times. If it "
-            "is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
-        )
 
 
 def has_repeats(loader: Any, inputs: Any) -> bool:
@@ -100,27 +116,50 @@ def _is_mask(ids: Tensor, count: int | None) -> bool:
     return len(ids) == count and count > 2 and bool(((ids == 0) | (ids == 1)).all())
 
 
-def _time_attr(data: Any, sampler: Any) -> str | None:
-    """The name of a homogeneous graph's node times."""
+def _odd_seed_values(inputs: Any, count: int) -> Iterator[str]:
+    for name, values in _per_seed(inputs).items():
+        if len(values) > count:
+            yield (
+                f"{name} has {len(values)} entries for {count} seeds, and is read by position "
+                "among them. Select it as you did the seeds, or each gets another's"
+            )
+        is_float_time = name.endswith("time") and values.is_floating_point()
+        if is_float_time and (values.isfinite() & (values - 1 == values)).any():
+            yield (
+                f"{name} is too large for {values.dtype} to tell t from t - 1, so the future may "
+                "leak. Keep times as int64"
+            )
+
+
+def _ambiguous_times(data: Any, sampler: Any) -> str | None:
+    """The name of a homogeneous graph's node times, if they could as well be the edges'."""
     times, name = getattr(sampler, "node_time", None), getattr(sampler, "time_attr", None)
-    values = contents(node_stores(data)[None]) if None in node_stores(data) else {}
-    found = (n for n, value in values.items() if value is times or n == name)
-    return next((n for n in found if data.is_node_attr(n)), None)
+    if is_remote(data):
+        is_node = name and None in stored(data, name)[0]
+        names = [name] if is_node and stored_edge_count(data) == node_counts(data)[None] else []
+    else:
+        values = contents(node_stores(data)[None]) if None in node_stores(data) else {}
+        found = (n for n, value in values.items() if value is times or n == name)
+        names = [n for n in found if data.is_node_attr(n) and data.num_edges == data.num_nodes]
+    return next((n for n in names if n and "node" not in n), None)
 
 
 def _wrong_lengths(data: Any) -> Iterator[str]:
     """PyG takes an array of any other length to belong to the whole graph."""
-    nodes, edges = node_counts(data), {k: index.shape[1] for k, index in edge_indices(data).items()}
+    joined = {k for k, store in edge_stores(data).items() if {"edge_index", "adj_t"} & {*store}}
+    nodes, edges = node_counts(data), {k: n for k, n in edge_counts(data).items() if k in joined}
     stores: dict[Key, Any] = node_stores(data) | edge_stores(data)
     for key, store in stores.items():
         counts = {unit: n[key] for unit, n in (("nodes", nodes), ("edges", edges)) if key in n}
         for name, value in contents(store).items():
-            if not isinstance(value, Tensor | np.ndarray) or not value.ndim or "index" in name:
+            shape = [len(value)] if type(value) is TensorFrame else []
+            shape = list(value.shape) if isinstance(value, Tensor | np.ndarray) else shape
+            if not shape or "index" in name:
                 continue
             if name.startswith(("edge_label", "adj")) or name == "ptr":
                 continue
             dim = data.__cat_dim__(name, value, store)
-            rows = value.shape[dim] if isinstance(dim, int) else 0
+            rows = shape[dim] if isinstance(dim, int) else 0
             for unit, count in counts.items() if rows and rows not in counts.values() else ():
                 is_named = name in (_PER_NODE if unit == "nodes" else _PER_EDGE)
                 if is_named or (count > 10 and abs(rows - count) <= 1 + count // 1000):

@@ -17,7 +17,6 @@ from .._sampling.device import LABEL_BYTES, MOST_FANOUT, DeviceEngine, Started
 from .._sampling.pyg import by_type
 from .._sampling.sample import Seeds
 from .._sampling.structure import Structure, shared_structure, structure_bytes
-from .._sampling.topology import Topology
 from .._stats import Stats, add
 from .._transfer import memory
 from .._transfer.streams import StreamTransfer
@@ -28,6 +27,8 @@ from .loaders import GraphLoader
 from .sampler import modes_of
 from .sampling import HostSampling
 from .trials import trial_tasks
+
+_SHARE = 0.1  # of the free memory, which the engine may take unasked
 
 
 def why_not_on_device(
@@ -80,12 +81,13 @@ class KeptEngine:
     """What outlives an epoch."""
 
     engine: DeviceEngine | None = None
-    graph: Topology | None = None  # the loader's own, whose equal the engine's structure holds
+    settings: object = None  # those that it was made for
+    verified: object = None  # the features' outlines, when a batch was last compared
     failure = ""  # it would only fail again
 
 
 class DeviceSampling:
-    """`share` is how much of the free memory its set-up may take. Beyond 1 it insists."""
+    """Unless it `insists`, its set-up takes only a share of the free memory."""
 
     _engine: DeviceEngine
 
@@ -96,12 +98,12 @@ class DeviceSampling:
         builder: Builder,
         transfer: StreamTransfer,
         kept: KeptEngine,
-        share: float,
+        insists: bool,
         pad: Pad,
         stats: Stats,
     ) -> None:
         self._graph, self._host, self._builder, self._transfer = graph, host, builder, transfer
-        self._kept, self._share, self._pad, self._stats = kept, share, pad, stats
+        self._kept, self._insists, self._pad, self._stats = kept, insists, pad, stats
 
     def open(self) -> None:
         kept, transfer = self._kept, self._transfer
@@ -109,16 +111,19 @@ class DeviceSampling:
             if not (reason := kept.failure or transfer.on_side(self._set_up)):
                 return
         except Exception as error:
-            if is_out_of_memory(error):
-                reason = f"{transfer.device} ran out of memory during its set-up. Free some"
-            else:
+            transfer.stream.synchronize()  # a kernel may still read what is about to be freed
+            kept.engine = None
+            if not is_out_of_memory(error):
                 reason = kept.failure = (
                     f"it failed on {transfer.device} ({error!r}). Triton needs a C compiler at "
                     "run time. `python -m pyg_prefetch` prints what a bug report needs"
                 )
-            transfer.stream.synchronize()  # a kernel may still read what is about to be freed
+            elif self._insists:
+                raise
+            else:
+                reason = f"{transfer.device} ran out of memory during its set-up. Free some"
         # Outside the handler, whose traceback would keep the memory allocated.
-        kept.engine = kept.graph = None
+        kept.engine = None
         raise DeclinedError(reason)
 
     def _set_up(self) -> str:
@@ -126,47 +131,41 @@ class DeviceSampling:
         self._builder.open()
         features = [f for f in self._builder.layout.features if isinstance(f, OnDevice)]
         for feature in features:
+            if feature.is_short:
+                return f"{_name(feature.attribute.slot)} has fewer rows than the graph needs"
             if not (feature.is_direct or feature.is_mirrored):
                 return _pageable(feature.attribute.slot)
-        mirrored = [feature for feature in features if feature.is_mirrored]
+        mirrored, kept = [feature for feature in features if feature.is_mirrored], self._kept
         graph, spec, device = self._host.engine.graph, self._host.engine.spec, self._transfer.device
-        engine = self._kept.engine
-        is_kept = engine and self._kept.graph is graph and engine.structure.device == device
-        structure = engine.structure if engine and is_kept else shared_structure(graph, device)
-        if not is_kept and self._share < 1:
+        settings = graph, device, spec.fanouts.tobytes(), spec.replace
+        if kept.engine is None or kept.settings != settings:
+            structure = shared_structure(graph, device)
             needed = sum(f.column.nbytes for f in mirrored) + LABEL_BYTES * int(graph.bases[-1])
             needed += 0 if structure else structure_bytes(graph)
-            if needed > self._share * self._transfer.module.mem_get_info(device)[0]:
+            if not self._insists and needed > _SHARE * self._free_bytes():
                 return (
-                    f"it would take {needed / 1e6:.0f} MB, over {self._share:.0%} of the free "
+                    f"it would take {needed / 1e6:.0f} MB, over {_SHARE:.0%} of the free "
                     f"memory of {device}. Pass engine='device' to allow that"
                 )
-        if structure is None:
-            structure = self._placed(partial(Structure, graph, device))
-        settings = spec.fanouts.tobytes(), spec.replace
-        if not (
-            engine and is_kept and (engine.spec.fanouts.tobytes(), engine.spec.replace) == settings
-        ):
-            engine = DeviceEngine(structure, spec, self._transfer.stream)
-        self._engine = self._kept.engine = engine
-        self._kept.graph = graph
+            structure = structure or self._placed(partial(Structure, graph, device))
+            kept.engine = DeviceEngine(structure, spec, self._transfer.stream)
+            kept.settings, kept.verified = settings, None
+        self._engine = kept.engine
         for feature in mirrored:
             feature.mirror()
-        described = (
-            settings,
-            self._graph.loader.input_data.input_type,
-            *(f.outline() for f in features),
-        )
-        if described not in structure.verified:
+        if kept.verified != (outlines := [feature.outline() for feature in features]):
             self._verify(features)
-            structure.verified.add(described)
+            kept.verified = outlines
         return ""
+
+    def _free_bytes(self) -> int:
+        return int(self._transfer.module.mem_get_info(self._transfer.device)[0])
 
     def _placed(self, structure: "partial[Structure]") -> Structure:
         try:
             return structure(partial(Tensor.to, device=self._transfer.device))
         except torch.OutOfMemoryError:
-            if self._share < 1:
+            if not self._insists:
                 raise
         return structure(Tensor.pin_memory)
 
@@ -189,11 +188,17 @@ class DeviceSampling:
                     raise AssertionError(
                         f"its {_name(feature.attribute.slot)} differs from the host's"
                     )
+            self._engine.reserve()
 
     def start(self, begun: WithLayout[Seeds]) -> WithLayout[Started]:
         started = self._transfer.on_side(self._engine.start, begun.value)
         self._transfer.hold(started.sized, self._engine.structure)
         return WithLayout(begun.layout, started)
+
+    def wait(self, begun: WithLayout[Started]) -> WithLayout[Started]:
+        """A step of its own, so that `stats` books it as sampling."""
+        begun.value.sized.synchronize()
+        return begun
 
     def finish(self, begun: WithLayout[Started]) -> Shipment:
         try:

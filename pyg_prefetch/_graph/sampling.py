@@ -39,9 +39,9 @@ class HostSampling:
 
     def trial_seeds(self, task: Task) -> Seeds:
         """Without the user's own way to draw negatives, which would use their generators."""
-        negatives = self._negatives and NegativeSampling(
-            self._negatives.mode, self._negatives.amount
-        )
+        negatives = self._negatives
+        if negatives is not None and type(negatives) is not NegativeSampling:
+            negatives = NegativeSampling(negatives.mode, negatives.amount)
         inputs = self._inputs[torch.from_numpy(task.indices)]
         return seeds_of(inputs, negatives, task.key, self.engine.graph, self.engine.spec)
 

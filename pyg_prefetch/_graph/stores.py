@@ -7,6 +7,7 @@ import torch
 from torch_geometric.data import Data, HeteroData, remote_backend_utils
 
 from .._compat.internals import contents
+from .._features.adjacency import entries
 from .._features.feature import Slot
 from .._sampling.sample import Key, Sample, ends
 
@@ -37,6 +38,21 @@ def node_counts(data: Any) -> dict[Key, int]:
     return {kind: remote_backend_utils.num_nodes(*data, kind) for kind in named}
 
 
+def edge_counts(data: Any) -> dict[Key, int]:
+    """PyG's own count trusts an attribute's length before a torch `adj_t`."""
+    found = {}
+    for kind, store in edge_stores(data).items():
+        adj_t = store.get("adj_t")
+        is_torch = isinstance(adj_t, torch.Tensor) and "edge_index" not in store
+        found[kind] = len(entries(adj_t)[0]) if is_torch else store.num_edges
+    return found
+
+
+def stored_edge_count(data: Any) -> int:
+    """Of a homogeneous `GraphStore`, which has to fetch them all for it."""
+    return max(map(len, data[1].get_edge_index(data[1].get_all_edge_attrs()[0])))
+
+
 def stored(data: Any, name: str) -> tuple[dict[Key, Any], dict[Key, Any]]:
     """The whole of a `FeatureStore`'s attribute, by node type and by edge type."""
     found: tuple[dict[Key, Any], dict[Key, Any]] = {}, {}
@@ -55,7 +71,7 @@ def _stored_attributes(data: Any) -> dict[Slot, tuple[Any, bool]]:
         if edges[0].edge_type is None:
             rows, nodes = features.get_tensor_size(attr)[0], max(edges[0].size)
             if rows != nodes or "edge" in attr.attr_name:
-                is_edge = is_edge or rows == max(map(len, graph.get_edge_index(edges[0])))
+                is_edge = is_edge or rows == stored_edge_count(data)
             key = None
         found[key, attr.attr_name] = attr, is_edge
     return found

@@ -13,8 +13,8 @@ from .._features.adjacency import entries
 from .._sampling.pyg import by_type
 from .._sampling.sample import Key, ends
 from .._sampling.topology import Parts, SortedGraph, Topology, count_of, of
-from .checks import check_edges, check_sorted_graph
-from .stores import edge_stores, is_remote, node_counts, node_stores, stored
+from .checks import check_adjacency, check_edges, check_sorted_graph
+from .stores import edge_counts, edge_stores, is_remote, node_counts, node_stores, stored
 
 # By sampler, so that loaders that share one share the work. Each is kept with its arrays.
 _checked: weakref.WeakKeyDictionary[Any, SortedGraph] = weakref.WeakKeyDictionary()
@@ -33,12 +33,15 @@ def read_graph(
         rows, colptrs, orders = map(by_type, data[1].csc())
         csc = {kind: (colptrs[kind], rows[kind]) for kind in rows}
     for kind, store in edge_stores(data).items():
+        if isinstance(store.get("adj_t"), Tensor) or kind in edge_times or kind in weights:
+            check_adjacency(kind, store)
         if isinstance(store.get("adj_t"), Tensor):
             row, col, order = sort_csc(*entries(store["adj_t"])[:2])
             colptr = index2ptr(col, count_of(counts, kind, ends(kind)[1]))
         else:
             times = () if "adj" in store else (node_times.get(ends(kind)[0]), edge_times.get(kind))
-            colptr, row, order = to_csc(store, "cpu", share_memory, is_sorted, *times)
+            owner = data if kind is None else store  # a `Data` may have no edges at all
+            colptr, row, order = to_csc(owner, "cpu", share_memory, is_sorted, *times)
         csc[kind] = colptr.cpu(), row.cpu()
         orders |= {} if order is None else {kind: order.cpu()}
     edge_times, weights = (
@@ -70,14 +73,14 @@ def _attribute(data: Any, option: str, name: str | None) -> tuple[Parts, Parts]:
             "both nodes and edges" if nodes else "no edges" + " or nodes" * (option == "time_attr")
         )
         raise ValueError(f"{option}={name!r} is an attribute of {found}")
-    edge_counts = {kind: store.num_edges for kind, store in edge_stores(data).items()}
-    counts, part = (node_counts(data), nodes) if nodes else (edge_counts, edges)
+    counts, part = (node_counts(data), nodes) if nodes else (edge_counts(data), edges)
     for kind in part:
         values = torch.as_tensor(part[kind]).detach()
-        if values.numel() != counts.get(kind, len(values)) or values.is_complex():
+        if values.numel() != (count := counts.get(kind, len(values))) or values.is_complex():
             raise ValueError(
-                f"{option}={name!r}{of(kind)} needs one real number per node or edge, but is "
-                f"{values.dtype} of shape {list(values.shape)}"
+                f"{option}={name!r}{of(kind)} needs one real number for each of {count} "
+                f"{'nodes' if nodes else 'edges'}, but is {values.dtype} of shape "
+                f"{list(values.shape)}"
             )
         part[kind] = values.flatten()
     return nodes, edges

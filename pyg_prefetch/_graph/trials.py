@@ -12,6 +12,8 @@ from .._sampling.sample import Task
 def epoch_shape(loader: Any) -> tuple[int, int]:
     """The seeds in a batch and the batches in an epoch, or a guess."""
     count, size = len(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
+    if isinstance(loader.batch_sampler, list | tuple):
+        size = max(map(len, loader.batch_sampler), default=None)
     batches = max(1, length_of(loader) or count // (size or 1024))
     return min(size or -(-count // batches), count), batches
 

@@ -18,7 +18,7 @@ from .structure import Structure
 MOST_FANOUT = 256  # it is compiled into the kernel, and more takes too long to compile
 LABEL_BYTES = 8  # per node of the graph, for the two batches that are being sampled
 _BLOCK = 1024
-_FIRST_FANOUT = 8  # what scratch space allows for until a batch needs more
+_FIRST_FANOUT = 8  # the most that scratch space allows for until a batch needs more
 _LABEL_LIMIT = 2**31 - 1
 _MASK = 2**64 - 1
 
@@ -88,7 +88,8 @@ class _Scratch:
                         continue
                     self.keyed.append(own if most and len(row) else None)
                     if most and len(row):
-                        each = _FIRST_FANOUT if fanout < 0 else min(fanout, _FIRST_FANOUT)
+                        degree = min(-(-len(row) // graph.num_nodes[dst]), _FIRST_FANOUT)
+                        each = degree if fanout < 0 else min(fanout, degree)
                         room = self.rooms.get(own, most * each)
                         marks = begin, end, node_mark[src], edge_mark[relation], own
                         self.expansions.append(_Expansion(relation, fanout, most, marks, room))
@@ -200,12 +201,17 @@ class DeviceEngine:
         self._idle.append(scratch)
         return sample
 
+    def reserve(self) -> None:
+        """Takes the scratch space for two batches like the last, so that a lack of it shows now."""
+        self._idle = [self._scratch(), self._scratch()]
+
     def _scratch(self) -> _Scratch:
         while True:
             try:
                 scratch = self._idle.pop()
             except IndexError:
-                return _Scratch(self.structure, self.spec, self._seeds, self._rooms)
+                with torch.inference_mode(False):  # later epochs write to it, in any mode
+                    return _Scratch(self.structure, self.spec, self._seeds, self._rooms)
             if scratch.seeds is self._seeds and scratch.rooms is self._rooms:
                 return scratch
 

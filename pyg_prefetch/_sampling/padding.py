@@ -4,6 +4,7 @@ The last few nodes of a hop are always padding. Padding edges lead from those of
 those of the hop before, as real edges do, so trimming and the order by target still hold.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -47,8 +48,6 @@ class Ladder:
                     edges[kind][hop] = nodes[ends(kind)[0]][hop + 1] = True
         self._nodes = _first_size(nodes, [trial.node_counts for trial in trials])
         self._edges = _first_size(edges, [trial.edge_counts for trial in trials])
-        sizes = np.concatenate([*self._nodes.values(), *self._edges.values()])
-        self._mean = float(sizes.sum()) / max(1, int(np.count_nonzero(sizes)))
         self._shapes: dict[int, _Shape] = {}
         self._stock: dict[tuple[int, torch.device], _Stock] = {}
 
@@ -66,7 +65,9 @@ class Ladder:
 
         def grown(first: dict[Key, np.ndarray]) -> Counts:
             # The rare types grow by the mean too, or one of them would blow up all the others.
-            more = {k: n * growth + (n > 0) * (growth - 1) * self._mean for k, n in first.items()}
+            sizes = np.concatenate([[], *first.values()])
+            step = (growth - 1) * sizes.sum() / max(1, np.count_nonzero(sizes))
+            more = {kind: n * growth + (n > 0) * step for kind, n in first.items()}
             return {kind: np.ceil(n).astype(np.int64).tolist() for kind, n in more.items()}
 
         room, edges = grown(self._nodes), grown(self._edges)
@@ -74,7 +75,8 @@ class Ladder:
         for kind, counts in edges.items():
             for hop, count in enumerate(counts):
                 for end, at in zip(ends(kind), (hop + 1, hop), strict=True):
-                    nodes[end][at] = max(nodes[end][at], room[end][at] - -count // _EDGES_PER_NODE)
+                    spare = math.ceil(count / _EDGES_PER_NODE)
+                    nodes[end][at] = max(nodes[end][at], room[end][at] + spare)
         return self._shapes.setdefault(size, _Shape(room, nodes, edges))
 
     def _fits(self, sample: Sample, shape: _Shape) -> bool:

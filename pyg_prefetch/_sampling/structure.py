@@ -1,6 +1,6 @@
 """A graph's structure where the device's kernels can read it. Loaders on one graph share it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ class Structure:
         place: Callable[[Tensor], Tensor],
     ) -> None:
         self.graph, self.device, orders = graph, device, graph.orders
-        self.verified: set[Hashable] = set()  # the settings whose first batch was the host's
         self.csc = {
             kind: (
                 place(colptr),

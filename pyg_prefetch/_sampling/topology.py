@@ -146,11 +146,13 @@ def ascends_in_columns(values: Tensor, colptr: Tensor) -> bool:
 
 
 def check_ids(ids: Tensor, count: int, what: str) -> None:
+    if 0 in ids.shape:  # `torch.tensor([])` has a floating dtype
+        return
     if ids.dtype.is_floating_point or ids.dtype == torch.bool:
         raise TypeError(f"{what} an id of dtype {ids.dtype}, but ids must be integers")
     # NumPy wakes no thread pool. DLPack, unlike `numpy()`, leaves the storage resizable.
     values = np.from_dlpack(ids) if type(ids) is Tensor and ids.is_cpu else ids
-    for bad in (int(values.min()), int(values.max())) if 0 not in ids.shape else ():
+    for bad in (int(values.min()), int(values.max())):
         if not 0 <= bad < count:
             raise IndexError(f"{what} node {bad}, which is out of range for {count} nodes")
 

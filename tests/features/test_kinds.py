@@ -1,5 +1,6 @@
 """Attributes that are not dense arrays, `adj_t`, and graphs in stores."""
 
+import copy
 import threading
 
 import numpy as np
@@ -150,6 +151,33 @@ def test_stored_edge_features_and_times_follow_their_edges(device, hetero):
         assert torch.equal(nodes.n_id[edges.edge_index], data.edge_index[:, edges.e_id])
         assert same([nodes.x, edges.edge_attr], [data.x[nodes.n_id], data.edge_attr[edges.e_id]])
         assert (edges.edge_time <= nodes.seed_time[nodes.batch[edges.edge_index[1]]]).all()
+
+
+def test_bare_loader_fetches_the_stored_edges_once_an_epoch(monkeypatch):
+    remote, fetches = stores(graph(), False, ("x", "edge_attr")), []
+    list(loader := NeighborLoader(remote, [1], torch.arange(200), batch_size=20))
+    fetch = MyGraphStore.get_edge_index
+    monkeypatch.setattr(MyGraphStore, "get_edge_index", lambda *a: fetches.append(1) or fetch(*a))
+    assert (len(list(loader)), len(fetches)) == (10, 1)
+
+
+def test_stored_times_that_could_be_the_edges():
+    remote = stores(graph(200, 200, time=torch.arange(200)), False, ("x", "time"))
+    with pytest.warns(UserWarning, match="as many edges as nodes"):
+        iter(NeighborLoader(remote, [1], torch.arange(200), time_attr="time"))
+
+
+def test_frame_with_a_row_too_few():
+    data = Data(tf=frame(199, False), edge_index=graph().edge_index, num_nodes=200)
+    with pytest.warns(UserWarning, match="'tf' has 199 rows"):
+        iter(NeighborLoader(data, [1]))
+
+
+def test_sparse_features_in_a_worker():
+    data = Data(x=torch.eye(200).to_sparse(), edge_index=graph().edge_index)
+    (loader := NeighborLoader(data, [1], batch_size=200, num_workers=1))([0])
+    (batch,) = copy.deepcopy(loader)  # what the call has kept is left behind
+    assert torch.equal(batch.x.to_dense().argmax(1), batch.n_id)
 
 
 def frame(rows, ragged):

@@ -2,9 +2,11 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import WITH_PYG_LIB, WRITES, graph, hetero_graph, needs_pyg_lib, read, same, seeded
+from torch_geometric import EdgeIndex
 from torch_geometric import loader as pyg
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import sort_edge_index
@@ -90,6 +92,57 @@ def test_false_claim_that_the_edges_are_sorted(load):
     data = Data(edge_index=sort_edge_index(graph().edge_index, sort_by_row=False), num_nodes=200)
     for batch in load(data, is_sorted=True):
         assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
+
+
+def test_sorted_edge_index_class(load):
+    index = EdgeIndex(graph().edge_index).sort_by("col")[0]
+    for batch in load(Data(edge_index=index, num_nodes=200), is_sorted=True):
+        assert batch.n_id[batch.edge_index].tolist() == index[:, batch.e_id].tolist()
+
+
+def test_no_seeds_and_no_edges(load):
+    assert list(load(graph(), torch.tensor([]))) == []
+    assert [batch.num_nodes for batch in load(Data(x=torch.ones(60, 1)))] == [50, 10]
+
+
+@needs_pyg_lib
+def test_fan_outs_as_an_array():
+    assert len(list(PrefetchLoader(pyg.NeighborLoader(graph(), np.array([2]), batch_size=99)))) == 3
+
+
+@pytest.mark.parametrize("name", ["input_time", "edge_label_time", "edge_label"])
+def test_seed_values_that_were_not_selected_with_the_seeds(load, name):
+    data, link = graph(time=torch.arange(200)), name != "input_time"
+    seeds = data.edge_index[:, :100] if link else torch.arange(100, 200)
+    options = {"link": link} | ({"time_attr": "time"} if "time" in name else {})
+    (message,) = told(load(data, seeds, **options, **{name: data.time}))
+    assert f"{name} has 200 entries for 100 seeds" in message
+    with pytest.raises(ValueError, match=f"{name} has 99 entries for 100 seeds"):
+        list(load(data, seeds, **options, **{name: data.time[:99]}))
+
+
+def test_times_too_coarse_to_lower():
+    def warnings_for(dtype):
+        data = graph(edge_time=(1.7e9 + torch.arange(1500.0, dtype=torch.float64)).to(dtype))
+        options = {"time_attr": "edge_time", "edge_label_time": data.edge_time - 1}
+        return told(ours.LinkNeighborLoader(data, [1], batch_size=500, **options))
+
+    (message,) = warnings_for(torch.float32)
+    assert ("t - 1" in message, warnings_for(torch.float64)) == (True, [])
+
+
+def test_adj_t_whose_edges_are_not_those_of_the_attributes():
+    index, times = torch.tensor([[2, 1, 1], [1, 0, 0]]), torch.arange(3)
+    adj_t = torch.sparse_coo_tensor(index.flip(0), torch.ones(3), (4, 4), check_invariants=True)
+    merged = Data(adj_t=adj_t.coalesce(), edge_time=times, num_nodes=4)
+    with pytest.raises(ValueError, match=r"'edge_time' needs .* each of 2 edges"):
+        ours.NeighborLoader(merged, [1], time_attr="edge_time")
+    assert "'edge_time' has 3 rows, but there are 2" in told(ours.NeighborLoader(merged, [1]))[0]
+    assert (
+        len(list(ours.NeighborLoader(Data(adj_t=adj_t, edge_index=index, num_nodes=4), [1]))) == 4
+    )
+    with pytest.raises(ValueError, match="adj_t and edge_index"):
+        ours.NeighborLoader(Data(adj_t=adj_t, edge_index=index.flip(1), num_nodes=4), [1])
 
 
 def test_false_claim_that_the_times_are_sorted(load):

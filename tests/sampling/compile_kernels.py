@@ -25,9 +25,10 @@ def compile_only(kernel, *args, grid, warmup, **options):
     fixed = {p.name: a for p, a in given if p.is_constexpr or a is None}
     kinds = {p.name: "constexpr" if p.name in fixed else mangle_type(a) for p, a in given}
     if (name := (kernel.__name__, repr(fixed), *kinds.values())) not in done:
+        aligned = {(p.num,): [["tt.divisibility", 16]] for p, a in given if torch.is_tensor(a)}
         for generation in (80, 90):
             target = GPUTarget("cuda", generation, 32)
-            triton.compile(ASTSource(kernel, kinds, fixed), target, options)
+            triton.compile(ASTSource(kernel, kinds, fixed, aligned), target, options)
         done.add(name)
 
 

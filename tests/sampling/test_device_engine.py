@@ -338,7 +338,7 @@ def wrong_rows(self, ids, cache, slots, gather=PinnedRows.gather):
     ],
 )
 def test_first_batch_is_checked_against_the_host(gpu, monkeypatch, owner, name, fault, message):
-    gc.collect()  # or an earlier test's check of this graph would count
+    list(checked := wrap(nodes(small()), gpu))  # its check does not stand for another loader's
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(RuntimeError, match=message):
         list(wrap(nodes(small()), gpu))
@@ -348,6 +348,7 @@ def test_first_batch_is_checked_against_the_host(gpu, monkeypatch, owner, name, 
             got = seeded(wrap(nodes(small()), gpu, None), epochs=2)
         assert sum(message in str(w.message) for w in caught) == 1
         assert same(got, seeded(wrap(nodes(small()), gpu, "host"), epochs=2))
+    checked.close()
 
 
 def test_seed_out_of_range_is_the_users_error(gpu):
@@ -385,3 +386,32 @@ def test_launch_on_the_wrong_device_is_caught(sim, monkeypatch):
     monkeypatch.setattr(StreamTransfer, "on_side", lambda self, function, *args: function(*args))
     with pytest.raises(RuntimeError, match="current device"):
         list(wrap(nodes(small()), f"{sim}:1"))
+
+
+def test_an_epoch_in_inference_mode_leaves_the_loader_usable(gpu):
+    loader = wrap(nodes(small()), gpu, pad=True, feature_cache=600)
+    with torch.inference_mode():
+        expected = seeded(loader)
+    assert same(seeded(loader), expected)
+
+
+def test_pinned_rows_that_are_missing_are_never_read(gpu):
+    data = Data(x=torch.ones(40, 4).pin_memory(), edge_index=graph(40, 200).edge_index)
+    loader, whole = wrap(nodes(data, batch_size=4), gpu), data.x
+    next(batches := iter(loader))
+    data.x = whole[:10]
+    with pytest.raises(IndexError, match="out of range"):
+        list(batches)
+    with pytest.raises(ValueError, match="'x' has fewer rows"):
+        list(loader)
+    data.x = whole
+    assert len(list(loader)) == 6
+
+
+def test_scratch_space_follows_the_degree_and_is_taken_at_set_up(sim):
+    data, before = Data(edge_index=torch.arange(20_000).repeat(2, 1), num_nodes=20_000), live()
+    batches = iter(wrap(nodes(data, [-1] * 4, SEEDS[:16]), sim))
+    at_set_up = live()
+    next(batches)
+    assert at_set_up - before < 800_000  # the structure and the labels take 640,000
+    assert live() - at_set_up < 40_000

@@ -150,6 +150,7 @@ CLOCKS = {
     ),
     narrow=st.booleans(),
 )
+@pytest.mark.filterwarnings("ignore:.*to tell t from t - 1")
 def test_the_future_never_leaks_and_the_past_is_whole(
     edges, fanout, level, clocks, task, options, narrow
 ):

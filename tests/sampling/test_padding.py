@@ -11,6 +11,7 @@ from support import WRITES, graph, hetero_graph, needs_pyg_lib, read, same, seed
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE, HeteroConv, SAGEConv
+from torch_geometric.sampler import NegativeSampling
 from torch_geometric.utils import trim_to_layer
 
 from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
@@ -190,6 +191,32 @@ def test_batch_that_does_not_fit_climbs_alone_and_is_never_cut():
     assert (shapes_of(small), shapes_of(large)) == (shapes_of(again), shapes_of(larger))
     assert (int(large.pad_edge_mask.sum()), loader.stats.shapes) == (3001, 2)
     assert large.num_edges < 1.3 * 3001
+
+
+def test_a_step_of_the_ladder_is_small():
+    loader = NeighborLoader(graph(5000, 50_000, 2), [10, 10], batch_size=1024)
+    wrapped = PrefetchLoader(loader, "cpu", pad=True)
+    first, short = wrapped(range(1024)), wrapped(range(700))  # fewer seeds leave more to be found
+    assert first.num_nodes < short.num_nodes < 1.7 * first.num_nodes
+
+
+def skewed_negatives():
+    weights = (torch.arange(20_000) < 50).float()
+    negatives = NegativeSampling("triplet", 5, dst_weight=weights)
+    return LinkNeighborLoader(graph(20_000, 60_000, 2), [5], neg_sampling=negatives, batch_size=512)
+
+
+def listed_batches():
+    return NeighborLoader(
+        graph(20_000, 60_000, 2), [5], batch_sampler=torch.arange(2048).split(512)
+    )
+
+
+@pytest.mark.parametrize("make", [skewed_negatives, listed_batches])
+def test_trials_are_like_the_epoch(make):
+    loader = PrefetchLoader(make(), "cpu", pad=True)
+    list(itertools.islice(loader, 4))
+    assert loader.stats.padding_share < 0.15
 
 
 def test_trials_draw_nothing_and_states_resume(device):
