@@ -26,7 +26,7 @@ from ._transfer.transfer import Transfer
 class Progress:
     """What a loader's iterators have delivered last."""
 
-    stats: Stats
+    stats: Stats | None = None
     position: object = None
 
 

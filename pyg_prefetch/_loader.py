@@ -10,7 +10,7 @@ from . import _state
 from ._compat import frameworks, ranks
 from ._compat.callers import warn
 from ._compat.dataloaders import has_state
-from ._compat.forwarding import Forwarding, mirror, record_arguments
+from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
 from ._features.cache import FeatureCache
 from ._graph.attributes import features_device
 from ._iteration import Iteration, Progress
@@ -108,13 +108,19 @@ class PrefetchLoader(Forwarding):
         vars(self)["loader"] = loader
         self._attach()
 
-    def _attach(self) -> None:
+    def _attach(self, is_whole: bool = True) -> None:
         record_arguments(self, self._options)
         mirror(self)
         self._kept = Kept(self.loader, self._cache, self._options.keep_on_host)
-        self._iterations = WeakList()
-        self._progress = Progress(self._plan(self._request()).stats)
-        self.stats.engine = ""  # none has run
+        self._iterations, self._progress = WeakList(), Progress()
+        if is_whole:
+            self._plan_ahead()
+
+    def _plan_ahead(self) -> Stats:
+        """So that an option that cannot apply is an error at once."""
+        stats = self._progress.stats = self._plan(self._request()).stats
+        stats.engine = ""  # none has run
+        return stats
 
     def _request(self) -> Request:
         # Code written for PyG's class overrides this method to move its own types.
@@ -155,7 +161,7 @@ class PrefetchLoader(Forwarding):
     @property
     def stats(self) -> Stats:
         """Figures for the epoch under way, or the last one."""
-        return self._progress.stats
+        return self._progress.stats or self._plan_ahead()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._start(forever=False)
@@ -182,7 +188,7 @@ class PrefetchLoader(Forwarding):
         single = Request(
             batches, options, request.transfer, Kept(batches, None, frozenset()), request.mover
         )
-        (batch,) = Iteration(single, make_plan, Progress(Stats()), forever=False)
+        (batch,) = Iteration(single, make_plan, Progress(), forever=False)
         return batch
 
     def non_blocking_transfer(self, batch: Any) -> Any:
@@ -218,15 +224,18 @@ class PrefetchLoader(Forwarding):
                 return {}
             raise TypeError(f"This loader cannot resume: {source}")
         saved = _state.envelope(source.kind, *source.state(position))
-        return saved["state"] if frameworks.is_calling() else saved
+        own = saved["state"]  # as the bare loader can load it, unless we could not tell it again
+        is_clear = source.kind == "loader" and not (_is_empty(own) or _state.is_envelope(own))
+        return own if is_clear and frameworks.is_calling() else saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the position in `state_dict`."""
         source = make_plan(self._request()).resumable
         if frameworks.is_calling(through=self):
-            if not state_dict:
+            is_subclass = not frameworks.is_calling()  # which may have added keys to our {}
+            if _is_empty(state_dict) or (is_subclass and isinstance(source, str)):
                 return
-            if "kind" not in state_dict:
+            if not _state.is_envelope(state_dict):
                 state_dict = _state.envelope("loader", self._kept.counter.number, state_dict)
         if isinstance(source, str):
             raise TypeError(f"This loader cannot resume: {source}")
@@ -248,11 +257,15 @@ class PrefetchLoader(Forwarding):
         return f"{type(self).__name__}({self.loader})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
+        return {name: value for name, value in own_state(self).items() if name not in _TRANSIENT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach()
+        self._attach(is_whole=False)  # a loader that refers to its wrapper is still being restored
+
+
+def _is_empty(state: object) -> bool:
+    return isinstance(state, Mapping) and not state
 
 
 def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:

@@ -27,6 +27,10 @@ def envelope(kind: str, epoch: int, state: object) -> dict[str, Any]:
     return {"version": VERSION, "kind": kind, "epoch": epoch, "state": state}
 
 
+def is_envelope(saved: object) -> bool:
+    return isinstance(saved, Mapping) and set(saved) >= _KEYS
+
+
 def check(source: Resumable, saved: object) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the dict that state_dict returned, got {type(saved).__name__}")

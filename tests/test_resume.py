@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
+from pyg_prefetch._graph import generators
 
 
 def through_a_file(state):
@@ -198,3 +199,52 @@ def test_state_whose_keys_are_drawn_another_way_is_refused():
     for saver, loader in (both, both[::-1]):
         with pytest.raises(ValueError, match="its keys"):
             loader.load_state_dict(saver.state_dict())
+
+
+class Curriculum:
+    """In order in its first epoch, and drawn as it goes from then on."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (random.randrange(200) if self.epoch else i for i in range(64))
+
+
+def curriculum():
+    loader = NeighborLoader(graph(), [2], batch_size=8, sampler=Curriculum())
+    return PrefetchLoader(loader, "cpu", fast_sampling=True)
+
+
+def test_sampler_that_begins_to_draw_in_a_later_epoch():
+    list(loader := curriculum())
+    loader.sampler.set_epoch(1)
+    next(batches := iter(loader))
+    (resumed := curriculum()).load_state_dict(loader.state_dict())
+    assert same(read(resumed), read(batches))
+
+
+def test_ctrl_c_while_the_generators_are_put_back(monkeypatch):
+    before, restore, calls = generators.capture(), generators._restore, []
+
+    def interrupted(state):
+        calls.append(state)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        restore(state)
+
+    monkeypatch.setattr(generators, "_restore", interrupted)
+    private = generators.PrivateGenerators(generators.seeded(1))
+    with pytest.raises(KeyboardInterrupt), private.as_globals():
+        pass
+    assert generators.is_same(generators.capture(), before)
+
+
+def test_position_past_the_end_fails_at_load():
+    next(iter(loader := PrefetchLoader(NeighborLoader(graph(), [2]), "cpu", fast_sampling=True)))
+    state = loader.state_dict()
+    state["state"]["under_way"]["done"] = 201
+    with pytest.raises(ValueError, match=r"under_way\.done"):
+        loader.load_state_dict(state)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import graph, numbered, numbers, run_python, same, seeded
 from torch.utils.data import DataLoader
+from torch_geometric import loader as pyg
 from torch_geometric.loader import NeighborLoader
 from tqdm import tqdm
 
@@ -140,3 +141,40 @@ def test_subclass_keeps_its_own_attributes():
     loader.data += "!"
     assert (loader.transform, loader.data, inner.transform) == ("mine", "mine!", None)
     assert len(list(loader)) == 2
+
+
+def test_names_that_were_free_in_the_first_release_stay_usable():
+    class Own(PrefetchLoader):
+        batch_size = 99
+
+        def pad(self):
+            return "mine"
+
+    loader = Own(DataLoader(range(4), 2), "cpu")
+    with pytest.warns(UserWarning, match="engine is fixed"):
+        loader.engine = "ignite"
+    for each in (loader, copy.copy(loader)):
+        assert (each.pad(), each.batch_size, each.engine, len(list(each))) == (
+            "mine",
+            99,
+            "ignite",
+            2,
+        )
+
+
+def test_only_the_loader_says_what_of_it_is_pickled():
+    loader = PrefetchLoader(DataLoader(range(4), 2, collate_fn=lambda batch: batch), "cpu")
+    loader.loader.collate_fn = sum
+    assert list(pickle.loads(pickle.dumps(loader))) == [1, 5]
+
+
+def test_loader_may_refer_to_its_wrapper():
+    inner = pyg.DataLoader([graph()] * 2)
+    inner.wrapper = PrefetchLoader(inner, "cpu")
+    clone = copy.deepcopy(inner).wrapper
+    assert (clone.stats.path, len(list(clone))) == ("collate", 2)
+
+
+def test_world_size_of_minus_one_means_one_process(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "-1")
+    assert list(PrefetchLoader([1], "cpu")) == [1]

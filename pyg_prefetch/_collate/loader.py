@@ -14,7 +14,7 @@ from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torch_geometric.loader.dataloader import Collater
 
 from .._compat import internals
-from .._compat.dataloaders import only_next, overridden
+from .._compat.dataloaders import has_state, only_next, overridden
 from .._pipeline.steps import DeclinedError, Epoch
 from .._sampling.seeds import draw_keys
 from .._stats import Stats
@@ -38,6 +38,8 @@ def collates_graphs(loader: object) -> bool:
 def why_not_collated(loader: Any) -> str | None:
     if step := overridden(loader, DataLoader, internals.TORCH_LOADER_STEPS):
         return f"{type(loader).__name__} overrides {step}"
+    if has_state(loader):
+        return f"{type(loader).__name__} has a state_dict of its own"
     if type(loader.collate_fn) is not Collater:
         return "the loader has its own collate_fn"
     if loader.batch_sampler is None:

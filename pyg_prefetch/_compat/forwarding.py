@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from .._options import Options
 from . import frameworks
-from .callers import is_under_construction
+from .callers import is_under_construction, warn
 
 _ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
 _WRAPPERS = ("loader", "device", "device_helper", "stats")
@@ -41,9 +41,14 @@ class Forwarding(DataLoader[Any]):
                 self._own |= {name}
             elif hasattr(owner, name):
                 setattr(owner, name, value)
+                mirror(self)
                 return
             elif name in _ARGUMENTS:
-                raise AttributeError(f"{name} is fixed: pass {name}={value!r} to a new wrapper")
+                message = f"{name} is fixed: pass {name}={value!r} to a new wrapper"
+                if name not in ("engine", "pad"):  # which were free to use in 0.1.0
+                    raise AttributeError(message)
+                warn(message)
+                self._own |= {name}
             if name in self._mirrored:
                 self._mirrored -= {name}
         object.__setattr__(self, name, value)
@@ -54,7 +59,7 @@ class Forwarding(DataLoader[Any]):
 
 def record_arguments(wrapper: Forwarding, options: Options) -> None:
     """Lightning rebuilds a loader from `vars()`, so they are kept there under their names."""
-    names = Options.__annotations__.keys() - wrapper._own
+    names = _unclaimed(wrapper, Options.__annotations__.keys() - wrapper._own)
     vars(wrapper).update({name: getattr(options, name) for name in names})
 
 
@@ -63,9 +68,21 @@ def mirror(wrapper: Forwarding) -> None:
     for name in wrapper._mirrored - wrapper._own:
         state.pop(name, None)
     # Lightning insists on a `dataset`.
-    found = {"dataset": None} | {name: theirs[name] for name in _MIRRORED if name in theirs}
+    names = _unclaimed(wrapper, _MIRRORED & theirs.keys())
+    found = {"dataset": theirs.get("dataset")} | {name: theirs[name] for name in names}
     wrapper._mirrored = frozenset(found.keys() - state.keys())
     state.update({name: found[name] for name in wrapper._mirrored})
+
+
+def own_state(wrapper: Forwarding) -> dict[str, Any]:
+    """Its `vars()` without the loader's settings, which are the loader's to pickle or not."""
+    mirrored = wrapper._mirrored - wrapper._own
+    return {name: value for name, value in vars(wrapper).items() if name not in mirrored}
+
+
+def _unclaimed(wrapper: Forwarding, names: set[str]) -> list[str]:
+    """An entry in `vars()` would hide a subclass's member of that name."""
+    return [name for name in names if getattr(type(wrapper), name) is getattr(Forwarding, name)]
 
 
 def _owner(loader: Any, name: str) -> Any:

@@ -15,7 +15,8 @@ def world_size() -> int:
     """Lightning sets the variable before torch.distributed knows."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    return _variable("WORLD_SIZE") or 1
+    told = os.environ.get("WORLD_SIZE", "")
+    return max(1, int(told)) if told.isdecimal() else 1  # scripts set -1 for "not distributed"
 
 
 def is_one_of_several() -> bool:
@@ -24,14 +25,9 @@ def is_one_of_several() -> bool:
 
 def local_ranks(device: torch.device) -> int:
     """How many ranks share this machine. Where no launcher says, each has a GPU of its own."""
-    if told := _variable("LOCAL_WORLD_SIZE"):
-        return told
+    if told := os.environ.get("LOCAL_WORLD_SIZE"):
+        if not (told.isdecimal() and int(told)):
+            raise ValueError(f"LOCAL_WORLD_SIZE must be a positive integer, got {told!r}")
+        return int(told)
     ranks, count = world_size(), getattr(getattr(torch, device.type, None), "device_count", None)
     return min(ranks, count()) if ranks > 1 and count and device.type != "cpu" else ranks
-
-
-def _variable(name: str) -> int | None:
-    value = os.environ.get(name)
-    if value and not (value.isdecimal() and int(value)):
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return int(value) if value else None

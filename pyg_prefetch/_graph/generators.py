@@ -63,8 +63,12 @@ class PrivateGenerators:
             _restore(self.state)
             yield
         finally:
-            self.state = capture()
-            _restore(outer)
+            try:
+                self.state = capture()
+                _restore(outer)
+            except BaseException:  # Ctrl-C may strike just here
+                _restore(outer)
+                raise
 
     @contextmanager
     def as_argument(self) -> Iterator[torch.Generator]:

@@ -1,5 +1,6 @@
 """The seed indices of each batch, as arrays."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,5 +50,5 @@ def _slices(
 
 def _converted(batches: Iterator[Any]) -> Iterator[np.ndarray]:
     for batch in only_next(batches):
-        indices = np.array(batch if isinstance(batch, list) else list(batch))
-        yield indices.astype(np.int64, casting="safe" if len(indices) else "unsafe")
+        indices = batch.tolist() if isinstance(batch, torch.Tensor) else batch
+        yield np.fromiter(map(operator.index, indices), np.int64)  # they may be on a GPU

@@ -5,6 +5,7 @@ tasks do not depend on how far they are read ahead, and resuming is replaying fr
 """
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -38,7 +39,7 @@ class Schedule:
         self.seed = 0
         self.saved: State | None = None
         self._loader = loader
-        self._is_quiet = False  # whether the index sampler went through an epoch without a draw
+        self._quiet: object = None  # the index sampler's settings in an epoch without a draw
         # After a resume without the user's own RNG state, later epochs draw from the saved one.
         self._sequel: PrivateGenerators | None = None
         self._sequel_of = 0
@@ -54,6 +55,7 @@ class Schedule:
         loader, saved, self.saved = self._loader, self.saved, None
         private, may_draw = self._private(saved, follows), may_use_globals(loader.batch_sampler)
         start = self._generators(private.state if private else generators.capture())
+        settings = _settings(loader) if may_draw else None
         source: AbstractContextManager[torch.Generator | None] = nullcontext()
         if private:
             source = private.as_globals() if may_draw else private.as_argument()
@@ -65,8 +67,8 @@ class Schedule:
             keys = draw_keys((length_of(loader) or 0) if global_keys else 0, generator)
         # torch's samplers have made all their draws by now.
         is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(loader))
-        if isolate and may_draw and not (is_eager or self._is_quiet):
-            order = self._isolated(order, seed + 1)
+        if isolate and may_draw and not is_eager and settings != self._quiet:
+            order = self._isolated(order, seed + 1, settings)
         tasks, mark = _tasks(itertools.chain(first, order), keys.tolist(), seed), Mark(0, 0)
         if resumed := saved and saved["under_way"]:
             for mark, _ in itertools.islice(tasks, resumed["done"]):  # noqa: B007
@@ -79,14 +81,16 @@ class Schedule:
                 )
         return Position(start, mark), tasks
 
-    def _isolated(self, order: Iterator[np.ndarray], seed: int) -> Iterator[np.ndarray]:
+    def _isolated(
+        self, order: Iterator[np.ndarray], seed: int, settings: object
+    ) -> Iterator[np.ndarray]:
         """Gives a sampler that draws as it goes generators of its own, and sees if it does."""
         private = PrivateGenerators(unused := generators.seeded(seed))
         while True:
             with private.as_globals():
                 indices = next(order, None)
             if indices is None:
-                self._is_quiet = generators.is_same(private.state, unused)
+                self._quiet = settings if generators.is_same(private.state, unused) else None
                 return
             yield indices
 
@@ -94,7 +98,7 @@ class Schedule:
         if saved is not None:
             restored = torch.equal(saved["global"]["torch"].cpu(), torch.get_rng_state())
             self._sequel = None if restored else PrivateGenerators(saved["global"])
-            self._sequel_of, self._is_quiet = torch.initial_seed(), False
+            self._sequel_of, self._quiet = torch.initial_seed(), None
             start = saved["under_way"]["start"] if saved["under_way"] else saved
             for generator, state in zip(self._own(), start["own"], strict=True):
                 generator.set_state(state.cpu())
@@ -131,6 +135,8 @@ class Schedule:
             self._check_generators(under_way.get("start"), "state.under_way.start")
             for name in ("done", "checksum", "rank"):
                 check_count(under_way.get(name), f"state.under_way.{name}")
+            if under_way["done"] > (state["loader"]["length"] or math.inf):
+                raise ValueError("The state is damaged: state.under_way.done is past the end")
 
     def _check_generators(self, state: Any, path: str) -> None:
         with reading(f"{path}.own"):
@@ -138,6 +144,14 @@ class Schedule:
         if len(own) != len(self._own()):
             raise ValueError("The state does not match this loader: only one has a `generator`")
         generators.check(state.get("global"), f"{path}.global")
+
+
+def _settings(loader: Any) -> list[object]:
+    """With others, such as a later `epoch`, a sampler that did not draw may begin to."""
+    values = (
+        v for sampler in samplers_of(loader) for v in getattr(sampler, "__dict__", {}).values()
+    )
+    return [value if isinstance(value, int | float | str) else id(value) for value in values]
 
 
 def _tasks(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import ROOT, graph, two_ranks
 from torch.utils.data import DataLoader
+from torch_geometric.loader import DataLoader as GraphsLoader
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import GraphSAGE
 
@@ -198,3 +199,35 @@ def test_compiled_model_trains():
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("state", [3, {"kind": "train"}, {}])
+@pytest.mark.parametrize("base", [DataLoader, GraphsLoader, NeighborLoader])
+def test_lightning_reloads_whatever_state_a_loader_has(base, state):
+    combined, loaded = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader, []
+
+    class Own(base):
+        def state_dict(self):
+            return state
+
+        def load_state_dict(self, given):
+            loaded.append(given)
+
+    loader = Own(graph(), [2]) if base is NeighborLoader else Own([graph()])
+    both = combined([PrefetchLoader(loader, "cpu")])
+    both._load_state_dicts(both._state_dicts())
+    assert loaded == ([] if both.flattened[0].stats.path == "graph" else [state])
+
+
+def test_lightning_resumes_a_subclass_that_adds_a_key():
+    class Counting(PrefetchLoader):
+        def state_dict(self):
+            return {**super().state_dict(), "seen": 3}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.seen = state["seen"]
+
+    combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader([Counting([1])])
+    combined._load_state_dicts(combined._state_dicts())
+    assert combined.flattened[0].seen == 3

@@ -98,3 +98,11 @@ def test_compiling_is_announced_once(tmp_path):
         print(said.getvalue().count("compiling"))
     """
     assert run_python(code=code, env={"NUMBA_CACHE_DIR": str(tmp_path)}).split() == ["1"]
+
+
+def test_indices_may_be_on_the_device(device):
+    def epoch(ids):
+        return seeded(PrefetchLoader(ours.NeighborLoader(graph(), [2], batch_sampler=ids), device))
+
+    ids = torch.arange(8).view(2, 4)
+    assert same(epoch([list(row) for row in ids.to(device)]), epoch(ids.tolist()))
