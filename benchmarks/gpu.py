@@ -98,9 +98,10 @@ def sampling(name: str, args: argparse.Namespace, device: torch.device, table: T
         stock = partial(loader, pyg.NeighborLoader)
         workers = {"num_workers": args.workers, "persistent_workers": args.workers > 0}
         rows["stock and .to()"] = lambda: Moved(stock(data, max(1, args.batches // 8)), device)
-        rows["stock, workers, PyG's PrefetchLoader"] = lambda: pyg.PrefetchLoader(
-            stock(data, **workers), device
-        )
+        if device.type == "cuda":  # it takes an XPU only with IPEX
+            rows["stock, workers, PyG's PrefetchLoader"] = lambda: pyg.PrefetchLoader(
+                stock(data, **workers), device
+            )
         rows["stock, workers, features on the GPU"] = lambda: Moved(
             stock(on_gpu, **workers), device
         )
@@ -163,9 +164,10 @@ def other_loaders(args: argparse.Namespace, device: torch.device) -> Table:
     for row, (loader, step) in cases.items():
         timers = {
             ".to()": per_batch(loader, device, lambda batch, step=step: step(batch.to(device))),
-            "PyG's prefetcher": per_batch(pyg.PrefetchLoader(loader, device), device, step),
             "ours": per_batch(PrefetchLoader(loader, device), device, step),
         }
+        if device.type == "cuda":
+            timers["PyG's prefetcher"] = per_batch(pyg.PrefetchLoader(loader, device), device, step)
         table[row] = interleave(timers, args.rounds)
     return table
 

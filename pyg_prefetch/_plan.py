@@ -336,8 +336,8 @@ def _graph_path(
         setup.append(partial(kept.cache.update, gpu))
     builder = Builder(graph, kinds, allocate)
     sampling = engine(request, graph, builder, allocate)
-    may_move = gpu is not None and options.engine is None and not modes_of(graph.sampler)
-    tips = sampling.tips + ("the device engine",) * may_move
+    is_uniform = not (isinstance(graph.sampler, pyg.HGTSampler) or modes_of(graph.sampler))
+    tips = sampling.tips + ("the device engine",) * bool(gpu and is_uniform and not options.engine)
     advice = Advice(gpu is not None, tips)
     stats = Stats("graph", "", sampling.name, options.background, threads, advice=advice)
     stats.engine = "host"

@@ -215,6 +215,7 @@ def test_selftest_fails_on_a_wrong_batch(small_selftest, monkeypatch, capsys):
 
 def test_selftest_fails_without_the_wait(sim, small_selftest, monkeypatch):
     monkeypatch.setattr(getattr(torch, sim).Stream, "wait_event", lambda *_: None)
+    monkeypatch.setattr(_selftest, "_BATCHES", 12)  # a whole round of its delays
     monkeypatch.setattr(_selftest, "_time", lambda *_: None)
     assert _selftest.main(["--device", sim]) == 1
 

@@ -248,3 +248,17 @@ def test_position_past_the_end_fails_at_load():
     state["state"]["under_way"]["done"] = 201
     with pytest.raises(ValueError, match=r"under_way\.done"):
         loader.load_state_dict(state)
+
+
+def test_position_past_an_estimated_length_resumes():
+    class Guessing(list):
+        def __len__(self):
+            return 1
+
+    def make():
+        loader = NeighborLoader(graph(), [2], batch_sampler=Guessing([[0], [1], [2]]))
+        return PrefetchLoader(loader, "cpu", fast_sampling=True)
+
+    next(batches := iter(loader := make())), next(batches)
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert same(read(resumed), read(batches))

@@ -66,7 +66,7 @@ class Collator:
         expected = collate_fn([graphs.graph(i) for i in trial.tolist()])
         self._first, self._blank = first, internals.blank_batch(first)
         # Copies of one blank would share whatever a constructor of the user's has made.
-        self._is_own = type(first).__init__ not in (Data.__init__, HeteroData.__init__)
+        self._is_own = has_own_init(first)
         ours = self.finish(self.cut(plain, self.select(trial)))
         if not _is_same(internals.batch_state(ours), internals.batch_state(expected)):
             raise IrregularError("a trial batch differed from PyG's own")
@@ -112,6 +112,10 @@ class Collator:
             batch, cut.graphs, _nested(cut.slices), _nested(cut.increments), cut.node_counts
         )
         return batch
+
+
+def has_own_init(graph: object) -> bool:
+    return type(graph).__init__ not in (Data.__init__, HeteroData.__init__)
 
 
 def held(selection: Selection) -> Selection:

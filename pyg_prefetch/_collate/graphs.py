@@ -200,7 +200,8 @@ class Joined:
             bounds.shape == (self.count + 1,)
             and (np.diff([0, *bounds, value.shape[dim or 0]]) >= 0).all()
         )
-        if not (is_same and is_inside) or value.is_conj() or value.is_neg():
+        keeps_format = value.ndim > 3 and not value.is_contiguous()  # as `cat` does channels last
+        if not (is_same and is_inside) or keeps_format or value.is_conj() or value.is_neg():
             raise IrregularError(f"the joined {name!r} is not laid out as its graphs' are")
         # Attributes with the same slices share them, and so one index for each batch.
         bounds = next((b for b, _ in self._cut.values() if np.array_equal(b, bounds)), bounds)

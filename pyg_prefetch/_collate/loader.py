@@ -5,6 +5,7 @@ import operator
 import pickle
 from collections import deque
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ from torch_geometric.loader.dataloader import Collater
 
 from .._compat import internals
 from .._compat.dataloaders import has_state, only_next, overridden
+from .._graph import generators
 from .._pipeline.steps import DeclinedError, Epoch
 from .._sampling.seeds import draw_keys
 from .._stats import Stats
 from .._transfer.memory import Allocate
-from .collator import Collator, Cut, Selection, held
+from .collator import Collator, Cut, Selection, has_own_init, held
 from .graphs import IrregularError, Joined, Listed
 
 _TRIAL_GRAPHS = 8
@@ -139,7 +141,9 @@ class Collation:
             ]
             if isinstance(graphs, Listed):  # which names the cause better than the trial would
                 graphs.check(view)
-            kept.collator = Collator(graphs, collate_fn, trial)
+            with _without_draws() if has_own_init(_sample_of(dataset)) else nullcontext():
+                collator = Collator(graphs, collate_fn, trial)
+            kept.collator = collator
         if kept.refused is not None:
             kept.collator.select(kept.refused)  # raises, unless they have been mended
             kept.refused = None
@@ -160,7 +164,7 @@ class Collation:
         return Epoch(_behind(deque(itertools.islice(batches, count)), batches))
 
     def select(self, indices: Any) -> Selection | Whole:
-        indices = indices.tolist() if isinstance(indices, Tensor) else list(indices)
+        indices = list(indices)
         if self._kept.refused is None and (places := _integers(indices)):
             ids = self._view[places]
             try:
@@ -186,6 +190,16 @@ class Collation:
             lists = {slot: value for slot, value in cut.values.items() if type(value) is list}
             cut.values.update(pickle.loads(pickle.dumps(lists)))
         return self._collator.finish(cut)
+
+
+@contextmanager
+def _without_draws() -> Iterator[None]:
+    """PyG runs a graph's constructor at other moments than we do, so it must not draw."""
+    private = generators.PrivateGenerators(unused := generators.seeded(0))
+    with private.as_globals():
+        yield
+    if not generators.is_same(private.state, unused):
+        raise IrregularError("the graphs' constructor draws random numbers")
 
 
 def _integers(indices: list[Any]) -> list[int]:

@@ -9,6 +9,7 @@ from . import frameworks
 from .callers import is_under_construction, warn
 
 _ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
+_ADDED = {"engine", "pad"}  # in 0.1.0 these names were free for subclasses and users
 _WRAPPERS = ("loader", "device", "device_helper", "stats")
 # Fabric's loader copies `vars()` of ours, so the loader's settings must be there too.
 _MIRRORED = {*frameworks.SETTINGS, "data"} - {*_ARGUMENTS, *vars(DataLoader)}
@@ -45,7 +46,7 @@ class Forwarding(DataLoader[Any]):
                 return
             elif name in _ARGUMENTS:
                 message = f"{name} is fixed: pass {name}={value!r} to a new wrapper"
-                if name not in ("engine", "pad"):  # which were free to use in 0.1.0
+                if name not in _ADDED:
                     raise AttributeError(message)
                 warn(message)
                 self._own |= {name}
@@ -59,7 +60,7 @@ class Forwarding(DataLoader[Any]):
 
 def record_arguments(wrapper: Forwarding, options: Options) -> None:
     """Lightning rebuilds a loader from `vars()`, so they are kept there under their names."""
-    names = _unclaimed(wrapper, Options.__annotations__.keys() - wrapper._own)
+    names = {*Options.__annotations__.keys() - _ADDED, *_unclaimed(wrapper, _ADDED)} - wrapper._own
     vars(wrapper).update({name: getattr(options, name) for name in names})
 
 

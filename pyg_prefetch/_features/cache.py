@@ -168,7 +168,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def edits(column: Column) -> Hashable:
     """Changes when torch sees an edit: in place, or by `.data = ...`."""
     original = column.original
-    return (version(original), column.value.data_ptr()) if isinstance(original, Tensor) else None  # type: ignore[union-attr]
+    return (version(original), column.place) if isinstance(original, Tensor) else None
 
 
 def _shape(column: Column) -> Hashable:

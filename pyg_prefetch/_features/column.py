@@ -1,6 +1,7 @@
 """Reads the rows of a host array by id."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -45,6 +46,12 @@ class Column:
         self.row_shape = (*value.shape[: self.dim], *value.shape[self.dim + 1 :])
         if isinstance(value, Tensor):
             self.dtype, self._extent = value.dtype, value.untyped_storage().nbytes()
+            # Not its address, which a later tensor may be given.
+            self.place = (
+                weakref.ref(value.untyped_storage()),
+                value.storage_offset(),
+                value.stride(),
+            )
         else:
             self.dtype = torch.from_numpy(np.empty(0, value.dtype)).dtype
         self.row_bytes: int = math.prod(self.row_shape) * self.dtype.itemsize

@@ -29,17 +29,18 @@ def check_edges(data: Any) -> None:
             check_ids(ids, count_of(known, kind, end), f"An edge{of(kind)} {verb} at")
 
 
-def check_adjacency(kind: Key, store: Any) -> None:
+def clashes(data: Any) -> dict[Key, str]:
     """Edges are numbered as in `adj_t`, but their attributes would follow an `edge_index`."""
-    if "adj_t" not in store or "edge_index" not in store:
-        return
-    adj_t = store["adj_t"]
-    pairs = entries(adj_t)[:2] if isinstance(adj_t, Tensor) else adj_t.coo()[1::-1]
-    if not torch.equal(torch.stack(pairs).cpu().long(), _plain(store["edge_index"]).long()):
-        raise ValueError(
-            f"adj_t and edge_index{of(kind)} do not list the same edges in the same order, so it "
-            "is unclear which of them the edges' attributes follow. Delete the other"
-        )
+    found = {}
+    for kind, index in edge_indices(data).items():
+        if (adj_t := edge_stores(data)[kind].get("adj_t")) is not None:
+            pairs = entries(adj_t)[:2] if isinstance(adj_t, Tensor) else adj_t.coo()[1::-1]
+            if not torch.equal(torch.stack(pairs).cpu().long(), _plain(index).long()):
+                found[kind] = (
+                    f"adj_t and edge_index{of(kind)} do not list the same edges in the same order, "
+                    "so it is unclear which the edges' attributes follow. Delete the other"
+                )
+    return found
 
 
 def _plain(index: Tensor) -> Tensor:
@@ -48,6 +49,9 @@ def _plain(index: Tensor) -> Tensor:
 
 
 def check_sorted_graph(graph: SortedGraph, data: Any) -> None:
+    for kind, clash in clashes(data).items():
+        if kind in graph.edge_times or kind in graph.weights:
+            raise ValueError(clash)
     for kind, times in (graph.node_times | graph.edge_times).items():
         _check_values(data, kind, times, Tensor.isnan, "time_attr", "NaN")
     for kind, weights in graph.weights.items():

@@ -43,11 +43,10 @@ class _Checked:
     """What the wrapper would do for the loader, for when it is used without one."""
 
     data: Any
-    _filter: Filter | None = None  # for one epoch, as it may have to ask a remote store
+    _filter: Filter | None = None  # kept, as making one may ask much of a remote store
 
     def __iter__(self) -> Iterator[Any]:
         GraphLoader(self).check()
-        self._filter = None
         return super().__iter__()  # type: ignore[misc,no-any-return]
 
     def filter_fn(self, out: Output) -> Any:

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch_geometric.data import Batch
+from torch_geometric.sampler import NumNeighbors
 from torch_geometric.typing import TensorFrame
 
 from .._compat.internals import contents
+from .._sampling.pyg import by_type, fanouts_of
 from .._sampling.sample import Key, ends
 from .._sampling.seeds import check_seeds, seed_ids
 from .._sampling.topology import of
+from .checks import clashes
 from .order import visits_all
 from .stores import (
     edge_counts,
@@ -57,7 +60,7 @@ def check_inputs(loader: Any, inputs: Any) -> None:
     if visits_all(loader.batch_sampler):  # otherwise only those that are drawn matter
         check_seeds(seeds, counts)
         for name, values in _per_seed(inputs).items():
-            if len(values) < len(seeds[0][1]):
+            if len(values) < len(seeds[0][1]) and not loader.batch_sampler.drop_last:
                 raise ValueError(f"{name} has {len(values)} entries for {len(seeds[0][1])} seeds")
 
 
@@ -76,11 +79,21 @@ def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
             f"input_nodes looks like a mask, but as its dtype is {inputs.node.dtype} it means "
             "nodes 0 and 1, many times over. Pass its .bool()"
         )
-    yield from _odd_seed_values(inputs, len(seeds[0][1]))
-    if name := _ambiguous_times(data, sampler):
+    for name, values in _per_seed(inputs).items():
+        if len(values) != len(seeds[0][1]):
+            yield (
+                f"{name} has {len(values)} entries for {len(seeds[0][1])} seeds, and is read by "
+                "position among them. Select it as you did the seeds, or each gets another's"
+            )
+    if inputs.time is not None and any(map(_is_coarse, [inputs.time, *_times(data, sampler)])):
         yield (
-            f"The graph has as many edges as nodes, so {name!r} is read as the nodes' times. If it "
-            "is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
+            "The times are too large for their floating dtype to tell t from t - 1, so the "
+            "future may leak. Keep them as int64"
+        )
+    if ambiguous := _ambiguous_times(data, sampler):
+        yield (
+            f"The graph has as many edges as nodes, so {ambiguous!r} is read as the nodes' times. "
+            "If it is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
         )
     if is_remote(data):
         return
@@ -90,11 +103,15 @@ def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
             "Use batch['batch_size'], or pass Data(**graph.to_dict())"
         )
     targets = {ends(kind)[1] for kind in edge_stores(data)}
-    if hasattr(sampler, "num_neighbors") and not targets & {kind for kind, _ in seeds}:
+    has_hops = isinstance(getattr(sampler, "num_neighbors", 0), NumNeighbors) and fanouts_of(
+        sampler
+    )
+    if has_hops and not targets & {kind for kind, _ in seeds}:
         yield (
             f"No edge type ends at the seeds' type {seeds[0][0]!r}, so the batches have no edges. "
             "Add the reverse edges, as ToUndirected does"
         )
+    yield from clashes(data).values()
     yield from _wrong_lengths(data)
 
 
@@ -116,19 +133,17 @@ def _is_mask(ids: Tensor, count: int | None) -> bool:
     return len(ids) == count and count > 2 and bool(((ids == 0) | (ids == 1)).all())
 
 
-def _odd_seed_values(inputs: Any, count: int) -> Iterator[str]:
-    for name, values in _per_seed(inputs).items():
-        if len(values) > count:
-            yield (
-                f"{name} has {len(values)} entries for {count} seeds, and is read by position "
-                "among them. Select it as you did the seeds, or each gets another's"
-            )
-        is_float_time = name.endswith("time") and values.is_floating_point()
-        if is_float_time and (values.isfinite() & (values - 1 == values)).any():
-            yield (
-                f"{name} is too large for {values.dtype} to tell t from t - 1, so the future may "
-                "leak. Keep times as int64"
-            )
+def _times(data: Any, sampler: Any) -> list[Any]:
+    """The graph's. PyG's sampler keeps the values, and ours their name."""
+    kept = (by_type(getattr(sampler, part, None)) for part in ("node_time", "edge_time"))
+    name, stores = getattr(sampler, "time_attr", None), node_stores(data) | edge_stores(data)
+    return [t for part in kept for t in part.values()] + [s.get(name) for s in stores.values()]
+
+
+def _is_coarse(times: object) -> bool:
+    if not (isinstance(times, Tensor) and times.is_floating_point()):
+        return False
+    return bool((times.isfinite() & (times - 1 == times)).any())
 
 
 def _ambiguous_times(data: Any, sampler: Any) -> str | None:

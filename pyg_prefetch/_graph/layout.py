@@ -1,6 +1,7 @@
 """What a batch of a node or link loader holds, and where. Worked out once per epoch."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -17,6 +18,8 @@ from .._sampling.sample import Sample, ends
 from .attributes import split_attributes
 from .loaders import GraphLoader
 from .stores import RemoteFeatures, is_remote
+
+_is_learned = operator.attrgetter("requires_grad")
 
 
 class Layout:
@@ -52,11 +55,12 @@ class Layout:
         """Whether the loader's graph still holds the same objects, on the same memory."""
         return self._fingerprint_now() == self._fingerprint
 
-    def _fingerprint_now(self) -> list[int]:
-        data = self._loader.data
-        stores = map(contents, () if is_remote(data) else keyed_stores(data).values())
-        values = chain.from_iterable(map(dict.values, stores))
-        return [*map(id, values), *map(Tensor.data_ptr, self._tensors)]
+    def _fingerprint_now(self) -> list[object]:
+        data, tensors = self._loader.data, self._tensors
+        if is_remote(data):
+            return [(attr.group_name, attr.attr_name) for attr in data[0].get_all_tensor_attrs()]
+        values = chain.from_iterable(map(dict.values, map(contents, keyed_stores(data).values())))
+        return [*map(id, values), *map(Tensor.data_ptr, tensors), *map(_is_learned, tensors)]
 
     def fields(self, sample: Sample) -> dict[Slot, object]:
         """All that comes from the sample itself, in PyG's order. None removes an attribute."""

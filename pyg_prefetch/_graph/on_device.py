@@ -14,7 +14,7 @@ from .._features.on_device import MIRRORED_ROW_BYTES, OnDevice
 from .._features.pinned import is_pinned
 from .._pipeline.steps import DeclinedError
 from .._sampling.device import LABEL_BYTES, MOST_FANOUT, DeviceEngine, Started
-from .._sampling.pyg import by_type
+from .._sampling.pyg import fanouts_of
 from .._sampling.sample import Seeds
 from .._sampling.structure import Structure, shared_structure, structure_bytes
 from .._stats import Stats, add
@@ -37,9 +37,7 @@ def why_not_on_device(
     """What can be told without touching the device, with its remedy."""
     if modes := modes_of(graph.sampler):
         return f"{modes[0]} sampling runs on the host engine only"
-    wanted = graph.sampler.num_neighbors
-    lists = [*by_type(wanted.values).values(), wanted.default or []]
-    if any(count > MOST_FANOUT for counts in lists for count in counts):
+    if any(count > MOST_FANOUT for count in fanouts_of(graph.sampler)):
         return f"it takes fan-outs up to {MOST_FANOUT}, and -1"
     for attribute in attributes_of(graph.loader.data):
         _, level, value, dim, _ = attribute

@@ -50,5 +50,5 @@ def _slices(
 
 def _converted(batches: Iterator[Any]) -> Iterator[np.ndarray]:
     for batch in only_next(batches):
-        indices = batch.tolist() if isinstance(batch, torch.Tensor) else batch
+        indices = batch.flatten().tolist() if isinstance(batch, torch.Tensor) else batch
         yield np.fromiter(map(operator.index, indices), np.int64)  # they may be on a GPU

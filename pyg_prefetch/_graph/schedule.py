@@ -5,7 +5,6 @@ tasks do not depend on how far they are read ahead, and resuming is replaying fr
 """
 
 import itertools
-import math
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +20,7 @@ from .._sampling.seeds import draw_keys
 from .._state import check_count, reading
 from . import generators
 from .generators import PrivateGenerators, State
-from .order import batches_of, may_use_globals
+from .order import batches_of, may_use_globals, visits_all
 
 
 class Mark(NamedTuple):
@@ -135,7 +134,8 @@ class Schedule:
             self._check_generators(under_way.get("start"), "state.under_way.start")
             for name in ("done", "checksum", "rank"):
                 check_count(under_way.get(name), f"state.under_way.{name}")
-            if under_way["done"] > (state["loader"]["length"] or math.inf):
+            is_exact = visits_all(self._loader.batch_sampler)  # others' lengths may be guesses
+            if is_exact and under_way["done"] > len(self._loader):
                 raise ValueError("The state is damaged: state.under_way.done is past the end")
 
     def _check_generators(self, state: Any, path: str) -> None:

@@ -39,12 +39,15 @@ def node_counts(data: Any) -> dict[Key, int]:
 
 
 def edge_counts(data: Any) -> dict[Key, int]:
-    """PyG's own count trusts an attribute's length before a torch `adj_t`."""
+    """PyG's own count may trust an attribute's length instead."""
     found = {}
     for kind, store in edge_stores(data).items():
-        adj_t = store.get("adj_t")
-        is_torch = isinstance(adj_t, torch.Tensor) and "edge_index" not in store
-        found[kind] = len(entries(adj_t)[0]) if is_torch else store.num_edges
+        if "edge_index" in store:
+            found[kind] = store["edge_index"].shape[1]
+        elif isinstance(adj_t := store.get("adj_t"), torch.Tensor):
+            found[kind] = len(entries(adj_t)[0])
+        else:
+            found[kind] = store.num_edges
     return found
 
 

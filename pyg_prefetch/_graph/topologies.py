@@ -10,10 +10,10 @@ from torch_geometric.index import index2ptr
 from torch_geometric.sampler.utils import sort_csc, to_csc
 
 from .._features.adjacency import entries
-from .._sampling.pyg import by_type
+from .._sampling.pyg import by_type, fanouts_of
 from .._sampling.sample import Key, ends
 from .._sampling.topology import Parts, SortedGraph, Topology, count_of, of
-from .checks import check_adjacency, check_edges, check_sorted_graph
+from .checks import check_edges, check_sorted_graph
 from .stores import edge_counts, edge_stores, is_remote, node_counts, node_stores, stored
 
 # By sampler, so that loaders that share one share the work. Each is kept with its arrays.
@@ -33,8 +33,6 @@ def read_graph(
         rows, colptrs, orders = map(by_type, data[1].csc())
         csc = {kind: (colptrs[kind], rows[kind]) for kind in rows}
     for kind, store in edge_stores(data).items():
-        if isinstance(store.get("adj_t"), Tensor) or kind in edge_times or kind in weights:
-            check_adjacency(kind, store)
         if isinstance(store.get("adj_t"), Tensor):
             row, col, order = sort_csc(*entries(store["adj_t"])[:2])
             colptr = index2ptr(col, count_of(counts, kind, ends(kind)[1]))
@@ -112,7 +110,8 @@ def checked_graph(sampler: Any, data: Any) -> SortedGraph:
     graph = sorted_graph(sampler, data)
     if sampler not in _checked or _identity(_checked[sampler]) != _identity(graph):
         check_edges(data)
-        check_sorted_graph(graph, data)
+        is_drawn = not graph.weights or any(n >= 0 for n in fanouts_of(sampler))
+        check_sorted_graph(graph if is_drawn else graph._replace(weights={}), data)
         _checked[sampler] = graph
         _converted.pop(sampler, None)
     return graph

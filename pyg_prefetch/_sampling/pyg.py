@@ -60,3 +60,11 @@ def from_output(types: Iterable[Key], allocate: Allocate, out: Output) -> Sample
     directed = stacked(by_type(out.orig_row), by_type(out.orig_col))
     groups = by_type(out.batch)
     return Sample(nodes, stacked(rows, cols), edges, *counts, out.metadata, groups, directed)
+
+
+def fanouts_of(sampler: Any) -> list[int]:
+    """Of all edge types and hops."""
+    wanted = sampler.num_neighbors
+    return [
+        n for counts in (*by_type(wanted.values).values(), wanted.default or []) for n in counts
+    ]

@@ -280,6 +280,16 @@ class Stacking(Data):
         return int(key == "square" and len(self.x) == 5) if key != "edge_index" else -1
 
 
+class Drawing(Data):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self._noise = torch.rand(1)
+
+
+def channels_last(_):
+    return torch.rand(2, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+
+
 def cached_then(edit, form="plain"):
     dataset = Graphs(molecules(form=form))
     list(dataset)
@@ -324,6 +334,8 @@ def with_each(name, make, holder=list):
         (lambda: with_each("more", lambda i: {"a": torch.ones(i)}, Graphs), "'more' is a dict"),
         (lambda: with_each("more", lambda i: torch.ones(2, requires_grad=True)), "learned"),
         (lambda: with_each("edge_index", lambda i: EdgeIndex([[0], [1]])), "EdgeIndex"),
+        (lambda: with_each("image", channels_last, Graphs), "'image' is not laid out"),
+        (lambda: DataLoader([Drawing(x=torch.rand(1)) for _ in range(8)], 4, True), "draws"),
     ],
 )
 def test_what_could_differ_takes_the_ordinary_path(make, reason):
@@ -404,6 +416,8 @@ def test_indices_may_be_on_the_device(device):
     dataset, ids = Graphs(molecules()), torch.arange(8, device=device)
     assert_same_as_pyg(lambda: DataLoader(dataset, 4, sampler=SubsetRandomSampler(ids)), device)
     assert_same_as_pyg(lambda: DataLoader(dataset, batch_sampler=ids.split(4)), device)
+    graphs = list(dataset)
+    assert_same_as_pyg(lambda: DataLoader(graphs, batch_sampler=ids.view(2, 4, 1)), device)
 
 
 @pytest.mark.parametrize("persistent", [False, True])

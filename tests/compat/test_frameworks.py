@@ -231,3 +231,14 @@ def test_lightning_resumes_a_subclass_that_adds_a_key():
     combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader([Counting([1])])
     combined._load_state_dicts(combined._state_dicts())
     assert combined.flattened[0].seen == 3
+
+
+def test_lightning_rebuilds_a_subclass_with_a_default_named_like_an_option():
+    class Own(PrefetchLoader):
+        transform = None
+
+        def __init__(self, loader, transform, **options):
+            super().__init__(loader, transform=transform, **options)
+
+    rebuild = pytest.importorskip("lightning.fabric.utilities.data")._update_dataloader
+    assert list(rebuild(Own(DataLoader(range(4)), torch.neg, device="cpu"), [3])) == [-3]

@@ -153,12 +153,20 @@ def test_stored_edge_features_and_times_follow_their_edges(device, hetero):
         assert (edges.edge_time <= nodes.seed_time[nodes.batch[edges.edge_index[1]]]).all()
 
 
-def test_bare_loader_fetches_the_stored_edges_once_an_epoch(monkeypatch):
+def test_bare_loader_fetches_the_stored_edges_once(monkeypatch):
     remote, fetches = stores(graph(), False, ("x", "edge_attr")), []
     list(loader := NeighborLoader(remote, [1], torch.arange(200), batch_size=20))
     fetch = MyGraphStore.get_edge_index
     monkeypatch.setattr(MyGraphStore, "get_edge_index", lambda *a: fetches.append(1) or fetch(*a))
-    assert (len(list(loader)), len(fetches)) == (10, 1)
+    assert (len(list(loader)), fetches) == (10, [])
+    remote[0].put_tensor(torch.arange(200), group_name=None, attr_name="added", index=None)
+    assert loader([7]).added[0] == 7
+
+
+def test_bare_loader_sees_that_a_feature_is_now_learned():
+    (loader := NeighborLoader(graph(names=["a"] * 200), [1]))([0])
+    loader.data.x.requires_grad_()
+    assert loader([0]).x.requires_grad
 
 
 def test_stored_times_that_could_be_the_edges():

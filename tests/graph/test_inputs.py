@@ -9,6 +9,7 @@ from support import WITH_PYG_LIB, WRITES, graph, hetero_graph, needs_pyg_lib, re
 from torch_geometric import EdgeIndex
 from torch_geometric import loader as pyg
 from torch_geometric.data import Batch, Data
+from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import sort_edge_index
 
 import pyg_prefetch as ours
@@ -124,7 +125,7 @@ def test_seed_values_that_were_not_selected_with_the_seeds(load, name):
 def test_times_too_coarse_to_lower():
     def warnings_for(dtype):
         data = graph(edge_time=(1.7e9 + torch.arange(1500.0, dtype=torch.float64)).to(dtype))
-        options = {"time_attr": "edge_time", "edge_label_time": data.edge_time - 1}
+        options = {"time_attr": "edge_time", "edge_label_time": data.edge_time.long() - 1}
         return told(ours.LinkNeighborLoader(data, [1], batch_size=500, **options))
 
     (message,) = warnings_for(torch.float32)
@@ -141,8 +142,33 @@ def test_adj_t_whose_edges_are_not_those_of_the_attributes():
     assert (
         len(list(ours.NeighborLoader(Data(adj_t=adj_t, edge_index=index, num_nodes=4), [1]))) == 4
     )
+    both = Data(adj_t=adj_t, edge_index=index.flip(1), edge_time=times, num_nodes=4)
+    assert "adj_t and edge_index" in told(ours.NeighborLoader(both, [1]))[0]
     with pytest.raises(ValueError, match="adj_t and edge_index"):
-        ours.NeighborLoader(Data(adj_t=adj_t, edge_index=index.flip(1), num_nodes=4), [1])
+        ours.NeighborLoader(both, [1], time_attr="edge_time")
+
+
+@needs_pyg_lib
+def test_sparse_tensor_whose_edges_are_not_those_of_the_weights(load):
+    data = graph(w=torch.rand(1500))
+    data.adj_t = ToSparseTensor()(graph()).adj_t
+    with pytest.raises(ValueError, match="adj_t and edge_index"):
+        list(load(data, weight_attr="w"))
+
+
+def test_what_is_never_read_is_no_error(load):
+    pairs, options = graph().edge_index[:, :60], {"link": True, "drop_last": True}
+    assert len(told(load(graph(), pairs, edge_label=torch.ones(55), **options))) == 1
+    assert told(ours.NeighborLoader(hetero_graph(), [], "venue")) == []
+    if load.way == "PyG":
+        loader = pyg.NeighborLoader(graph(w=torch.randn(1500)), [-1], weight_attr="w")
+        assert len(list(PrefetchLoader(loader))) == 200
+
+
+def test_wrong_length_of_an_attribute_that_was_set_before_the_edges(load):
+    data = Data(num_nodes=200)
+    data.edge_attr, data.edge_index = torch.ones(1501, 2), graph().edge_index
+    assert "'edge_attr' has 1501 rows" in told(load(data))[0]
 
 
 def test_false_claim_that_the_times_are_sorted(load):

@@ -46,6 +46,18 @@ def test_storage_replaced_in_mid_epoch_is_seen(device, cache):
     assert [int(x) for x in seen] == [0, 0, 1, 2, 3]
 
 
+def test_new_storage_at_the_cached_ones_address_is_seen(gpu):
+    data, block, seen = graph(), np.zeros((200, 4), np.float32), []
+    data.x = torch.from_numpy(block)
+    for batch in fast(data, gpu, depth=1, num_threads=0, feature_cache="1MB"):
+        seen.append(batch.x.max())
+        data.x.data = torch.ones(200, 4)
+        if len(seen) == 2:  # as if the allocator had given the block out again
+            block.fill(2)
+            data.x.data = torch.from_numpy(block)
+    assert [int(x) for x in seen] == [0, 0, 1, 2, 1]
+
+
 def test_cached_features_may_outgrow_the_samplers_graph(gpu):
     data = Data(x=graph().x, edge_index=graph().edge_index)
     inner = LinkNeighborLoader(data, [3], neg_sampling="binary", batch_size=500)
