@@ -117,6 +117,7 @@ def test_engines_give_the_same_losses(gpu, triton, printed, monkeypatch, name, l
 def test_gpu_benchmark_prints_its_tables(sim, triton, monkeypatch, capsys):
     """It takes no `gpu`, as PyG's prefetcher is among its contenders, and races."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(torch.nn, "Conv2d", lambda *_: torch.nn.Linear(8, 1))  # sim-xpu has none
     sizes = "--scale=0.0003 --batches=1 --batch-size=1 --hidden=4 --rounds=1 --workers=0"
     importlib.import_module("gpu").main([f"--device={sim}:0", "--cases=small", *sizes.split()])
     output = capsys.readouterr().out

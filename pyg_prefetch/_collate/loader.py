@@ -196,8 +196,12 @@ class Collation:
 def _without_draws() -> Iterator[None]:
     """PyG runs a graph's constructor at other moments than we do, so it must not draw."""
     private = generators.PrivateGenerators(unused := generators.seeded(0))
-    with private.as_globals():
-        yield
+    try:
+        with private.as_globals():
+            yield
+    except IrregularError:
+        if generators.is_same(private.state, unused):  # or the draws are the cause to name
+            raise
     if not generators.is_same(private.state, unused):
         raise IrregularError("the graphs' constructor draws random numbers")
 
