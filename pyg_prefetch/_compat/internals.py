@@ -161,7 +161,7 @@ def has_workers(loader: DataLoader[Any]) -> bool:
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:
-    """Keeps a copied loader from sharing the original's persistent workers."""
+    """Its persistent ones end, unless another loader or an iterator has them too."""
     loader._iterator = None
 
 

@@ -12,7 +12,7 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 
 from .._compat.callers import warn
 from .._compat.dataloaders import altered, overridden
-from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS
+from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS, forget_workers
 from .._sampling.pyg import by_type
 from .._sampling.topology import MissingCountError
 from .._transfer.memory import prefer_huge_pages
@@ -40,10 +40,10 @@ class GraphLoader:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
+        self._persistent: dict[str, DataLoader[Any]] = {}
         self.schedule = Schedule(loader)
         self._name = "link_sampler" if isinstance(loader, LinkLoader) else "node_sampler"
         self._stand_in: NeighborSampler | None = None
-        self._persistent: dict[str, DataLoader[Any]] = {}
         self._is_ready_for_pyg = self._knows_of_repeats = False
 
     @property
@@ -171,4 +171,8 @@ class GraphLoader:
         return why_no_layout(loader.data)
 
     def close(self) -> None:
+        for loader in self._persistent.values():
+            forget_workers(loader)  # PyG's loaders refer to themselves, so dropping one is too slow
         self._stand_in, self._persistent = None, {}  # scratch space and workers
+
+    __del__ = close

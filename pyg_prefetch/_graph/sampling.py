@@ -1,5 +1,6 @@
 """The sampling steps of the graph path. They hold no features, so workers can run them."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ class HostSampling:
     engine: HostEngine
 
     def __init__(self, graph: GraphLoader, allocate: memory.Allocate, hook: Hook | None) -> None:
-        self._graph, self._allocate, self._hook = graph, allocate, hook
+        self._graph: GraphLoader = weakref.proxy(graph)  # it keeps the workers, which keep us
+        self._allocate, self._hook = allocate, hook
         self._inputs, self._negatives = graph.inputs, graph.negatives
 
     def open(self) -> None:

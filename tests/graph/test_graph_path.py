@@ -1,6 +1,8 @@
 """The graph path gives the bare loader's batches, whichever sampler it uses."""
 
+import gc
 import itertools
+import multiprocessing
 import os
 import threading
 from functools import partial
@@ -28,6 +30,7 @@ from torch_geometric.loader import HGTLoader, LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
+from pyg_prefetch._compat.internals import forget_workers
 from pyg_prefetch._features import column as gather
 from pyg_prefetch._graph import build, order
 from pyg_prefetch._transfer import memory
@@ -110,6 +113,7 @@ def assert_same_as_bare(make_loader, device, path="graph", **options):
     bare = make_loader()
     assert same(seeded(wrapped, device, epochs=2), seeded(bare, CPU, epochs=2))
     assert wrapped.stats.path == path
+    forget_workers(bare)  # or a later test would stall as the collector ends them
     return wrapped
 
 
@@ -282,6 +286,41 @@ def test_workers_persist_are_initialised_and_send_no_features(
     assert device.type != "cpu" or not any(batch.x.is_shared() for batch in batches)
     pids = [int(path.name) for path in tmp_path.iterdir()]
     assert [psutil.pid_exists(pid) for pid in pids] == [False, False]
+
+
+class OwnCollate(NeighborLoader):
+    def collate_fn(self, index):
+        return super().collate_fn(index)
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ({}, "graph"),
+        ({"transform_sampler_output": drop_an_edge}, "graph"),
+        ({"cls": OwnCollate}, "ordinary"),
+    ],
+    ids=["tasks", "hook", "whole batches"],
+)
+def test_our_persistent_workers_do_not_wait_for_the_collector(device, options, path, closed):
+    """It would stall whichever thread it runs in, for 5 seconds per worker."""
+    list(PrefetchLoader(make(), device, fast_sampling=True))  # compiling leaves cycles of frames
+    loader = make(num_workers=1, persistent_workers=True, **options)
+    others = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        wrapped = PrefetchLoader(loader, device, fast_sampling=True)
+        assert len(list(wrapped)) == 7
+        assert wrapped.stats.path == path
+        (worker,) = set(multiprocessing.active_children()) - others
+        if closed:
+            wrapped.close()
+        else:
+            del wrapped
+        assert not worker.is_alive()
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
