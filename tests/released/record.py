@@ -1,4 +1,6 @@
-"""Records what the installed release stores: python record.py states|pickles FOLDER
+"""Records what the installed release stores.
+
+    python -m released.record states|pickles RELEASE      (from the folder tests)
 
 The states need torchdata. Record the pickles with the oldest torch and PyG that are supported.
 """
@@ -10,29 +12,40 @@ import sys
 from pathlib import Path
 
 import torch
-from cases import LOADERS, MOMENTS, sequel, state_at, wrapped
+from released import cases, cases_0_2
+
+CASES = {"0.1.0": cases, "0.2.0": cases_0_2}
 
 
-def states():
-    found = {}
-    for name in LOADERS:
-        found[name] = {"fresh": sequel(wrapped(name))}
-        for moment in MOMENTS:
-            state, resumed = state_at(wrapped(name), moment), wrapped(name)
+def states(release):
+    own, found = CASES[release], {}
+    for name in own.LOADERS:
+        found[name] = {"fresh": own.sequel(own.wrapped(name))}
+        for moment in cases.MOMENTS:
+            state, resumed = cases.state_at(own.wrapped(name), moment), own.wrapped(name)
             resumed.load_state_dict(state)
-            found[name][moment] = state, sequel(resumed, moment == "cycling")
+            found[name][moment] = state, own.sequel(resumed, moment == "cycling")
     return found
 
 
-def pickles():
-    options = {"depth": 2, "feature_cache": "1kB", "keep_on_host": "n_id"}
-    loaders = {name: wrapped(name, **options) for name in ("node", "own-sampler", "hetero-link")}
-    return {name: (pickle.dumps(loader), sequel(loader)) for name, loader in loaders.items()}
+def pickles(release):
+    own, options = CASES[release], {"depth": 2, "feature_cache": "1kB", "keep_on_host": "n_id"}
+    if release == "0.1.0":
+        names = ("node", "own-sampler", "hetero-link")
+        loaders = {name: own.wrapped(name, **options) for name in names}
+    else:
+        names = [name for name in own.LOADERS if "40,000" not in name and "wide" not in name]
+        loaders = {name: own.wrapped(name, **options) for name in names}
+        loaders |= {f"{name}, bare": own.bare(name) for name in names if "padded" not in name}
+        for loader in loaders.values():
+            next(iter(loader))  # so that the pickle has whatever an epoch leaves behind
+    return {name: (pickle.dumps(loader), own.sequel(loader)) for name, loader in loaders.items()}
 
 
 if __name__ == "__main__":
-    what, folder = sys.argv[1:]
+    what, release = sys.argv[1:]
     file = io.BytesIO()
-    torch.save({"states": states, "pickles": pickles}[what](), file)
-    Path(folder).mkdir(exist_ok=True)
-    Path(folder, f"{what}.pt.xz").write_bytes(lzma.compress(file.getvalue()))
+    torch.save({"states": states, "pickles": pickles}[what](release), file)
+    folder = Path(__file__).parent / release
+    folder.mkdir(exist_ok=True)
+    (folder / f"{what}.pt.xz").write_bytes(lzma.compress(file.getvalue()))

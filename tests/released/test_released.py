@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from released import cases_0_2
 from released.cases import LOADERS, MOMENTS, sequel, state_at, wrapped
 
 
-def recorded(what):
-    packed = (Path(__file__).parent / "0.1.0" / f"{what}.pt.xz").read_bytes()
+def recorded(what, release="0.1.0"):
+    packed = (Path(__file__).parent / release / f"{what}.pt.xz").read_bytes()
     return torch.load(io.BytesIO(lzma.decompress(packed)), weights_only=True)
 
 
 STATES, PICKLES = recorded("states"), recorded("pickles")
+STATES_0_2, PICKLES_0_2 = recorded("states", "0.2.0"), recorded("pickles", "0.2.0")
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -49,3 +51,25 @@ def test_pickled_wrapper_opens(name):
     assert sequel(loader) == expected
     assert sequel(pickle.loads(pickle.dumps(loader))) == expected
     assert loader.dataset is loader.loader.dataset
+
+
+@pytest.mark.parametrize("name", cases_0_2.LOADERS)
+def test_states_of_every_sampling_mode_give_the_recorded_batches(name):
+    assert cases_0_2.sequel(cases_0_2.wrapped(name)) == STATES_0_2[name]["fresh"]
+    for moment in MOMENTS:
+        old, expected = STATES_0_2[name][moment]
+        new = state_at(cases_0_2.wrapped(name), moment)
+        assert new["state"]["loader"] == old["state"]["loader"]
+        loader = cases_0_2.wrapped(name)
+        loader.load_state_dict(old)
+        assert cases_0_2.sequel(loader, moment == "cycling") == expected, moment
+
+
+@pytest.mark.parametrize("name", PICKLES_0_2)
+def test_pickles_of_every_sampling_mode_open(name):
+    pickled, expected = PICKLES_0_2[name]
+    loader = pickle.loads(pickled)
+    assert cases_0_2.sequel(loader) == expected
+    assert cases_0_2.sequel(pickle.loads(pickle.dumps(loader))) == expected
+    if name.startswith("padded"):
+        assert "pad_node_mask" in next(iter(loader)).node_stores[0]
