@@ -2,9 +2,9 @@
 
 from . import _pickles  # noqa: F401
 from ._features.cache import FeatureCache
-from ._graph.classes import LinkNeighborLoader, NeighborLoader
-from ._graph.sampler import NeighborSampler
 from ._loader import PrefetchLoader
+from ._samplers.neighbor import NeighborSampler
+from ._samplers.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 

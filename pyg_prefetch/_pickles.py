@@ -1,19 +1,28 @@
-"""Keeps the modules importable that the pickles of release 0.1.0 name."""
+"""Keeps old pickles loading. A pickle names each class by the module that defined it then."""
 
 import sys
 from types import ModuleType
 
 from ._features.cache import FeatureCache
-from ._sampling.topology import Topology
+from ._graph.topology import Topology
+from ._samplers.neighbor import NeighborSampler
+from ._samplers.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from ._transfer.device import DeviceHelper
 
-_MOVED: dict[str, dict[str, object]] = {
+# The modules that are gone, and what stands for each of their members today.
+_OLD_MODULES: dict[str, dict[str, object]] = {
+    # Release 0.1.0
     "_device": {"DeviceHelper": DeviceHelper},
     "_graph.cache": {"FeatureCache": FeatureCache},
-    "_graph.topology": {"Topology": Topology},
     "_graph.subgraph": {"SubgraphSampler": lambda topology: topology},  # it held nothing else
+    # Release 0.2.0
+    "_graph.classes": {"NeighborLoader": NeighborLoader, "LinkNeighborLoader": LinkNeighborLoader},
+    "_graph.sampler": {"NeighborSampler": NeighborSampler},
+    "_sampling": {},
+    "_sampling.topology": {"Topology": Topology},
 }
 
-for _name, _members in _MOVED.items():
-    _module = sys.modules[f"{__package__}.{_name}"] = ModuleType(f"{__package__}.{_name}")
+for _name, _members in _OLD_MODULES.items():
+    _module = ModuleType(f"{__package__}.{_name}")
     vars(_module).update(_members)
+    sys.modules[_module.__name__] = _module

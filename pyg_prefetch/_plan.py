@@ -11,24 +11,25 @@ from typing import Any, NamedTuple
 import torch_geometric.typing
 from torch_geometric import sampler as pyg
 
+from ._assembly import assembler as build
+from ._assembly.adjacency import adjacency
+from ._assembly.assembler import Builder, WithLayout, guarded
 from ._collate.loader import Collation, batch_bytes, collates_graphs, why_not_collated
 from ._compat.dataloaders import has_state
 from ._compat.ranks import local_ranks
 from ._compat.sharing import guard_pickling
-from ._features.adjacency import adjacency
+from ._engines.pyg import Hook, Output
 from ._features.cached import cached, is_cacheable
 from ._features.dense import dense, selected
 from ._features.feature import Kind
 from ._features.live import live
 from ._features.on_device import on_device
-from ._graph import build
 from ._graph.attributes import attributes_of, is_beyond_pyg, is_small, moves_itself
-from ._graph.build import Builder, WithLayout, guarded
+from ._graph.indices import may_use_globals
 from ._graph.loaders import GraphLoader, is_plain
 from ._graph.on_device import DeviceSampling, why_not_on_device
-from ._graph.order import may_use_globals
 from ._graph.padded import Padder, why_no_padding
-from ._graph.sampler import NeighborSampler, is_users_own, modes_of, refusal_for
+from ._graph.sample import Sample, Seeds, Task
 from ._graph.sampling import EdgeOrder, HostSampling
 from ._graph.sources import Tasks, open_outputs
 from ._graph.stores import is_remote
@@ -37,8 +38,7 @@ from ._options import Options
 from ._ordinary import Batches
 from ._pipeline.cores import usable_cores
 from ._pipeline.steps import Epoch, Place, Steps
-from ._sampling.pyg import Hook, Output
-from ._sampling.sample import Sample, Seeds, Task
+from ._samplers.neighbor import NeighborSampler, is_users_own, modes_of, refusal_for
 from ._state import Resumable
 from ._stats import Advice, Stats, add
 from ._transfer import memory

@@ -16,8 +16,8 @@ from support import ROOT, WITH_PYG_LIB
 
 import pyg_prefetch
 from pyg_prefetch import PrefetchLoader, _selftest
-from pyg_prefetch._graph.build import WithLayout
-from pyg_prefetch._graph.layout import Layout
+from pyg_prefetch._assembly.assembler import WithLayout
+from pyg_prefetch._assembly.layout import Layout
 from pyg_prefetch._graph.on_device import DeviceSampling
 
 
@@ -194,7 +194,7 @@ def test_selftest_fails_if_the_engines_differ(gpu, tiny_selftest, monkeypatch, c
     start = DeviceSampling.start
 
     def with_another_key(self, begun):
-        return start(self, WithLayout(begun.layout, begun.value._replace(key=1)))
+        return start(self, WithLayout(begun.layout, begun.value._replace(rng_seed=1)))
 
     monkeypatch.setattr(DeviceSampling, "start", with_another_key)
     assert _selftest.main(["--device", str(gpu)]) == 1

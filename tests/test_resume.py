@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch._graph import generators
+from pyg_prefetch import _rng as generators
 
 
 def through_a_file(state):

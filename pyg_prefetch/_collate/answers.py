@@ -8,16 +8,15 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import N_KEYS, NodeStorage
 
 from .._compat.internals import contents, keyed_stores
-from .._features.feature import Slot
-from .._sampling.sample import Key, ends
+from .._keys import Slot, StoreKey, end_types
 from .graphs import Field, IrregularError, Joined, Listed, Part
 
 # By graph: each store's nodes, and each attribute's `__inc__` unless it is always zero.
-Answers = tuple[dict[Key, np.ndarray], dict[Slot, np.ndarray]]
+Answers = tuple[dict[StoreKey, np.ndarray], dict[Slot, np.ndarray]]
 _IRREGULAR = "__inc__ does not give int64 of one shape for all graphs"
 
 
-def counted_stores(graph: Any) -> dict[Key, Any]:
+def counted_stores(graph: Any) -> dict[StoreKey, Any]:
     """Those that get a `batch` vector."""
     stores = keyed_stores(graph).items()
     return {key: s for key, s in stores if isinstance(s, NodeStorage) and s.can_infer_num_nodes}
@@ -26,14 +25,14 @@ def counted_stores(graph: Any) -> dict[Key, Any]:
 class Derived:
     """PyG's own rules, applied to all the graphs of a batch at once."""
 
-    def __init__(self, graph: Any, fields: list[Field], sources: dict[Key, str]) -> None:
+    def __init__(self, graph: Any, fields: list[Field], sources: dict[StoreKey, str]) -> None:
         self._sources = list(sources.items())
-        self._shifted: dict[Slot, tuple[Key, ...]] = {}
+        self._shifted: dict[Slot, tuple[StoreKey, ...]] = {}
         for (key, name), kind, *_ in fields:
             if kind != "object" and isinstance(graph, Data) and ("index" in name or name == "face"):
                 self._shifted[key, name] = (None,)
             elif kind != "object" and isinstance(key, tuple) and "index" in name:
-                self._shifted[key, name] = ends(key)
+                self._shifted[key, name] = end_types(key)
 
     def __call__(self, ids: np.ndarray, parts: dict[Slot, Part]) -> Answers:
         nodes = {
@@ -51,7 +50,7 @@ class Derived:
         return nodes, shifts
 
 
-def node_count_sources(graph: Any) -> dict[Key, str] | None:
+def node_count_sources(graph: Any) -> dict[StoreKey, str] | None:
     """The attribute that gives each store's node count, if PyG's plain rules hold for the graph."""
     base = Data if isinstance(graph, Data) else HeteroData
     rules = ("__inc__", "__cat_dim__", "num_nodes")

@@ -12,8 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from .._compat import internals
 from .._compat.sharing import Guard
-from .._features.feature import Slot
-from .._sampling.sample import Key
+from .._keys import Slot, StoreKey
 from .._transfer.memory import Allocate, plain
 from .answers import Asked, Derived, dim_of, node_count_sources
 from .graphs import Field, IrregularError, Joined, Listed, Part, kind_of
@@ -24,7 +23,7 @@ class Selection(NamedTuple):
 
     graphs: int
     parts: dict[Slot, Part]
-    nodes: dict[Key, np.ndarray]
+    nodes: dict[StoreKey, np.ndarray]
     shifts: dict[Slot, np.ndarray]
     reading: Callable[[], AbstractContextManager[object]] = nullcontext
 
@@ -34,7 +33,7 @@ class Cut(NamedTuple):
     values: dict[Slot, object]
     slices: dict[Slot, Tensor]
     increments: dict[Slot, Tensor | None]
-    node_counts: dict[Key, list[int]]  # where the graphs state them
+    node_counts: dict[StoreKey, list[int]]  # where the graphs state them
 
 
 class Collator:

@@ -14,8 +14,7 @@ from torch_geometric.data.separate import separate
 
 from .._compat import internals
 from .._features.column import is_gatherable, raw_dtype
-from .._features.feature import Slot
-from .._sampling.sample import Key
+from .._keys import Slot, StoreKey
 from .._transfer.memory import Allocate
 
 Kind = Literal["tensor", "number", "object"]  # how PyG joins the values
@@ -89,7 +88,7 @@ class Listed:
             self._stores(ids)
         self._is_checked = True
 
-    def _stores(self, ids: np.ndarray) -> dict[Key, list[dict[str, Any]]]:
+    def _stores(self, ids: np.ndarray) -> dict[StoreKey, list[dict[str, Any]]]:
         graphs = list(map(self._graphs.__getitem__, ids.tolist()))
         if set(map(type, graphs)) != {self._type}:
             raise IrregularError("the graphs are of different classes")

@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Subset
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torch_geometric.loader.dataloader import Collater
 
+from .. import _rng as generators
 from .._compat import internals
 from .._compat.dataloaders import has_state, only_next, overridden
-from .._graph import generators
 from .._pipeline.steps import DeclinedError, Epoch
-from .._sampling.seeds import draw_keys
+from .._samplers.links import draw_keys
 from .._stats import Stats
 from .._transfer.memory import Allocate
 from .collator import Collator, Cut, Selection, has_own_init, held

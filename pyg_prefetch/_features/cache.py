@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .._compat.internals import version
+from .._keys import StoreKey
 from .._pipeline.weak import WeakList
-from .._sampling.sample import Key
 from .._transfer import memory
 from .._transfer.streams import StreamTransfer
 from .budget import best_rows, parse_size
@@ -59,7 +59,7 @@ def contents_of(cache: FeatureCache) -> "CacheContents":
 class Client(Protocol):
     def cacheable(self) -> list[Dense]: ...
 
-    def visits(self) -> dict[Key, np.ndarray]: ...
+    def visits(self) -> dict[StoreKey, np.ndarray]: ...
 
 
 class _Known(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from .._sampling.sample import Sample
+from .._graph.sample import Sample
 from .._transfer.memory import Allocate
 from .._transfer.streams import StreamTransfer
 from .cache import CacheContents, is_ranked

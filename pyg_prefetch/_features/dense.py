@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._sampling.sample import Sample
+from .._graph.sample import Sample
 from .._transfer.memory import Allocate
 from .column import Column, is_gatherable
 from .feature import Attribute, Feature, Rows

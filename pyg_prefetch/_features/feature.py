@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._sampling.sample import Key, Sample
+from .._graph.sample import Sample
+from .._keys import Slot
 from .._transfer.memory import Allocate
 
 Level = Literal["node", "edge", "graph", "structure"]
-Slot = tuple[Key, str]  # a store and a name in it
 
 
 class Attribute(NamedTuple):
@@ -20,7 +20,7 @@ class Attribute(NamedTuple):
     store: dict[str, Any]  # where the graph keeps it now
 
     def ids(self, sample: Sample) -> Tensor:
-        return (sample.nodes if self.level == "node" else sample.edges)[self.slot[0]]
+        return (sample.node_ids if self.level == "node" else sample.edge_ids)[self.slot[0]]
 
     def is_kept(self, keep: Collection[str]) -> bool:
         return self.slot[0] in keep or self.slot[1].partition("[")[0] in keep  # or its part

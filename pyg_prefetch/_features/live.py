@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._sampling.sample import Sample
+from .._graph.sample import Sample
 from .._transfer.memory import Allocate
 from .column import is_plain
 from .feature import Attribute, Feature, Rows

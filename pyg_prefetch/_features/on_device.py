@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from .._sampling.sample import Sample
-from .._sampling.topology import Topology
+from .._graph.sample import Sample
+from .._graph.topology import Topology
 from .._transfer.memory import Allocate
 from .._transfer.streams import StreamTransfer
 from .cache import CacheContents, edits, is_ranked

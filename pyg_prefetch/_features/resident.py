@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._sampling.topology import check_ids
+from .._graph.topology import check_ids
 from .._transfer import memory
 from .._transfer.streams import StreamTransfer
 from .column import Column, raw_dtype

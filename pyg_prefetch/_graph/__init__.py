@@ -1,1 +1,1 @@
-"""PyG's node and link loaders: their checks, seeds and keys, and the layout of a batch."""
+"""Reads and checks the user's graph and seeds, and schedules an epoch over them."""

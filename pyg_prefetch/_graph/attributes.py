@@ -8,10 +8,10 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import TensorFrame
 
+from .._assembly.frames import Join, split_frame
 from .._compat.internals import contents, keyed_stores
 from .._features.column import is_plain
 from .._features.feature import Attribute, Level
-from .._features.frame import Join, split_frame
 from .._transfer.containers import ATOMS, classify
 from .stores import edge_stores, is_remote
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
-from .._features.adjacency import entries
-from .._sampling.sample import Key, ends
-from .._sampling.topology import SortedGraph, ascends_in_columns, check_ids, count_of, of
+from .._assembly.adjacency import entries
+from .._keys import StoreKey, end_types, of_type
 from .stores import edge_stores, node_stores
+from .topology import SortedGraph, ascends_in_columns, check_ids, count_of
 
 
-def edge_indices(data: Any) -> dict[Key, Tensor]:
+def edge_indices(data: Any) -> dict[StoreKey, Tensor]:
     stores = edge_stores(data).items()
     return {kind: store["edge_index"] for kind, store in stores if "edge_index" in store}
 
@@ -23,13 +23,13 @@ def check_edges(data: Any) -> None:
     """PyG's conversion to CSC hides a target that is out of range, or writes past its array."""
     stores = node_stores(data)
     for kind, index in edge_indices(data).items():
-        counts = {end: stores[end].num_nodes for end in ends(kind) if end in stores}
+        counts = {end: stores[end].num_nodes for end in end_types(kind) if end in stores}
         known = {end: n or 0 for end, n in counts.items() if n is not None or not index.numel()}
-        for ids, end, verb in zip(index, ends(kind), ("starts", "ends"), strict=True):
-            check_ids(ids, count_of(known, kind, end), f"An edge{of(kind)} {verb} at")
+        for ids, end, verb in zip(index, end_types(kind), ("starts", "ends"), strict=True):
+            check_ids(ids, count_of(known, kind, end), f"An edge{of_type(kind)} {verb} at")
 
 
-def clashes(data: Any) -> dict[Key, str]:
+def clashes(data: Any) -> dict[StoreKey, str]:
     """Edges are numbered as in `adj_t`, but their attributes would follow an `edge_index`."""
     found = {}
     for kind, index in edge_indices(data).items():
@@ -37,7 +37,7 @@ def clashes(data: Any) -> dict[Key, str]:
             pairs = entries(adj_t)[:2] if isinstance(adj_t, Tensor) else adj_t.coo()[1::-1]
             if not torch.equal(torch.stack(pairs).cpu().long(), _plain(index).long()):
                 found[kind] = (
-                    f"adj_t and edge_index{of(kind)} do not list the same edges in the same order, "
+                    f"adj_t and edge_index{of_type(kind)} do not list the same edges in the same order, "
                     "so it is unclear which the edges' attributes follow. Delete the other"
                 )
     return found
@@ -64,18 +64,25 @@ def check_sorted_graph(graph: SortedGraph, data: Any) -> None:
         (colptr, row), index = graph.csc[kind], _plain(index)
         targets = np.from_dlpack(index[1])
         if (targets[1:] < targets[:-1]).any() and torch.equal(row, index[0]):
-            raise ValueError(f"is_sorted=True, but the edges{of(kind)} are not sorted by target")
-        own, of_sources = graph.edge_times.get(kind), graph.node_times.get(ends(kind)[0])
+            raise ValueError(
+                f"is_sorted=True, but the edges{of_type(kind)} are not sorted by target"
+            )
+        own, of_sources = graph.edge_times.get(kind), graph.node_times.get(end_types(kind)[0])
         by_edge = own if of_sources is None else of_sources.cpu()[row]
         if by_edge is not None and not ascends_in_columns(by_edge.flatten().cpu(), colptr):
             raise ValueError(
-                f"is_sorted=True, but the edges{of(kind)} of each target are not sorted by time, "
+                f"is_sorted=True, but the edges{of_type(kind)} of each target are not sorted by time, "
                 "so the future would leak"
             )
 
 
 def _check_values(
-    data: Any, kind: Key, values: Tensor, is_bad: Callable[[Tensor], Tensor], option: str, what: str
+    data: Any,
+    kind: StoreKey,
+    values: Tensor,
+    is_bad: Callable[[Tensor], Tensor],
+    option: str,
+    what: str,
 ) -> None:
     if not is_bad(values).any():
         return
@@ -83,4 +90,4 @@ def _check_values(
     store = (node_stores(data) | edge_stores(data)).get(kind, {})
     alike = {n: v for n, v in store.items() if type(v) is Tensor and v.numel() == values.numel()}
     names = [repr(n) for n, v in alike.items() if v.dtype == values.dtype and is_bad(v).any()]
-    raise ValueError(f"The {option} {' or '.join(names)}{of(kind)} has a value that is {what}")
+    raise ValueError(f"The {option} {' or '.join(names)}{of_type(kind)} has a value that is {what}")

@@ -11,12 +11,11 @@ from torch_geometric.sampler import NumNeighbors
 from torch_geometric.typing import TensorFrame
 
 from .._compat.internals import contents
-from .._sampling.pyg import by_type, fanouts_of
-from .._sampling.sample import Key, ends
-from .._sampling.seeds import check_seeds, seed_ids
-from .._sampling.topology import of
+from .._engines.pyg import by_type, fanouts_of
+from .._keys import StoreKey, end_types, of_type
+from .._samplers.links import check_seeds, seed_ids
 from .checks import clashes
-from .order import visits_all
+from .indices import visits_all
 from .stores import (
     edge_counts,
     edge_stores,
@@ -102,7 +101,7 @@ def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
             "The graph is a Batch, so batch.batch_size is its number of graphs and not of seeds. "
             "Use batch['batch_size'], or pass Data(**graph.to_dict())"
         )
-    targets = {ends(kind)[1] for kind in edge_stores(data)}
+    targets = {end_types(kind)[1] for kind in edge_stores(data)}
     has_hops = isinstance(getattr(sampler, "num_neighbors", 0), NumNeighbors) and fanouts_of(
         sampler
     )
@@ -163,7 +162,7 @@ def _wrong_lengths(data: Any) -> Iterator[str]:
     """PyG takes an array of any other length to belong to the whole graph."""
     joined = {k for k, store in edge_stores(data).items() if {"edge_index", "adj_t"} & {*store}}
     nodes, edges = node_counts(data), {k: n for k, n in edge_counts(data).items() if k in joined}
-    stores: dict[Key, Any] = node_stores(data) | edge_stores(data)
+    stores: dict[StoreKey, Any] = node_stores(data) | edge_stores(data)
     for key, store in stores.items():
         counts = {unit: n[key] for unit, n in (("nodes", nodes), ("edges", edges)) if key in n}
         for name, value in contents(store).items():
@@ -179,7 +178,7 @@ def _wrong_lengths(data: Any) -> Iterator[str]:
                 is_named = name in (_PER_NODE if unit == "nodes" else _PER_EDGE)
                 if is_named or (count > 10 and abs(rows - count) <= 1 + count // 1000):
                     yield (
-                        f"{name!r}{of(key)} has {rows} rows, but there are {count} {unit}. It is "
+                        f"{name!r}{of_type(key)} has {rows} rows, but there are {count} {unit}. It is "
                         "not sampled row by row unless the two agree"
                     )
                     break

@@ -13,16 +13,16 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 from .._compat.callers import warn
 from .._compat.dataloaders import altered, overridden
 from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS, forget_workers
-from .._sampling.pyg import by_type
-from .._sampling.topology import MissingCountError
+from .._engines.pyg import by_type
+from .._samplers.neighbor import NeighborSampler, engine_of, modes_of, stand_in
 from .._transfer.memory import prefer_huge_pages
 from .attributes import why_no_layout
 from .checks import check_edges
 from .inputs import check_inputs, doubts, flattened, has_repeats, repeats
-from .sampler import NeighborSampler, engine_of, modes_of, stand_in
 from .schedule import Schedule
 from .stores import is_remote
 from .topologies import checked_graph, sorted_graph
+from .topology import MissingCountError
 
 _REPEATED_SEEDS = (
     "A batch may have repeated seeds, and pyg-lib then gives false edges. Use the built-in "

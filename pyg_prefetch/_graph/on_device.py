@@ -7,24 +7,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._assembly.assembler import Builder, Pad, WithLayout, send_here
+from .._engines.device import LABEL_BYTES, MOST_FANOUT, DeviceEngine, Started
+from .._engines.pyg import fanouts_of
+from .._engines.structure import Structure, shared_structure, structure_bytes
 from .._features.cache import is_out_of_memory
 from .._features.column import is_gatherable, is_plain
-from .._features.feature import Slot
 from .._features.on_device import MIRRORED_ROW_BYTES, OnDevice
 from .._features.pinned import is_pinned
+from .._keys import Slot
 from .._pipeline.steps import DeclinedError
-from .._sampling.device import LABEL_BYTES, MOST_FANOUT, DeviceEngine, Started
-from .._sampling.pyg import fanouts_of
-from .._sampling.sample import Seeds
-from .._sampling.structure import Structure, shared_structure, structure_bytes
+from .._samplers.neighbor import modes_of
 from .._stats import Stats, add
 from .._transfer import memory
 from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Shipment
 from .attributes import attributes_of
-from .build import Builder, Pad, WithLayout, send_here
 from .loaders import GraphLoader
-from .sampler import modes_of
+from .sample import Seeds
 from .sampling import HostSampling
 from .trials import trial_tasks
 
@@ -173,9 +173,12 @@ class DeviceSampling:
             seeds = self._host.trial_seeds(task)
             theirs = self._host.engine.sample(seeds, memory.plain)
             ours = self._engine.finish(self._engine.start(seeds))
-            if (ours.node_counts, ours.edge_counts) != (theirs.node_counts, theirs.edge_counts):
+            if (ours.nodes_per_hop, ours.edges_per_hop) != (
+                theirs.nodes_per_hop,
+                theirs.edges_per_hop,
+            ):
                 raise AssertionError("its counts differ from the host's")
-            for name in ("nodes", "edge_index", "edges"):
+            for name in ("node_ids", "edge_index", "edge_ids"):
                 for key, ids in getattr(ours, name).items():
                     if not torch.equal(ids.cpu(), getattr(theirs, name)[key].long()):
                         raise AssertionError(f"its {name} differ from the host's")
@@ -210,7 +213,7 @@ class DeviceSampling:
         graph, sample = self._host.engine.graph, self._engine.finish(begun.value)
         sample = self._pad(memory.plain, graph.in_own_dtype(sample, graph.orders))
         draft = self._builder.gather(WithLayout(begun.layout, sample))
-        made = [*draft.fields.values(), *sample.nodes.values(), *sample.edges.values()]
+        made = [*draft.fields.values(), *sample.node_ids.values(), *sample.edge_ids.values()]
         made += [tensor for rows in draft.rows.values() for tensor in rows.tensors]
         ours = {id(t): t for t in made if type(t) is Tensor and not t.is_cpu}
         fetched = [

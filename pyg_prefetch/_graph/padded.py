@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable
 
+from .._engines.padding import TRIALS, Ladder
 from .._features.column import is_plain
-from .._sampling.padding import TRIALS, Ladder
-from .._sampling.sample import Sample
+from .._samplers.neighbor import modes_of
 from .._transfer import memory
 from .attributes import attributes_of
 from .loaders import GraphLoader
-from .sampler import modes_of
+from .sample import Sample
 from .sampling import HostSampling
 from .stores import is_remote
 from .trials import epoch_shape, trial_tasks
@@ -47,7 +47,8 @@ class Padder:
             seeds = map(host.trial_seeds, trial_tasks(self._graph.loader, TRIALS))
             samples = (host.engine.sample(each, memory.plain) for each in seeds)
             counts = [
-                sample._replace(nodes={}, edge_index={}, edges={}, groups={}) for sample in samples
+                sample._replace(node_ids={}, edge_index={}, edge_ids={}, groups={})
+                for sample in samples
             ]
             kept.ladder, kept.settings = Ladder(graph, spec, counts), settings
         self._ladder = kept.ladder

@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 from torch_geometric import sampler as pyg
 
+from .._engines.host import HostEngine
+from .._engines.pyg import by_type
 from .._features.cached import is_cacheable
 from .._features.dense import Dense
-from .._sampling.host import HostEngine
-from .._sampling.pyg import by_type
-from .._sampling.sample import Key, Task, ends
-from .._sampling.seeds import check_seeds, seed_ids
+from .._keys import StoreKey, end_types
+from .._rng import PrivateGenerators, seeded
+from .._samplers.links import check_seeds, seed_ids
+from .._samplers.neighbor import NeighborSampler, engine_of, modes_of, refusal_for
 from .._transfer import memory
 from .attributes import attributes_of
 from .checks import edge_indices
-from .generators import PrivateGenerators, seeded
 from .inputs import flattened
 from .loaders import GraphLoader
-from .sampler import NeighborSampler, engine_of, modes_of, refusal_for
+from .sample import Task
 from .sampling import HostSampling, PygSampling
 from .stores import node_counts
 from .trials import epoch_shape, seed_chances, trial_tasks
 
-Visits = dict[Key, np.ndarray]
-Trial = Callable[[Task], dict[Key, Tensor]]  # gives the nodes of one batch
+Visits = dict[StoreKey, np.ndarray]
+Trial = Callable[[Task], dict[StoreKey, Tensor]]  # gives the nodes of one batch
 
 _MOST_TRIALS = 64
 
@@ -59,7 +60,7 @@ class CacheClient:
         return {kind: chance * np.float32(batches) for kind, chance in chances.items()}
 
 
-def _first_hop(loader: Any, weights: np.ndarray, counts: dict[Key, int]) -> Visits:
+def _first_hop(loader: Any, weights: np.ndarray, counts: dict[StoreKey, int]) -> Visits:
     """Sized by the sampler's `counts`, which the kernel trusts, and not by the features."""
     check_seeds(seed_ids(flattened(loader.input_data)), counts)
     rates = {kind: np.zeros(count) for kind, count in counts.items()}
@@ -86,7 +87,7 @@ def _propagate(engine: HostEngine, fresh: Visits, batches: int) -> Visits:
     for fanouts in spec.fanouts.T:
         rates = {kind: np.zeros_like(chance) for kind, chance in seen.items()}
         for kind, relation, fanout in zip(graph.csc, graph.relations(), fanouts, strict=True):
-            src, dst = ends(kind)
+            src, dst = end_types(kind)
             if fanout:
                 spread(relation, fresh[dst], fanout, spec.replace, floor, rates[src])
         fresh = {kind: (seen[kind] - 1) * np.expm1(-rate) for kind, rate in rates.items()}
@@ -98,14 +99,14 @@ def _propagate(engine: HostEngine, fresh: Visits, batches: int) -> Visits:
 def _our_trials(graph: GraphLoader) -> Trial:
     host = HostSampling(graph, memory.plain, None)
     host.open()
-    return lambda task: host.engine.sample(host.trial_seeds(task), memory.plain).nodes
+    return lambda task: host.engine.sample(host.trial_seeds(task), memory.plain).node_ids
 
 
 def _pygs_trials(graph: GraphLoader) -> Trial:
     engine = PygSampling(graph, graph.sampler, None)
     private = PrivateGenerators(seeded(0))
 
-    def trial(task: Task) -> dict[Key, Tensor]:
+    def trial(task: Task) -> dict[StoreKey, Tensor]:
         with private.as_globals():  # its samplers take no generator
             return by_type(engine(task.indices.tolist()).node)
 
@@ -116,7 +117,7 @@ def _try_out(loader: Any, trial: Trial, batches: int) -> Visits:
     """For samplers that are not uniform. Out-degree orders the nodes that no trial tells apart."""
     counts = {kind: np.zeros(n, np.float32) for kind, n in node_counts(loader.data).items()}
     for kind, index in edge_indices(loader.data).items():
-        count = counts[ends(kind)[0]]
+        count = counts[end_types(kind)[0]]
         degree = torch.bincount(index[0], minlength=len(count)).numpy(force=True)
         count += 0.5 * degree / (degree + max(1, degree.sum()) / max(1, len(degree)))
     trials = max(1, min(batches // 4, _MOST_TRIALS))

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
+from .._engines.host import HostEngine
+from .._engines.pyg import Hook, Output, by_type, from_output, to_output
 from .._features.column import Column
-from .._sampling.host import HostEngine
-from .._sampling.pyg import Hook, Output, by_type, from_output, to_output
-from .._sampling.sample import Key, Sample, Seeds, Task
-from .._sampling.seeds import check_seeds, seed_ids, seeds_of
+from .._keys import StoreKey
+from .._samplers.links import check_seeds, seed_ids, seeds_of
+from .._samplers.neighbor import engine_of
 from .._transfer import memory
 from .loaders import GraphLoader
-from .sampler import engine_of
+from .sample import Sample, Seeds, Task
 from .stores import edge_stores, node_counts, node_stores
 
 
@@ -37,7 +38,7 @@ class HostSampling:
 
     def seeds(self, task: Task) -> Seeds:
         inputs = self._inputs[torch.from_numpy(task.indices)]
-        return seeds_of(inputs, self._negatives, task.key, self.engine.graph, self.engine.spec)
+        return seeds_of(inputs, self._negatives, task.rng_seed, self.engine.graph, self.engine.spec)
 
     def trial_seeds(self, task: Task) -> Seeds:
         """Without the user's own way to draw negatives, which would use their generators."""
@@ -45,7 +46,7 @@ class HostSampling:
         if negatives is not None and type(negatives) is not NegativeSampling:
             negatives = NegativeSampling(negatives.mode, negatives.amount)
         inputs = self._inputs[torch.from_numpy(task.indices)]
-        return seeds_of(inputs, negatives, task.key, self.engine.graph, self.engine.spec)
+        return seeds_of(inputs, negatives, task.rng_seed, self.engine.graph, self.engine.spec)
 
     def sample(self, task: Task) -> Sample:
         return self.engine.sample(self.seeds(task), self._allocate)
@@ -80,8 +81,8 @@ class EdgeOrder:
         self, graph: GraphLoader, sampler: Callable[[], Any], allocate: memory.Allocate
     ) -> None:
         self._graph, self._sampler, self._allocate = graph, sampler, allocate
-        self._orders: dict[Key, Column] = {}
-        self._types: list[Key] = []
+        self._orders: dict[StoreKey, Column] = {}
+        self._types: list[StoreKey] = []
 
     def open(self) -> None:
         orders = by_type(self._sampler().edge_permutation)
@@ -91,6 +92,6 @@ class EdgeOrder:
 
     def of_output(self, out: Output) -> Sample:
         sample = from_output(self._types, self._allocate, out)
-        for key in self._orders.keys() & sample.edges:
-            sample.edges[key] = self._orders[key].gather(sample.edges[key], self._allocate)
+        for key in self._orders.keys() & sample.edge_ids:
+            sample.edge_ids[key] = self._orders[key].gather(sample.edge_ids[key], self._allocate)
         return sample

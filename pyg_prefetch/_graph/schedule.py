@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import _rng as generators
 from .._compat.dataloaders import length_of, samplers_of
 from .._compat.ranks import rank
-from .._sampling.sample import Task
-from .._sampling.seeds import draw_keys
+from .._rng import PrivateGenerators, State
+from .._samplers.links import draw_keys
 from .._state import check_count, reading
-from . import generators
-from .generators import PrivateGenerators, State
-from .order import batches_of, may_use_globals, visits_all
+from .indices import batches_of, may_use_globals, visits_all
+from .sample import Task
 
 
 class Mark(NamedTuple):

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .._compat.dataloaders import EpochCounter, length_of
+from .._engines.pyg import Hook, Output
 from .._pipeline.steps import Epoch
-from .._sampling.pyg import Hook, Output
-from .._sampling.sample import Task
-from .._sampling.seeds import seed_ids
+from .._samplers.links import seed_ids
+from .._samplers.neighbor import engine_of, is_users_own
 from .._state import reading
 from .loaders import GraphLoader
-from .sampler import engine_of, is_users_own
+from .sample import Task
 from .sampling import PygSampling
 from .schedule import Mark, Position
 from .stores import node_counts

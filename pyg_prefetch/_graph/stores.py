@@ -6,39 +6,39 @@ from typing import Any
 import torch
 from torch_geometric.data import Data, HeteroData, remote_backend_utils
 
+from .._assembly.adjacency import entries
 from .._compat.internals import contents
-from .._features.adjacency import entries
-from .._features.feature import Slot
-from .._sampling.sample import Key, Sample, ends
+from .._keys import Slot, StoreKey, end_types
+from .sample import Sample
 
 
 def is_remote(data: object) -> bool:
     return not isinstance(data, Data | HeteroData)
 
 
-def node_stores(data: Any) -> dict[Key, Any]:
+def node_stores(data: Any) -> dict[StoreKey, Any]:
     if isinstance(data, HeteroData):
         return dict(data.node_items())
     return {} if is_remote(data) else {None: data.stores[0]}
 
 
-def edge_stores(data: Any) -> dict[Key, Any]:
+def edge_stores(data: Any) -> dict[StoreKey, Any]:
     return dict(data.edge_items()) if isinstance(data, HeteroData) else node_stores(data)
 
 
-def node_counts(data: Any) -> dict[Key, int]:
+def node_counts(data: Any) -> dict[StoreKey, int]:
     if not is_remote(data):
         return {kind: store.num_nodes or 0 for kind, store in node_stores(data).items()}
     edges = data[1].get_all_edge_attrs()
     if edges[0].edge_type is None:
         return {None: max(edges[0].size)}
     kinds = [attr.group_name for attr in data[0].get_all_tensor_attrs()]
-    kinds += [end for attr in edges for end in ends(attr.edge_type)]
+    kinds += [end for attr in edges for end in end_types(attr.edge_type)]
     named = dict.fromkeys(kind for kind in kinds if isinstance(kind, str))
     return {kind: remote_backend_utils.num_nodes(*data, kind) for kind in named}
 
 
-def edge_counts(data: Any) -> dict[Key, int]:
+def edge_counts(data: Any) -> dict[StoreKey, int]:
     """PyG's own count may trust an attribute's length instead."""
     found = {}
     for kind, store in edge_stores(data).items():
@@ -56,9 +56,9 @@ def stored_edge_count(data: Any) -> int:
     return max(map(len, data[1].get_edge_index(data[1].get_all_edge_attrs()[0])))
 
 
-def stored(data: Any, name: str) -> tuple[dict[Key, Any], dict[Key, Any]]:
+def stored(data: Any, name: str) -> tuple[dict[StoreKey, Any], dict[StoreKey, Any]]:
     """The whole of a `FeatureStore`'s attribute, by node type and by edge type."""
-    found: tuple[dict[Key, Any], dict[Key, Any]] = {}, {}
+    found: tuple[dict[StoreKey, Any], dict[StoreKey, Any]] = {}, {}
     for (key, own), (attr, is_edge) in _stored_attributes(data).items():
         if own == name:
             found[is_edge][key] = data[0].get_tensor(_at(attr, None))
@@ -105,7 +105,7 @@ class RemoteFeatures:
     def fill(self, values: dict[Slot, object], sample: Sample) -> None:
         wanted = {}
         for slot, (attr, is_edge) in self._attributes.items():
-            ids = (sample.edges if is_edge else sample.nodes).get(slot[0])
+            ids = (sample.edge_ids if is_edge else sample.node_ids).get(slot[0])
             if slot not in values and ids is not None:
                 wanted[slot] = _at(attr, ids)
             values.setdefault(slot, None)

@@ -9,12 +9,12 @@ from torch_geometric.data import HeteroData
 from torch_geometric.index import index2ptr
 from torch_geometric.sampler.utils import sort_csc, to_csc
 
-from .._features.adjacency import entries
-from .._sampling.pyg import by_type, fanouts_of
-from .._sampling.sample import Key, ends
-from .._sampling.topology import Parts, SortedGraph, Topology, count_of, of
+from .._assembly.adjacency import entries
+from .._engines.pyg import by_type, fanouts_of
+from .._keys import StoreKey, end_types, of_type
 from .checks import check_edges, check_sorted_graph
 from .stores import edge_counts, edge_stores, is_remote, node_counts, node_stores, stored
+from .topology import Parts, SortedGraph, Topology, count_of
 
 # By sampler, so that loaders that share one share the work. Each is kept with its arrays.
 _checked: weakref.WeakKeyDictionary[Any, SortedGraph] = weakref.WeakKeyDictionary()
@@ -35,9 +35,11 @@ def read_graph(
     for kind, store in edge_stores(data).items():
         if isinstance(store.get("adj_t"), Tensor):
             row, col, order = sort_csc(*entries(store["adj_t"])[:2])
-            colptr = index2ptr(col, count_of(counts, kind, ends(kind)[1]))
+            colptr = index2ptr(col, count_of(counts, kind, end_types(kind)[1]))
         else:
-            times = () if "adj" in store else (node_times.get(ends(kind)[0]), edge_times.get(kind))
+            times = (
+                () if "adj" in store else (node_times.get(end_types(kind)[0]), edge_times.get(kind))
+            )
             owner = data if kind is None else store  # a `Data` may have no edges at all
             colptr, row, order = to_csc(owner, "cpu", share_memory, is_sorted, *times)
         csc[kind] = colptr.cpu(), row.cpu()
@@ -76,7 +78,7 @@ def _attribute(data: Any, option: str, name: str | None) -> tuple[Parts, Parts]:
         values = torch.as_tensor(part[kind]).detach()
         if values.numel() != (count := counts.get(kind, len(values))) or values.is_complex():
             raise ValueError(
-                f"{option}={name!r}{of(kind)} needs one real number for each of {count} "
+                f"{option}={name!r}{of_type(kind)} needs one real number for each of {count} "
                 f"{'nodes' if nodes else 'edges'}, but is {values.dtype} of shape "
                 f"{list(values.shape)}"
             )
@@ -124,6 +126,6 @@ def topology_of(sampler: Any, data: Any) -> Topology:
     return _converted[sampler]
 
 
-def _identity(graph: SortedGraph) -> list[tuple[Key, int]]:
+def _identity(graph: SortedGraph) -> list[tuple[StoreKey, int]]:
     parts = [(kind, tensor) for kind, pair in graph.csc.items() for tensor in pair]
     return [(kind, id(tensor)) for kind, tensor in (*parts, *graph.weights.items())]

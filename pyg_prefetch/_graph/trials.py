@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from .._compat.dataloaders import length_of
-from .._sampling.sample import Task
+from .sample import Task
 
 
 def epoch_shape(loader: Any) -> tuple[int, int]:

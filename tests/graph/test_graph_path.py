@@ -30,9 +30,10 @@ from torch_geometric.loader import HGTLoader, LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
+from pyg_prefetch._assembly import assembler as build
 from pyg_prefetch._compat.internals import forget_workers
 from pyg_prefetch._features import column as gather
-from pyg_prefetch._graph import build, order
+from pyg_prefetch._graph import indices as order
 from pyg_prefetch._transfer import memory
 
 CPU = torch.device("cpu")

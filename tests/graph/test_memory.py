@@ -16,8 +16,8 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
+from pyg_prefetch import _rng as generators
 from pyg_prefetch._features.column import Column
-from pyg_prefetch._graph import generators
 from pyg_prefetch._transfer import memory
 
 

@@ -10,12 +10,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from pyg_prefetch._engines.device import DeviceEngine
+from pyg_prefetch._engines.structure import Structure
 from pyg_prefetch._features.column import Column
 from pyg_prefetch._features.pinned import PinnedRows
-from pyg_prefetch._sampling.device import DeviceEngine
-from pyg_prefetch._sampling.sample import SampleSpec, Seeds
-from pyg_prefetch._sampling.structure import Structure
-from pyg_prefetch._sampling.topology import SortedGraph, Topology
+from pyg_prefetch._graph.sample import SampleSpec, Seeds
+from pyg_prefetch._graph.topology import SortedGraph, Topology
 
 done = set()
 

@@ -16,8 +16,8 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
+from pyg_prefetch._engines import device as engine
 from pyg_prefetch._features.pinned import PinnedRows
-from pyg_prefetch._sampling import device as engine
 from pyg_prefetch._transfer.streams import StreamTransfer
 
 pytestmark = [

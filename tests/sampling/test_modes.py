@@ -25,7 +25,8 @@ from torch_geometric.data import Data
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
-from pyg_prefetch._sampling import host, times
+from pyg_prefetch._engines import host
+from pyg_prefetch._graph import times
 
 QUICK = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 

@@ -17,8 +17,9 @@ from torch_geometric.sampler import NeighborSampler as PygSampler
 from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch._sampling import host, topology
-from pyg_prefetch._sampling.sample import SampleSpec, Seeds
+from pyg_prefetch._engines import host
+from pyg_prefetch._graph import topology
+from pyg_prefetch._graph.sample import SampleSpec, Seeds
 from pyg_prefetch._transfer import memory
 
 
@@ -113,7 +114,7 @@ def test_ids_past_two_to_the_31_do_not_wrap():
     graph = topology.Topology(topology.SortedGraph({"many": 2**33, "few": 1}, csc, {}, {}, {}, {}))
     engine = host.HostEngine(graph, SampleSpec(np.array([[-1]]), False, "directional", False), [])
     out = engine.sample(Seeds({"few": torch.tensor([0])}, 0, ()), memory.plain)
-    assert out.nodes["many"].tolist() == [far, 2**32 + 5]
+    assert out.node_ids["many"].tolist() == [far, 2**32 + 5]
 
 
 def test_kernels_release_the_gil_and_threads_share_a_sampler():

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._graph.topology import Topology
 from .._pipeline.weak import WeakList
-from .topology import Topology
 
 _shared: WeakList["Structure"] = WeakList()
 

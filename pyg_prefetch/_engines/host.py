@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._graph.sample import Sample, SampleSpec, Seeds
+from .._graph.topology import Parts, Topology
 from .._kernels import columns
+from .._keys import end_types
 from .._transfer.memory import Allocate
 from .pyg import from_output, to_output
-from .sample import Sample, SampleSpec, Seeds, ends
-from .topology import Parts, Topology
 
 DENSE_LIMIT = 2**24  # nodes up to which a label per node (64 MB) beats a hash table
 SCRATCH_LIMIT = 256 * 10**6
@@ -84,7 +85,7 @@ class HostEngine:
                 s = Scratch(graph.bases[-1], needed, spec.disjoint)
             np.concatenate([ids.numpy() for ids in seeds.ids.values()], out=s.nodes[:end])
             needed = self._sample(
-                *(relations, spec.fanouts, spec.replace, np.uint64(seeds.key)),
+                *(relations, spec.fanouts, spec.replace, np.uint64(seeds.rng_seed)),
                 *(graph.bases, segments, seeded),
                 *(s.nodes, s.slots, s.picks, s.sources, s.targets, s.labels, s.keys),
                 *(s.groups, _NO_LIMITS if seeds.limits is None else seeds.limits, *self._mode),
@@ -145,7 +146,7 @@ class HostEngine:
         """All the graph's edges between the sampled nodes. They belong to no hop."""
         pairs, edges = {}, {}
         for kind, (colptr, row) in self.graph.csc.items():
-            nodes = [sample.nodes[end].numpy() for end in ends(kind)]
+            nodes = [sample.node_ids[end].numpy() for end in end_types(kind)]
             induce = partial(
                 self._inducers[kind], colptr.numpy(), row.numpy(), *nodes, s.labels, s.keys
             )
@@ -155,4 +156,4 @@ class HostEngine:
             induce(pairs[kind].numpy(), edges[kind].numpy())
             if kind in orders:
                 edges[kind].numpy()[:] = np.from_dlpack(orders[kind])[edges[kind].numpy()]
-        return sample._replace(edge_index=pairs, edges=edges, node_counts={}, edge_counts={})
+        return sample._replace(edge_index=pairs, edge_ids=edges, nodes_per_hop={}, edges_per_hop={})

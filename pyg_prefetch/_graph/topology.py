@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .._kernels.columns import RELATION_COLUMNS
+from .._keys import StoreKey, end_types, of_type
 from .._transfer.memory import prefer_huge_pages
-from .sample import Key, Sample, ends
+from .sample import Sample
 from .times import ordinals
 
 NARROW_LIMIT = 2**31
-Parts = dict[Key, Tensor]
+Parts = dict[StoreKey, Tensor]
 
 
 class MissingCountError(IndexError, ValueError):
@@ -24,8 +25,8 @@ class MissingCountError(IndexError, ValueError):
 class SortedGraph(NamedTuple):
     """As PyG's samplers hold a graph. What belongs to edges is by position in `csc`."""
 
-    counts: dict[Key, int]
-    csc: dict[Key, tuple[Tensor, Tensor]]  # each edge type's column pointers and sources
+    counts: dict[StoreKey, int]
+    csc: dict[StoreKey, tuple[Tensor, Tensor]]  # each edge type's column pointers and sources
     orders: Parts  # each position's edge id, unless the edges came sorted
     node_times: Parts
     edge_times: Parts
@@ -60,14 +61,16 @@ class Topology:
         vars(self).update(added, is_temporal=False, has_float_times=False)
         vars(self).update(state)
 
-    def _checked(self, edge_type: Key, colptr: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        sources, targets = (count_of(self.num_nodes, edge_type, end) for end in ends(edge_type))
-        check_ids(row, sources, f"An edge{of(edge_type)} starts at")
+    def _checked(self, edge_type: StoreKey, colptr: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+        sources, targets = (
+            count_of(self.num_nodes, edge_type, end) for end in end_types(edge_type)
+        )
+        check_ids(row, sources, f"An edge{of_type(edge_type)} starts at")
         colptr = colptr.long().contiguous()
         in_order = len(colptr) == targets + 1 and (colptr[:-1] <= colptr[1:]).all()
         if not (in_order and colptr[0] == 0 and colptr[-1] == len(row)):
             raise ValueError(
-                f"The edges{of(edge_type)} do not fit {targets} target nodes: an id is out of "
+                f"The edges{of_type(edge_type)} do not fit {targets} target nodes: an id is out of "
                 "range, or is_sorted=True was passed for edges that are not sorted by target"
             )
         prefer_huge_pages(colptr)
@@ -76,15 +79,17 @@ class Topology:
         # Half the cache misses, on huge pages, and safe from later edits of `edge_index`.
         return colptr, torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)
 
-    def _prepare(self, kind: Key) -> None:
+    def _prepare(self, kind: StoreKey) -> None:
         """Gives each edge its time, in order, and the running sum of its column's weights."""
-        (colptr, row), source = self.csc[kind], ends(kind)[0]
+        (colptr, row), source = self.csc[kind], end_types(kind)[0]
         if source in self.node_times:
-            _check_length(self.node_times[source], self.num_nodes[source], f"times{of(source)}")
+            _check_length(
+                self.node_times[source], self.num_nodes[source], f"times{of_type(source)}"
+            )
             self.times[kind] = self.node_times[source].index_select(0, row)
         for name, part in (("times", self.times), ("weights", self.weights), ("ids", self.orders)):
             if kind in part:
-                _check_length(part[kind], len(row), f"{name}{of(kind)}")
+                _check_length(part[kind], len(row), f"{name}{of_type(kind)}")
         if kind in self.times and not ascends_in_columns(self.times[kind], colptr):
             # As in `adj_t` and in a `GraphStore`, which are sorted without regard to time.
             columns = np.repeat(np.arange(len(colptr) - 1), np.diff(np.from_dlpack(colptr)))
@@ -100,7 +105,9 @@ class Topology:
             table[0], self.weights[kind] = self.weights[kind], table
             accumulate(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
             if not table[1].isfinite().all():
-                raise OverflowError(f"The weights{of(kind)} of one node's edges add up to infinity")
+                raise OverflowError(
+                    f"The weights{of_type(kind)} of one node's edges add up to infinity"
+                )
 
     def relations(self) -> np.ndarray:
         """Made anew if sharing a tensor with another process has moved it."""
@@ -114,17 +121,17 @@ class Topology:
             )
         return table[1]
 
-    def _relation(self, kind: Key) -> list[int]:
+    def _relation(self, kind: StoreKey) -> list[int]:
         colptr, row = self.csc[kind]
         more = [part[kind].data_ptr() if kind in part else 0 for part in (self.times, self.weights)]
-        kinds = map(self.node_types.index, ends(kind))
+        kinds = map(self.node_types.index, end_types(kind))
         return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), *more, *kinds]
 
     def tensors(self) -> list[Tensor]:
         parts = self.orders, self.node_times, self.times, self.weights
         return [t for part in (*self.csc.values(), *(p.values() for p in parts)) for t in part]
 
-    def in_own_dtype(self, sample: Sample, wide: Collection[Key]) -> Sample:
+    def in_own_dtype(self, sample: Sample, wide: Collection[StoreKey]) -> Sample:
         """As pyg-lib gives ids. Edge ids of the types `wide` came from `orders`, and stay so."""
         if self.dtype == torch.int64:
             return sample
@@ -132,10 +139,10 @@ class Topology:
             raise OverflowError(f"Node ids do not fit the graph's index type {self.dtype}")
         nodes, pairs, edges, groups = (
             {kind: ids.to(self.dtype) for kind, ids in part.items()}
-            for part in (sample.nodes, sample.edge_index, sample.edges, sample.groups)
+            for part in (sample.node_ids, sample.edge_index, sample.edge_ids, sample.groups)
         )
-        edges |= {kind: sample.edges[kind] for kind in wide}
-        return sample._replace(nodes=nodes, edge_index=pairs, edges=edges, groups=groups)
+        edges |= {kind: sample.edge_ids[kind] for kind in wide}
+        return sample._replace(node_ids=nodes, edge_index=pairs, edge_ids=edges, groups=groups)
 
 
 def ascends_in_columns(values: Tensor, colptr: Tensor) -> bool:
@@ -157,17 +164,13 @@ def check_ids(ids: Tensor, count: int, what: str) -> None:
             raise IndexError(f"{what} node {bad}, which is out of range for {count} nodes")
 
 
-def count_of(counts: Mapping[Key, int], edge_type: Key, node_type: Key) -> int:
+def count_of(counts: Mapping[StoreKey, int], edge_type: StoreKey, node_type: StoreKey) -> int:
     if node_type not in counts:
         raise MissingCountError(
             f"The node type {node_type!r} of the edges {edge_type} has no features and no count. "
             f"Set data[{node_type!r}].num_nodes"
         )
     return counts[node_type]
-
-
-def of(kind: Key) -> str:
-    return "" if kind is None else f" of type {kind!r}"
 
 
 def _check_length(values: Tensor, count: int, what: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from .._compat.dataloaders import only_next
-from .._sampling.seeds import draw_keys
+from .._samplers.links import draw_keys
 
 
 def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterator[np.ndarray]:

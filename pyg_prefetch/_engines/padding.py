@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._graph.sample import Gaps, Padding, Sample, SampleSpec
+from .._graph.topology import Topology
+from .._keys import StoreKey, end_types
 from .._transfer.memory import Allocate
-from .sample import Gaps, Key, Padding, Sample, SampleSpec, ends
-from .topology import Topology
 
 TRIALS = 16
 _DEVIATIONS = 4.5  # above the trials' mean, which about one batch in a thousand exceeds
@@ -22,7 +23,7 @@ _GROWTH = 1.15  # from one size of the ladder to the next
 _EDGES_PER_NODE = 128  # at most, if all of a hop's edges are padding
 _FILLERS = 64  # distinct ids: few enough to stay cached, and enough for their gradients
 
-Counts = dict[Key, list[int]]
+Counts = dict[StoreKey, list[int]]
 
 
 class _Shape(NamedTuple):
@@ -39,15 +40,15 @@ class Ladder:
     def __init__(self, graph: Topology, spec: SampleSpec, trials: list[Sample]) -> None:
         self._graph = graph
         hops = spec.fanouts.shape[1]
-        seeded = {kind for trial in trials for kind, n in trial.node_counts.items() if n[0]}
+        seeded = {kind for trial in trials for kind, n in trial.nodes_per_hop.items() if n[0]}
         nodes = {kind: [kind in seeded] + [False] * hops for kind in graph.num_nodes}
         edges = {kind: [False] * hops for kind in graph.csc}
         for hop, fanouts in enumerate(spec.fanouts.T):  # what can be reached at all
             for (kind, (_, row)), fanout in zip(graph.csc.items(), fanouts, strict=True):
-                if fanout and len(row) and nodes[ends(kind)[1]][hop]:
-                    edges[kind][hop] = nodes[ends(kind)[0]][hop + 1] = True
-        self._nodes = _first_size(nodes, [trial.node_counts for trial in trials])
-        self._edges = _first_size(edges, [trial.edge_counts for trial in trials])
+                if fanout and len(row) and nodes[end_types(kind)[1]][hop]:
+                    edges[kind][hop] = nodes[end_types(kind)[0]][hop + 1] = True
+        self._nodes = _first_size(nodes, [trial.nodes_per_hop for trial in trials])
+        self._edges = _first_size(edges, [trial.edges_per_hop for trial in trials])
         self._shapes: dict[int, _Shape] = {}
         self._stock: dict[tuple[int, torch.device], _Stock] = {}
 
@@ -55,7 +56,7 @@ class Ladder:
         size = 0
         while not self._fits(sample, self._shapes.get(size) or self._shape(size)):
             size += 1
-        shape, device = self._shapes[size], next(iter(sample.nodes.values())).device
+        shape, device = self._shapes[size], next(iter(sample.node_ids.values())).device
         if (size, device) not in self._stock:
             self._stock[size, device] = _Stock(self._graph, shape, device)
         return self._stock[size, device].pad(sample, size, allocate)
@@ -63,7 +64,7 @@ class Ladder:
     def _shape(self, size: int) -> _Shape:
         growth = _GROWTH**size
 
-        def grown(first: dict[Key, np.ndarray]) -> Counts:
+        def grown(first: dict[StoreKey, np.ndarray]) -> Counts:
             # The rare types grow by the mean too, or one of them would blow up all the others.
             sizes = np.concatenate([[], *first.values()])
             step = (growth - 1) * sizes.sum() / max(1, np.count_nonzero(sizes))
@@ -74,7 +75,7 @@ class Ladder:
         nodes = {kind: list(counts) for kind, counts in room.items()}
         for kind, counts in edges.items():
             for hop, count in enumerate(counts):
-                for end, at in zip(ends(kind), (hop + 1, hop), strict=True):
+                for end, at in zip(end_types(kind), (hop + 1, hop), strict=True):
                     spare = math.ceil(count / _EDGES_PER_NODE)
                     nodes[end][at] = max(nodes[end][at], room[end][at] + spare)
         return self._shapes.setdefault(size, _Shape(room, nodes, edges))
@@ -82,8 +83,8 @@ class Ladder:
     def _fits(self, sample: Sample, shape: _Shape) -> bool:
         fits = True
         for ids, counts, room in (
-            (sample.nodes, sample.node_counts, shape.node_room),
-            (sample.edges, sample.edge_counts, shape.edges),
+            (sample.node_ids, sample.nodes_per_hop, shape.node_room),
+            (sample.edge_ids, sample.edges_per_hop, shape.edges),
         ):
             for kind in room:
                 pairs = list(zip(counts.get(kind, ()), room[kind], strict=False))
@@ -100,7 +101,9 @@ class Ladder:
         return fits
 
 
-def _first_size(reached: dict[Key, list[bool]], trials: list[Counts]) -> dict[Key, np.ndarray]:
+def _first_size(
+    reached: dict[StoreKey, list[bool]], trials: list[Counts]
+) -> dict[StoreKey, np.ndarray]:
     found = {}
     for kind, is_reached in reached.items():
         seen = np.array([trial[kind] for trial in trials] or [[0] * len(is_reached)] * 2, float)
@@ -131,19 +134,19 @@ class _Stock:
             for n in {min(n, _FILLERS) for n in limits.values()}
         }
         self._fillers = {name: cycles[min(n, _FILLERS)] for name, n in limits.items()}
-        self._ends: dict[Key, list[tuple[Any, Any]]] = {}
+        self._ends: dict[StoreKey, list[tuple[Any, Any]]] = {}
         for kind, counts in shape.edges.items():
             self._ends[kind] = []
             for hop, count in enumerate(counts):
                 (src, many), (dst, few) = (
-                    self._spare(e, h) for e, h in zip(ends(kind), (hop + 1, hop), strict=True)
+                    self._spare(e, h) for e, h in zip(end_types(kind), (hop + 1, hop), strict=True)
                 )
                 edges = np.arange(count)
                 self._ends[kind].append(
                     (placed(src + edges % max(1, many)), placed(dst + edges * few // max(1, count)))
                 )
 
-    def _spare(self, kind: Key, hop: int) -> tuple[int, int]:
+    def _spare(self, kind: StoreKey, hop: int) -> tuple[int, int]:
         """Where the nodes start that are always padding, and their number."""
         nodes, room = self._shape.nodes[kind], self._shape.node_room[kind][hop]
         return sum(nodes[:hop]) + room, nodes[hop] - room
@@ -177,22 +180,25 @@ class _Stock:
         shape, padding = self._shape, Padding(size, {}, {})
         nodes, edges = ({kind: list(n) for kind, n in part.items()} for part in shape[1:])
         out, places = Sample({}, {}, {}, nodes, edges, sample.metadata, {}, {}, padding), {}
-        for kind, ids in sample.nodes.items():
-            hops = list(_hops(sample.node_counts[kind], shape.nodes[kind]))
-            out.nodes[kind] = filled((kind, "node"), ids, hops, self._fillers["node", kind])
+        for kind, ids in sample.node_ids.items():
+            hops = list(_hops(sample.nodes_per_hop[kind], shape.nodes[kind]))
+            out.node_ids[kind] = filled((kind, "node"), ids, hops, self._fillers["node", kind])
             padding.nodes[kind] = gaps((kind, "node"), hops)
             pieces = [self._places[at : at + b - a] for a, b, at, _ in hops]
             places[kind] = self._view(joined((kind, "place"), pieces, ids.dtype))
             if kind in sample.groups:
                 out.groups[kind] = filled((kind, "group"), sample.groups[kind], hops, self._zeros)
         for kind, index in sample.edge_index.items():
-            hops, rows = list(_hops(sample.edge_counts[kind], shape.edges[kind])), self._view(index)
-            out.edges[kind] = filled(
-                (kind, "edge"), sample.edges[kind], hops, self._fillers["edge", kind]
+            hops, rows = (
+                list(_hops(sample.edges_per_hop[kind], shape.edges[kind])),
+                self._view(index),
+            )
+            out.edge_ids[kind] = filled(
+                (kind, "edge"), sample.edge_ids[kind], hops, self._fillers["edge", kind]
             )
             padding.edges[kind] = gaps((kind, "edge"), hops)
             sources, targets = (
-                self._take(places[end], rows[i]) for i, end in enumerate(ends(kind))
+                self._take(places[end], rows[i]) for i, end in enumerate(end_types(kind))
             )
             starts, stops = list[Any](), list[Any]()
             for (a, b, _, gap), (src, dst) in zip(hops, self._ends[kind], strict=True):

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 
 from .._compat.internals import coo_parts
-from .._sampling.sample import Sample, ends
+from .._features.feature import Attribute, Feature, Rows
+from .._graph.sample import Sample
+from .._keys import end_types
 from .._transfer.memory import Allocate
-from .feature import Attribute, Feature, Rows
 
 
 def entries(adj_t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,13 +51,13 @@ class Adjacency(Feature):
     def finish(self, rows: Rows, sample: Sample) -> object:
         (key, _), adj_t = self.attribute.slot, self.attribute.value
         major, minor, order = rows.aside
-        size = [len(sample.nodes[end]) for end in ends(key)[::-1]]
+        size = [len(sample.node_ids[end]) for end in end_types(key)[::-1]]
         home: Any = adj_t.device if self._layout else adj_t.device()
         values = adj_t.storage.value() if self._layout is None else self._values(adj_t)
-        if key not in sample.edges:  # made bidirectional, so nobody knows which edges they were
+        if key not in sample.edge_ids:  # made bidirectional, so nobody knows which edges they were
             values = self._layout and torch.ones(len(order), dtype=adj_t.dtype, device=home)
         elif values is not None:
-            values = values[sample.edges[key][order].to(home)]
+            values = values[sample.edge_ids[key][order].to(home)]
         if self._layout == torch.sparse_coo:
             index = torch.stack([major, minor]).to(home)
             return torch.sparse_coo_tensor(index, values, size, check_invariants=False)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sample import Key, Sample, SampleSpec, Seeds, ends
+from .._graph.sample import Sample, SampleSpec, Seeds
+from .._keys import StoreKey, end_types
 from .structure import Structure
 
 MOST_FANOUT = 256  # it is compiled into the kernel, and more takes too long to compile
@@ -26,7 +27,7 @@ _MASK = 2**64 - 1
 class _Expansion(NamedTuple):
     """One frontier segment through one edge type. `marks` are indices into the array of sizes."""
 
-    relation: Key
+    relation: StoreKey
     fanout: int
     frontier: int  # the most nodes that it can have
     marks: tuple[int, int, int, int, int]  # its begin and end, nodes and edges so far, its own
@@ -41,7 +42,11 @@ class _Scratch:
     """
 
     def __init__(
-        self, structure: Structure, spec: SampleSpec, seeds: dict[Key, int], rooms: dict[int, int]
+        self,
+        structure: Structure,
+        spec: SampleSpec,
+        seeds: dict[StoreKey, int],
+        rooms: dict[int, int],
     ) -> None:
         self.seeds, self.rooms = seeds, rooms
         self.keyed: list[int | None] = []  # where each of a batch's successive keys goes
@@ -69,7 +74,7 @@ class _Scratch:
     def _new(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.empty(max(count, 1), dtype=dtype, device=self._structure.device)
 
-    def _lay_out(self, spec: SampleSpec) -> tuple[dict[Key, int], dict[Key, int]]:
+    def _lay_out(self, spec: SampleSpec) -> tuple[dict[StoreKey, int], dict[StoreKey, int]]:
         """Follows the host's kernel through its segments. Returns the room for nodes and edges."""
         graph = self._structure.graph
         first = {kind: 1 + i for i, kind in enumerate(self.seeds)}
@@ -81,7 +86,7 @@ class _Scratch:
         for fanouts in spec.fanouts.T.tolist():
             found = []
             for (relation, (_, row)), fanout in zip(graph.csc.items(), fanouts, strict=True):
-                (src, dst), added = ends(relation), 0
+                (src, dst), added = end_types(relation), 0
                 before = node_mark[src]
                 for kind, begin, end, most in frontier:
                     if kind != dst or fanout == 0:
@@ -114,7 +119,7 @@ class _Scratch:
             arrays = ids, self.nodes[kind], self.labels[kind], marks
             launches += [partial(kernels.label_seeds[_grid(len(ids))], *arrays, mark, _BLOCK)]
         for relation, fanout, most, at, room in self.expansions:
-            (src, dst), (colptr, row, _) = ends(relation), self._structure.csc[relation]
+            (src, dst), (colptr, row, _) = end_types(relation), self._structure.csc[relation]
             width = 128 if fanout < 0 else 1 << (fanout - 1).bit_length()
             rows = max(2, min(256, _BLOCK // width))
             blocks, spans, how = _grid(most, rows), _grid(room), (fanout, replace, rows)
@@ -144,7 +149,7 @@ class DeviceEngine:
         self.structure, self.spec, self._stream = structure, spec, stream
         self._write_edges, self._write_nodes = write_edges, write_nodes
         # They only grow, and are replaced when they do, so older scratch space is known by them.
-        self._seeds: dict[Key, int] = {}
+        self._seeds: dict[StoreKey, int] = {}
         self._rooms: dict[int, int] = {}
         self._idle: list[_Scratch] = []
 
@@ -155,7 +160,7 @@ class DeviceEngine:
                 k: max(n + n // 16 + 1, self._seeds.get(k, 0)) for k, n in counts.items()
             }
         scratch = self._scratch()
-        inputs, at, key = scratch.inputs, scratch.size, seeds.key
+        inputs, at, key = scratch.inputs, scratch.size, seeds.rng_seed
         for mark, kind in enumerate(counts, 1):
             inputs[mark], inputs[at : at + counts[kind]] = counts[kind], seeds.ids[kind].numpy()
             at += scratch.seeds[kind]
@@ -187,15 +192,20 @@ class DeviceEngine:
         new = partial(torch.empty, dtype=torch.int64, device=self.structure.device)
         for relation, (_, _, order) in self.structure.csc.items():
             upto = [marks[edges[relation]] for _, edges in scratch.hops]
-            sample.edge_counts[relation], count = [b - a for a, b in pairwise(upto)], upto[-1]
-            sample.edge_index[relation], sample.edges[relation] = out = new(2, count), new(count)
+            sample.edges_per_hop[relation], count = [b - a for a, b in pairwise(upto)], upto[-1]
+            sample.edge_index[relation], sample.edge_ids[relation] = out = new(2, count), new(count)
             if count:
-                arrays = *scratch.edges[relation], scratch.labels[ends(relation)[0]], order, *out
+                arrays = (
+                    *scratch.edges[relation],
+                    scratch.labels[end_types(relation)[0]],
+                    order,
+                    *out,
+                )
                 self._write_edges[_grid(count)](*arrays, count, _BLOCK)
         for kind, labels in scratch.labels.items():
             upto = [0] + [marks[nodes[kind]] for nodes, _ in scratch.hops]
-            sample.node_counts[kind], count = [b - a for a, b in pairwise(upto)], upto[-1]
-            sample.nodes[kind] = ids = new(count)
+            sample.nodes_per_hop[kind], count = [b - a for a, b in pairwise(upto)], upto[-1]
+            sample.node_ids[kind] = ids = new(count)
             if count:
                 self._write_nodes[_grid(count)](scratch.nodes[kind], labels, ids, count, _BLOCK)
         self._idle.append(scratch)

@@ -7,20 +7,21 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .._features.adjacency import adjacency
+from .._engines.padding import zero_gaps
+from .._engines.pyg import Output
 from .._features.dense import dense
-from .._features.feature import Feature, Kind, Rows, Slot
+from .._features.feature import Feature, Kind, Rows
 from .._features.live import live
-from .._sampling.padding import zero_gaps
-from .._sampling.pyg import Output
-from .._sampling.sample import Sample
+from .._graph.loaders import GraphLoader
+from .._graph.sample import Sample
+from .._graph.sampling import EdgeOrder, PygSampling
+from .._keys import Slot
 from .._stats import padding_counts
 from .._transfer.memory import Allocate, plain
 from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Shipment
+from .adjacency import adjacency
 from .layout import Layout
-from .loaders import GraphLoader
-from .sampling import EdgeOrder, PygSampling
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -65,7 +66,7 @@ class Builder:
         with layout.guard.lock():
             for feature in layout.features:
                 slot, level = feature.attribute[:2]
-                if level == "edge" and slot[0] not in sample.edges:
+                if level == "edge" and slot[0] not in sample.edge_ids:
                     fields[slot] = fields.get(slot)  # the sampler could not say which edges
                 elif slot not in fields:
                     rows[feature] = feature.read(sample, self._allocate)

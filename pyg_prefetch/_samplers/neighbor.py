@@ -7,12 +7,13 @@ import numpy as np
 from torch_geometric.sampler import BaseSampler, NumNeighbors
 from torch_geometric.sampler.base import DataType, SubgraphType
 
-from .._sampling.host import HostEngine, Scratch
-from .._sampling.pyg import Output, by_type, to_output
-from .._sampling.sample import Key, SampleSpec
-from .._sampling.seeds import draw_keys, seeds_of
+from .._engines.host import HostEngine, Scratch
+from .._engines.pyg import Output, by_type, to_output
+from .._graph.sample import SampleSpec
+from .._graph.topologies import read_graph, topology_of
+from .._keys import StoreKey
 from .._transfer import memory
-from .topologies import read_graph, topology_of
+from .links import draw_keys, seeds_of
 
 _MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
 _SETTINGS = (
@@ -166,7 +167,7 @@ def refusal_for(sampler: Any) -> str | None:
     return None
 
 
-def fanout_table(wanted: NumNeighbors, edge_types: list[Key]) -> np.ndarray:
+def fanout_table(wanted: NumNeighbors, edge_types: list[StoreKey]) -> np.ndarray:
     """One row per edge type and one column per hop."""
     if isinstance(wanted.values, dict):
         if edge_types == [None]:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling, SamplerOutput
 from torch_geometric.sampler.neighbor_sampler import edge_sample
 
-from .pyg import by_type
-from .sample import Key, SampleSpec, Seeds, ends
-from .times import limits
-from .topology import Topology, check_ids, of
+from .._engines.pyg import by_type
+from .._graph.sample import SampleSpec, Seeds
+from .._graph.times import limits
+from .._graph.topology import Topology, check_ids
+from .._keys import StoreKey, end_types, of_type
 
 
 def draw_keys(count: int, generator: torch.Generator | None = None) -> np.ndarray:
@@ -20,14 +21,14 @@ def draw_keys(count: int, generator: torch.Generator | None = None) -> np.ndarra
     return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
 
 
-def seed_ids(inputs: Any) -> list[tuple[Key, Tensor]]:
+def seed_ids(inputs: Any) -> list[tuple[StoreKey, Tensor]]:
     """The nodes, or the two ends of the links, with their types."""
     if hasattr(inputs, "node"):
         return [(inputs.input_type, inputs.node)]
-    return list(zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True))
+    return list(zip(end_types(inputs.input_type), (inputs.row, inputs.col), strict=True))
 
 
-def check_seeds(seeds: list[tuple[Key, Tensor]], counts: dict[Key, int]) -> None:
+def check_seeds(seeds: list[tuple[StoreKey, Tensor]], counts: dict[StoreKey, int]) -> None:
     for kind, ids in seeds:
         if kind not in counts:
             raise ValueError(f"The seeds have the unknown node type {kind!r}")
@@ -53,7 +54,7 @@ def seeds_of(inputs: Any, negatives: Any, key: int, graph: Topology, spec: Sampl
         return seeds
     if missing := [kind for kind in seeds.ids if kind not in graph.node_times]:
         raise ValueError(
-            f"The seeds{of(missing[0])} have no time of their own. "
+            f"The seeds{of_type(missing[0])} have no time of their own. "
             "Pass input_time or edge_label_time"
         )
     own = [graph.node_times[kind].numpy()[ids.numpy()] for kind, ids in seeds.ids.items()]
@@ -64,7 +65,7 @@ def _link_seeds(
     inputs: Any, times: Tensor | None, negatives: Any, key: int, graph: Topology, disjoint: bool
 ) -> Seeds:
     """PyG's function wraps a sampling step, but what it adds depends on the seeds alone."""
-    seen: list[dict[Key, Tensor]] = []
+    seen: list[dict[StoreKey, Tensor]] = []
 
     def note(*seeds_and_times: Any) -> Any:
         seen.extend(map(by_type, seeds_and_times))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._compat.internals import with_row_count
-from .._sampling.sample import Sample
-from .feature import Attribute, Slot
+from .._features.feature import Attribute
+from .._graph.sample import Sample
+from .._keys import Slot
 
 Values = dict[Slot, Any]
 Join = Callable[[Values, Sample], None]
@@ -41,7 +42,7 @@ def split_frame(attribute: Attribute) -> tuple[list[Attribute], Join]:
     target = None if frame.y is None else column("y", frame.y)
 
     def join(values: Values, sample: Sample) -> None:
-        ids = (sample.nodes if attribute.level == "node" else sample.edges).get(key)
+        ids = (sample.node_ids if attribute.level == "node" else sample.edge_ids).get(key)
         if attribute.slot in values or ids is None:  # displaced, or its edges are unknown
             for gone in parts:
                 del values[gone.slot]

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch_geometric import loader as pyg
 
-from .._sampling.pyg import Output
-from .attributes import is_beyond_pyg
-from .build import Filter
-from .inputs import flattened
-from .loaders import GraphLoader
-from .sampler import NeighborSampler, implicit
+from .._assembly.assembler import Filter
+from .._engines.pyg import Output
+from .._graph.attributes import is_beyond_pyg
+from .._graph.inputs import flattened
+from .._graph.loaders import GraphLoader
+from .neighbor import NeighborSampler, implicit
 
 _SAMPLING = ("subgraph_type", "replace", "disjoint", "temporal_strategy", "is_sorted")
 

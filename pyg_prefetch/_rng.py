@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._state import reading
+from ._state import reading
 
 State = dict[str, Any]  # of types that `torch.load(weights_only=True)` accepts
 

@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
+from .._graph.sample import Sample
+from .._keys import StoreKey
 from .._transfer.memory import Allocate
-from .sample import Key, Sample
 
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 Hook = Callable[[Output], Output]  # a loader's `transform_sampler_output`
 
 
-def by_type(part: Any) -> dict[Key, Any]:
+def by_type(part: Any) -> dict[StoreKey, Any]:
     found = part if isinstance(part, dict) else {None: part}
     return {key: value for key, value in found.items() if value is not None}
 
 
 def to_output(sample: Sample) -> Output:
-    is_hetero = None not in sample.nodes
-    parts: dict[str, dict[Key, Any]] = {
-        "node": sample.nodes,
-        "edge": {key: sample.edges.get(key) for key in sample.edge_index},
+    is_hetero = None not in sample.node_ids
+    parts: dict[str, dict[StoreKey, Any]] = {
+        "node": sample.node_ids,
+        "edge": {key: sample.edge_ids.get(key) for key in sample.edge_index},
         "batch": sample.groups,
-        "num_sampled_nodes": sample.node_counts,
-        "num_sampled_edges": sample.edge_counts,
+        "num_sampled_nodes": sample.nodes_per_hop,
+        "num_sampled_edges": sample.edges_per_hop,
     }
     for prefix, pairs in {"": sample.edge_index, "orig_": sample.directed}.items():
         parts[f"{prefix}row"] = {key: pair[0] for key, pair in pairs.items()}
@@ -38,7 +39,7 @@ def to_output(sample: Sample) -> Output:
     return HeteroSamplerOutput(**found, metadata=sample.metadata)
 
 
-def from_output(types: Iterable[Key], allocate: Allocate, out: Output) -> Sample:
+def from_output(types: Iterable[StoreKey], allocate: Allocate, out: Output) -> Sample:
     """As in PyG, those of the graph's `types` that a sampler leaves out get no ids."""
     if not isinstance(out, SamplerOutput | HeteroSamplerOutput):
         raise TypeError(f"Expected a sampler output, got {type(out).__name__}")
@@ -50,7 +51,9 @@ def from_output(types: Iterable[Key], allocate: Allocate, out: Output) -> Sample
         elif key is not None and key not in rows:
             rows[key] = cols[key] = edges[key] = nothing
 
-    def stacked(rows: dict[Key, Tensor], cols: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    def stacked(
+        rows: dict[StoreKey, Tensor], cols: dict[StoreKey, Tensor]
+    ) -> dict[StoreKey, Tensor]:
         pairs = {k: allocate((k, "pair"), (2, len(row)), row.dtype) for k, row in rows.items()}
         for key, pair in pairs.items():  # torch would wake its thread pool
             np.stack([rows[key].numpy(), cols[key].numpy()], out=pair.numpy())

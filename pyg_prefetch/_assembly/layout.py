@@ -13,11 +13,12 @@ from torch_geometric.data import HeteroData
 from .._compat.internals import contents, keyed_stores, shallow_copy
 from .._compat.sharing import Guard
 from .._features.column import is_plain
-from .._features.feature import Feature, Kind, Slot
-from .._sampling.sample import Sample, ends
-from .attributes import split_attributes
-from .loaders import GraphLoader
-from .stores import RemoteFeatures, is_remote
+from .._features.feature import Feature, Kind
+from .._graph.attributes import split_attributes
+from .._graph.loaders import GraphLoader
+from .._graph.sample import Sample
+from .._graph.stores import RemoteFeatures, is_remote
+from .._keys import Slot, end_types
 
 _is_learned = operator.attrgetter("requires_grad")
 
@@ -65,7 +66,7 @@ class Layout:
     def fields(self, sample: Sample) -> dict[Slot, object]:
         """All that comes from the sample itself, in PyG's order. None removes an attribute."""
         stores, found = self._stores, dict[Slot, object]()
-        for key, ids in sample.nodes.items():
+        for key, ids in sample.node_ids.items():
             if "num_nodes" in stores[key]:
                 found[key, "num_nodes"] = ids.shape[0]
             if "n_id" not in stores[key]:
@@ -73,14 +74,14 @@ class Layout:
         for key, index in sample.edge_index.items():
             if "edge_index" in stores[key]:
                 found[key, "edge_index"] = index
-            if key in sample.edges and "e_id" not in stores[key]:
-                ids = sample.edges[key]  # PyG's link loader alone leaves narrow ones narrow
+            if key in sample.edge_ids and "e_id" not in stores[key]:
+                ids = sample.edge_ids[key]  # PyG's link loader alone leaves narrow ones narrow
                 is_kept = ids.dtype == torch.int64 or (self._is_link and not self._is_hetero)
                 found[key, "e_id"] = ids if is_kept else ids.long()
         for name, part in (
             ("batch", sample.groups),
-            ("num_sampled_nodes", sample.node_counts),
-            ("num_sampled_edges", sample.edge_counts),
+            ("num_sampled_nodes", sample.nodes_per_hop),
+            ("num_sampled_edges", sample.edges_per_hop),
         ):
             if not self._is_hetero:
                 found[None, name] = None
@@ -121,7 +122,7 @@ def _seed_names(graph: GraphLoader) -> tuple[dict[Slot, int], dict[Slot, Any]]:
         return {(kind, "input_id"): 0, (kind, "seed_time"): 1}, {}
     if graph.negatives is None or graph.negatives.is_binary():
         return {(kind, name): i for i, name in enumerate(names)}, {}
-    src, dst = ends(kind)
+    src, dst = end_types(kind)
     slots = (kind, "input_id"), (src, "src_index"), (dst, "dst_pos_index"), (dst, "dst_neg_index")
     placed = {slot: i for i, slot in enumerate(slots)} | {
         (src, "seed_time"): 4,

@@ -1,0 +1,1 @@
+"""Turns the ids that were sampled into a batch of the user's own graph class."""

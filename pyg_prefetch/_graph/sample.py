@@ -1,0 +1,62 @@
+"""The values that go into an engine, and the one that comes out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._keys import EdgeType, NodeType
+
+
+class SampleSpec(NamedTuple):
+    """The settings of neighbour sampling, as the engines read them."""
+
+    fanouts: np.ndarray  # a row per edge type and a column per hop
+    replace: bool
+    subgraph_type: str = "directional"
+    keep_orig_edges: bool = False
+    disjoint: bool = False  # always true if the graph has times
+    latest: bool = False  # whether the temporal strategy is "last"
+
+
+class Seeds(NamedTuple):
+    """The nodes from which one batch is sampled. For links, they are the links' ends."""
+
+    ids: dict[NodeType, Tensor]
+    rng_seed: int
+    metadata: tuple[Any, ...]  # as in PyG's sampler output
+    # These two have an entry per seed, counted across all node types.
+    limits: np.ndarray | None = None  # the latest time that the seed may see
+    groups: np.ndarray | None = None  # its number in `batch`, unless that is its position
+
+
+class Task(NamedTuple):
+    """One batch to be sampled. The same task gives the same sample, on any thread and engine."""
+
+    indices: np.ndarray  # what the index sampler has drawn: positions among the loader's seeds
+    rng_seed: int
+
+
+class Gaps(NamedTuple):
+    mask: Tensor  # true for what is real
+    spans: list[tuple[int, int]]  # the start and length of each run of padding
+
+
+class Padding(NamedTuple):
+    size: int  # on the ladder
+    nodes: dict[NodeType, Gaps]
+    edges: dict[EdgeType, Gaps]
+
+
+class Sample(NamedTuple):
+    """The ids of one batch's nodes and edges, by type. It holds no features."""
+
+    node_ids: dict[NodeType, Tensor]
+    edge_index: dict[EdgeType, Tensor]  # positions in `node_ids`
+    edge_ids: dict[EdgeType, Tensor]  # a type is missing if its edges were made bidirectional
+    nodes_per_hop: dict[NodeType, list[int]]  # empty if the algorithm has no hops
+    edges_per_hop: dict[EdgeType, list[int]]
+    metadata: tuple[Any, ...]  # as in PyG's sampler output
+    groups: dict[NodeType, Tensor]  # in disjoint sampling, the seed that each node belongs to
+    directed: dict[EdgeType, Tensor]  # `edge_index` before it was made bidirectional, if asked for
+    padding: Padding | None = None

@@ -1,1 +1,0 @@
-"""Engines: seeds and a key in, ids out."""
