@@ -7,9 +7,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from . import _state
-from ._compat import frameworks, ranks
+from ._compat import checkpoints, frameworks, ranks
 from ._compat.callers import warn
-from ._compat.dataloaders import has_state
 from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
 from ._features.cache import FeatureCache
 from ._graph.attributes import features_device
@@ -216,36 +215,24 @@ class PrefetchLoader(Forwarding):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered."""
         source, position = make_plan(self._request()).resumable, self._progress.position
-        # Frameworks save whatever has this method. They get what the bare loader would give them.
-        if frameworks.is_calling() and not has_state(self.loader):
-            return {}
-        if isinstance(source, str):
-            if frameworks.is_calling(through=self):
-                return {}
-            raise TypeError(f"This loader cannot resume: {source}")
-        saved = _state.envelope(source.kind, *source.state(position))
-        own = saved["state"]  # as the bare loader can load it, unless we could not tell it again
-        is_clear = source.kind == "loader" and not (_is_empty(own) or _state.is_envelope(own))
-        return own if is_clear and frameworks.is_calling() else saved
+        return checkpoints.state_to_save(self, self.loader, source, position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the position in `state_dict`."""
         source = make_plan(self._request()).resumable
-        if frameworks.is_calling(through=self):
-            is_subclass = not frameworks.is_calling()  # which may have added keys to our {}
-            if _is_empty(state_dict) or (is_subclass and isinstance(source, str)):
-                return
-            if not _state.is_envelope(state_dict):
-                state_dict = _state.envelope("loader", self._kept.counter.number, state_dict)
+        if checkpoints.holds_no_position(self, source, state_dict):
+            return
+        saved = checkpoints.state_to_load(self, state_dict, self._kept.counter.number)
         if isinstance(source, str):
             raise TypeError(f"This loader cannot resume: {source}")
-        _state.check(source, state_dict)
+        _state.check(source, saved)
         for iteration in self._iterations:
             iteration.close()
         wait_until_unread(self.loader, self._options.patience)
-        source.load(state_dict["state"])
-        self._kept.counter.set(state_dict["epoch"])
+        source.load(saved["state"])
+        self._kept.counter.set(saved["epoch"])
         self._progress.position = None
+        checkpoints.after_load(self, saved)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -262,10 +249,6 @@ class PrefetchLoader(Forwarding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach(is_whole=False)  # a loader that refers to its wrapper is still being restored
-
-
-def _is_empty(state: object) -> bool:
-    return isinstance(state, Mapping) and not state
 
 
 def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:

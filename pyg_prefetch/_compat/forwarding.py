@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from .._options import Options
 from . import frameworks
-from .callers import is_under_construction, warn
+from .callers import is_in_constructor_of, warn
 
 _ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
 _ADDED = {"engine", "pad"}  # in 0.1.0 these names were free for subclasses and users
@@ -38,7 +38,7 @@ class Forwarding(DataLoader[Any]):
             return
         if not (name.startswith("_") or name in _WRAPPERS or name in self._own):
             owner = _owner(vars(self).get("loader"), name)
-            if is_under_construction(self):
+            if is_in_constructor_of(type(self)):
                 self._own |= {name}
             elif hasattr(owner, name):
                 setattr(owner, name, value)

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from .callers import caller, frames, package_of, warn
+from .callers import calling_package, frames, module_of, package_of, warn
 from .dataloaders import altered, samplers_of
 from .ranks import world_size
 
 T = TypeVar("T")
 
-_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-_ACCELERATE = ("accelerate",)
+LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+ACCELERATE_PACKAGE = "accelerate"
 _ACCELERATE_ADVICE = (
     "Call pyg_prefetch.integrations.accelerate.prepare(accelerator, loader) on the "
     "unprepared loader instead"
@@ -50,14 +50,14 @@ _STAND_INS = {
 }
 
 
-def is_calling(through: object = None) -> bool:
-    return caller(through) in (*_LIGHTNING, *_ACCELERATE)
-
-
 def being_rebuilt(cls: type[T], loader: object) -> T | None:
-    """The wrapper around `loader` of which Lightning is making a copy."""
+    """Returns the wrapper around `loader` of which Lightning is making a copy, if it is.
+
+    Reading a frame's variables keeps them alive until it returns. So this reads only those of
+    Lightning's functions that rebuild a loader, which return at once.
+    """
     for frame in frames():
-        if package_of(frame) in _LIGHTNING:
+        if package_of(frame) in LIGHTNING_PACKAGES and module_of(frame).endswith(".utilities.data"):
             for value in frame.f_locals.values():
                 if type(value) is cls and vars(value).get("loader") is loader:
                     return value
@@ -66,13 +66,13 @@ def being_rebuilt(cls: type[T], loader: object) -> T | None:
 
 def refuse_rebuilding(name: str) -> None:
     """Accelerate reads these attributes only to make a plain loader without the wrapper."""
-    if name in _REBUILDING and caller() in _ACCELERATE:
+    if name in _REBUILDING and calling_package() == ACCELERATE_PACKAGE:
         raise TypeError(f"Accelerate would drop the PrefetchLoader. {_REBUILDING[name]}")
 
 
 def stand_in(name: str, missing: AttributeError) -> Any:
     """For an attribute that neither the wrapper nor the loader has."""
-    if name in _STAND_INS and caller() in _LIGHTNING:
+    if name in _STAND_INS and calling_package() in LIGHTNING_PACKAGES:
         return _STAND_INS[name]
     raise missing
 
@@ -124,7 +124,7 @@ def warn_if_unsharded(loader: object) -> None:
         return
     streams = isinstance(getattr(loader, "dataset", _STAND_INS["dataset"]), IterableDataset)
     sharded = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
-    if streams and not sharded and caller() in _LIGHTNING:
+    if streams and not sharded and calling_package() in LIGHTNING_PACKAGES:
         warn(
             f"Lightning cannot shard the wrapped {type(loader).__name__}, which has no indexed "
             "dataset. Unless it shards itself, every rank reads all the data"
