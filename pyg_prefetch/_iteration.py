@@ -11,10 +11,10 @@ from typing import Any
 
 from ._compat.dataloaders import length_of, only_next
 from ._compat.internals import profiler
+from ._pipeline.background import wait_until_unread
 from ._pipeline.cores import unbind_thread
 from ._pipeline.item import Item, Route
 from ._pipeline.pipeline import Pipeline, Run
-from ._pipeline.reader import wait_until_unread
 from ._pipeline.steps import DeclinedError
 from ._plan import Plan, Request, default_threads
 from ._stats import Stats

@@ -15,7 +15,7 @@ from ._graph.attributes import features_device
 from ._iteration import Iteration, Progress
 from ._kept import Kept
 from ._options import Options, key_set
-from ._pipeline.reader import wait_until_unread
+from ._pipeline.background import wait_until_unread
 from ._pipeline.weak import WeakList
 from ._plan import Plan, Request, make_plan
 from ._stats import Stats

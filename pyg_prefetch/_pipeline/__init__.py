@@ -1,1 +1,4 @@
-"""Runs the steps of a plan in order, bounded and closable. Imports no torch."""
+"""Runs batches through a list of stages: in order, with a bounded look-ahead, and closable.
+
+Nothing in this folder imports torch.
+"""

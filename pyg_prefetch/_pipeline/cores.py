@@ -1,4 +1,4 @@
-"""Which cores this process may use."""
+"""Finds out which CPU cores this process may use, to size and place our threads."""
 
 import ctypes
 import math
@@ -6,46 +6,74 @@ import os
 from functools import cache
 from pathlib import Path
 
-_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+# With any of these set, OpenMP may bind the main thread to a single core when torch is imported.
+_OPENMP_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def usable_cores(root: Path = Path("/")) -> float:
-    """As far as its affinity and its container allow."""
+    """Returns how many cores the process's affinity and its container's CPU quota allow.
+
+    A quota may be a fraction. `root` is the folder that holds `proc` and `sys`.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    return min(len(os.sched_getaffinity(0) | _openmp_cores()), *_quotas(root))
+    cores = os.sched_getaffinity(0) | _openmp_cores()
+    return min(len(cores), _cpu_quota(root))
 
 
 def unbind_thread() -> None:
-    """A new thread inherits the one core to which OpenMP may have bound the main thread."""
-    if cores := _openmp_cores():
+    """Lets the calling thread run on all of the process's cores.
+
+    A new thread inherits the one core to which OpenMP may have bound the main thread.
+    """
+    cores = _openmp_cores()
+    if cores:
         os.sched_setaffinity(0, cores | os.sched_getaffinity(0))
 
 
 def _openmp_cores() -> set[int]:
-    """OpenMP's places are all that is left of the affinity with which the process started."""
-    if not (hasattr(os, "sched_setaffinity") and any(map(os.environ.get, _BINDING))):
+    """Returns the cores over which OpenMP binds its threads, or none if it binds no thread.
+
+    Once OpenMP has bound the main thread, its list of places is the only record of the affinity
+    with which the process started.
+    """
+    is_binding = any(map(os.environ.get, _OPENMP_BINDING_VARIABLES))
+    if not (is_binding and hasattr(os, "sched_setaffinity")):
         return set()
-    openmp, cores = ctypes.CDLL(None), set[int]()
-    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
-        ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
-        openmp.omp_get_place_proc_ids(place, ids)
-        cores.update(ids)
+    openmp = ctypes.CDLL(None)  # the libraries that are already loaded
+    if not hasattr(openmp, "omp_get_num_places"):
+        return set()
+    cores: set[int] = set()
+    for place in range(openmp.omp_get_num_places()):
+        core_ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, core_ids)
+        cores.update(core_ids)
     return cores
 
 
 @cache
-def _quotas(root: Path) -> list[float]:
-    """The CPU limits of this process's control groups and their parents, v1 or v2."""
-    listing, limits = root / "proc/self/cgroup", [math.inf]
-    for line in listing.read_text().splitlines() if os.access(listing, os.R_OK) else []:
+def _cpu_quota(root: Path) -> float:
+    """Returns the tightest CPU limit, in cores, of this process's cgroups and their parents."""
+    listing = root / "proc/self/cgroup"
+    if not os.access(listing, os.R_OK):
+        return math.inf
+    quota = math.inf
+    for line in listing.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        leaf = Path(group.lstrip("/"))
-        for folder in (leaf, *leaf.parents):
+        is_version_1 = bool(controllers)
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_version_1 else ["cpu.max"]
+        own_folder = Path(group.lstrip("/"))
+        for folder in (own_folder, *own_folder.parents):
             files = [root / "sys/fs/cgroup" / controllers / folder / name for name in names]
-            if all(os.access(file, os.R_OK) for file in files):
-                quota, period = " ".join(file.read_text() for file in files).split()
-                if quota.isdecimal():  # "max" and -1 mean no limit
-                    limits.append(int(quota) / int(period))
-    return limits
+            quota = min(quota, _read_cpu_quota(files))
+    return quota
+
+
+def _read_cpu_quota(files: list[Path]) -> float:
+    """Returns one cgroup's limit in cores. Together, `files` hold its run time and its period."""
+    if not all(os.access(file, os.R_OK) for file in files):
+        return math.inf
+    run_time, period = " ".join(file.read_text() for file in files).split()
+    if not run_time.isdecimal():  # "max" and -1 mean no limit
+        return math.inf
+    return int(run_time) / int(period)

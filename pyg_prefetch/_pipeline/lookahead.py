@@ -1,4 +1,4 @@
-"""Ordered, bounded look-ahead."""
+"""A queue that keeps a few batches under way, and yields them in order."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,35 +10,53 @@ T = TypeVar("T")
 
 
 class WaitTimeoutError(TimeoutError):
-    """The pipeline whose `Patience` ran out may wait again; to any other it is a plain error."""
+    """Raised when a batch is not ready within the user's `timeout`.
+
+    The pipeline that raised it is unharmed, and waits again at the next call. It may also pass
+    through another pipeline, if one wrapper wraps another, and is an ordinary error there.
+    `patience` tells the two apart.
+    """
 
     patience: "Patience | None" = None
 
 
 class Patience(NamedTuple):
+    """One pipeline's timeout, with the words for what it waits for."""
+
     seconds: float | None
-    what: str
+    waiting_for: str
 
     def error(self) -> WaitTimeoutError:
-        error = WaitTimeoutError(f"Waited {self.seconds} s for {self.what}")
+        """Returns the error to raise when the time has run out."""
+        error = WaitTimeoutError(f"Waited {self.seconds} s for {self.waiting_for}")
         error.patience = self
         return error
 
     def ran_out(self, error: BaseException | None) -> bool:
+        """Returns whether `error` came from this very timeout."""
         return isinstance(error, WaitTimeoutError) and error.patience is self
 
 
 class Gate(NamedTuple):
-    """A job without a result, which must be done before more is started."""
+    """A job without a result, which must be done before a `Lookahead` starts anything more."""
 
     job: Job[None]
 
 
 class Lookahead(Iterator[T]):
-    """Yields what `started` yields, or the results of its jobs, with at most `depth` more begun.
+    """Yields values in order, while up to `depth` later ones are being made.
 
-    `started` is advanced only on the thread that calls `next`. An error, from a job or from
-    `started` itself, takes its place in the order. With `serial`, it stands still while a job runs.
+    Taking an entry from `started` is what starts the work on it. That happens only on the thread
+    that calls `next` or `fill`. An error, from a job or from `started` itself, is raised after
+    the values before it, and ends the iteration. A timeout does not end it.
+
+    Args:
+        started: Yields finished values, jobs that will give a value, or gates. It never yields
+            None.
+        depth: How many entries to start beyond the one that is being returned.
+        patience: How long to wait for a job.
+        serial: Leave `started` alone while a job runs. A loader may refill the buffer that the
+            job is still reading.
     """
 
     def __init__(
@@ -48,32 +66,42 @@ class Lookahead(Iterator[T]):
         patience: Patience,
         serial: bool = False,
     ) -> None:
-        self._source: Iterator[T | Job[T] | Gate] | None = _caught(started)
-        self._depth, self._patience, self._serial = depth, patience, serial
-        self._gate: Job[T] | Job[None] | None = None
+        # None once it has ended or failed.
+        self._source: Iterator[T | Job[T] | Gate] | None = _errors_as_jobs(started)
+        self._depth = depth
+        self._patience = patience
+        self._serial = serial
+        self._blocker: Job[T] | Job[None] | None = None  # must be done before the source goes on
         self._queue: deque[T | Job[T]] = deque()
 
     def fill(self, count: int) -> None:
+        """Starts entries until `count` are queued, or the source has ended or has to wait."""
         queue = self._queue
+        # `clear` may be called from another thread, so each attribute is read once per round.
         while (source := self._source) is not None and len(queue) < count:
-            if (gate := self._gate) is not None:
-                if not gate.done and len(queue) > 1 and not self._serial:
+            blocker = self._blocker
+            if blocker is not None:
+                if not blocker.done and len(queue) > 1 and not self._serial:
                     return  # there are results to hand out first
-                if not gate.wait(self._patience.seconds):
+                if not blocker.wait(self._patience.seconds):
                     raise self._patience.error()
-                self._gate = None
+                self._blocker = None
+
             entry = next(source, None)
             if entry is None:
                 self._source = None
             elif type(entry) is Gate:
-                self._gate = entry.job
+                self._blocker = entry.job
             elif type(entry) is not Job:
                 queue.append(entry)  # type: ignore[arg-type]
             elif self._patience.ran_out(entry.error):
-                entry.result()  # raises it, and the next call waits again
+                # An earlier queue of this pipeline timed out. That takes no place in the order:
+                # `result` raises it now, and the next call waits again.
+                entry.result()
             else:
                 queue.append(entry)
-                self._gate = entry if self._serial else None
+                if self._serial:
+                    self._blocker = entry
                 if entry.error is not None:
                     self._source = None
 
@@ -89,20 +117,22 @@ class Lookahead(Iterator[T]):
             self._queue.appendleft(entry)
             raise self._patience.error()
         if entry.error is not None:
-            self.clear()
+            self.clear()  # the error's traceback refers to this object, and so to all it holds
         return entry.result()
 
     def clear(self) -> None:
-        """An error's traceback refers to this object, which must then hold nothing."""
-        self._source = self._gate = None
+        """Ends the iteration, and drops the source and all that is queued."""
+        self._source = None
+        self._blocker = None
         self._queue.clear()
 
 
-def _caught(started: Iterator[T | Job[T] | Gate]) -> Iterator[T | Job[T] | Gate]:
-    """Turns an error into a failed job.
+def _errors_as_jobs(started: Iterator[T | Job[T] | Gate]) -> Iterator[T | Job[T] | Gate]:
+    """Yields what `started` yields, and a failed job in place of each error that it raises.
 
-    Only in a generator does its traceback not lead back to the user's iterator, which `break`
-    could then not drop.
+    The error is caught in a generator for the sake of its traceback. An ordinary function's frame
+    refers to its callers, among them the user's iterator. A queued error would then keep that
+    iterator alive after a `break`. A suspended generator's frame refers to no caller.
     """
     while True:
         try:
@@ -113,4 +143,5 @@ def _caught(started: Iterator[T | Job[T] | Gate]) -> Iterator[T | Job[T] | Gate]
             raise
         except BaseException as error:
             outcome = [Job[T]().finish(error)]
-        yield outcome.pop()  # so that this frame holds nothing meanwhile
+        # The entry is popped from a list so that no variable holds a batch while we are suspended.
+        yield outcome.pop()

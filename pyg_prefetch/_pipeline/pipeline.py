@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from .background import Feed, pulls
+from .background import Feed, Reader, pulls
 from .item import Item, Route
 from .lookahead import Lookahead, Patience
-from .reader import Reader
 from .steps import Epoch, Place, Step
 from .weak import WeakList
 from .workers import Job, Workers

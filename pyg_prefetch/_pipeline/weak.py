@@ -1,4 +1,4 @@
-"""A weak collection without callbacks."""
+"""A collection of weak references that never loses a Ctrl-C."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,19 +8,25 @@ T = TypeVar("T")
 
 
 class WeakList(Generic[T]):
-    """Safe on any thread. `WeakSet` runs Python code when a member dies, which swallows Ctrl-C."""
+    """Lists objects in the order added, without keeping them alive. Any thread may use it.
+
+    `weakref.WeakSet` runs a Python callback when a member dies, and a Ctrl-C that arrives inside
+    such a callback is printed and ignored. This class has no callbacks: `add` drops the dead.
+    """
 
     def __init__(self) -> None:
-        self._refs: dict[weakref.ref[T], None] = {}
+        # A dict serves as an ordered set. Loops go over a copy, as another thread may add to it.
+        self._references: dict[weakref.ref[T], None] = {}
 
     def add(self, member: T) -> None:
-        for ref in list(self._refs):
-            if ref() is None:
-                self._refs.pop(ref, None)
-        self._refs[weakref.ref(member)] = None
+        for reference in list(self._references):
+            if reference() is None:
+                self._references.pop(reference, None)
+        self._references[weakref.ref(member)] = None
 
     def clear(self) -> None:
-        self._refs.clear()
+        self._references.clear()
 
     def __iter__(self) -> Iterator[T]:
-        return iter([member for ref in list(self._refs) if (member := ref()) is not None])
+        references = list(self._references)
+        return iter([member for reference in references if (member := reference()) is not None])

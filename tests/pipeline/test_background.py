@@ -10,7 +10,7 @@ from support import Source, our_threads
 from torch.utils.data import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._pipeline import reader
+from pyg_prefetch._pipeline import background
 
 
 class Gated:
@@ -35,7 +35,7 @@ class Gated:
 
 @pytest.fixture
 def source(monkeypatch):
-    monkeypatch.setattr(reader, "GRACE", 0.05)
+    monkeypatch.setattr(background, "GRACE", 0.05)
     source = Gated()
     yield source
     source.gate.set()
@@ -139,12 +139,12 @@ def test_cycle_hands_out_what_is_ready(device, source):
 
 
 def test_forks_wait_for_a_blocked_source_only_once(source, monkeypatch):
-    monkeypatch.setattr(reader, "FORK_GRACE", 0.01)
+    monkeypatch.setattr(background, "FORK_GRACE", 0.01)
     batches = started(PrefetchLoader(source, "cpu", background=True))
     for grace in (0.01, 3600):
-        monkeypatch.setattr(reader, "FORK_GRACE", grace)
-        reader._before_fork()
-        reader._after_fork()
+        monkeypatch.setattr(background, "FORK_GRACE", grace)
+        background._before_fork()
+        background._after_fork()
         assert source.inside == 1
     source.gate.set()
     assert list(batches) == [1]
