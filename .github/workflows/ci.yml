@@ -15,7 +15,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [pip, conda]
+        environment: [pip, conda, latest]
+        include:
+          - environment: pip
+            # The simulator needs torch's CPU build.
+            extra_index: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
         with:
@@ -29,5 +33,4 @@ jobs:
           micromamba-binary-path: /home/runner/.local/bin/micromamba
       - run: bash .ci/run ${{ matrix.environment }}
         env:
-          # The simulator needs torch's CPU build.
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          PIP_EXTRA_INDEX_URL: ${{ matrix.extra_index }}
