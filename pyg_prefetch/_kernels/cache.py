@@ -1,58 +1,80 @@
-"""The feature cache's loops: spreading visit probabilities, and telling hits from misses."""
+"""The feature cache's loops: estimating how often nodes are sampled, and looking ids up."""
 
 import numpy as np
 from numba import carray
 
 from .columns import COLPTR, NUM_EDGES, ROW, ROW_BYTES
-from .jit import count_bits, kernel, pointer, step
+from .intrinsics import count_bits, pointer
+from .jit import kernel, subroutine
 
 Array = np.ndarray
 
 
-@step
-def _spread(
+@subroutine
+def _spread_over_edges(
     colptr: Array, row: Array, chance: Array, fanout: int, replace: bool, floor: float, rate: Array
 ) -> None:
-    owed = 0.0
+    """Does the work of `spread`, for a `row` of either dtype."""
+    skipped_chance = 0.0
     for node in range(len(chance)):
         weight = np.float64(chance[node])
-        if weight < floor:  # too rare to follow: one stands for many, which bounds the work
-            owed += weight
-            if owed < floor:
+        if weight < floor:
+            skipped_chance += weight
+            if skipped_chance < floor:
                 continue
-            weight, owed = np.float64(floor), owed - floor
-        first, last = colptr[node], colptr[node + 1]
-        if fanout >= 0 and last > first:
-            share = fanout / (last - first)
+            weight = np.float64(floor)
+            skipped_chance -= floor
+        first, end = colptr[node], colptr[node + 1]
+        if fanout >= 0 and end > first:
+            share = fanout / (end - first)
             weight *= share if replace else min(share, 1.0)
-        for edge in range(first, last):
+        for edge in range(first, end):
             rate[np.uint64(row[edge])] += np.float32(weight)
 
 
-@kernel("void(int64[::1], float32[::1], int64, boolean, float64, float32[::1])")
+@kernel(
+    "void(int64[::1], float32[::1], int64, boolean, float64, float32[::1])",
+    "choosing the rows of the feature cache",
+)
 def spread(
     relation: Array, chance: Array, fanout: int, replace: bool, floor: float, rate: Array
 ) -> None:
-    """Adds to `rate` how often one hop picks each source, given each target's `chance`."""
+    """Adds to `rate` how often one hop through one edge type is expected to pick each source node.
+
+    `relation` is the edge type's row in the table of `columns.py`. `chance` is each target node's
+    chance of being in the frontier. To bound the work, nodes with a chance below `floor` are
+    skipped until their chances add up to it, and the last one then stands for them all.
+    """
     colptr = carray(pointer(relation[COLPTR]), len(chance) + 1, np.int64)
-    row, size = pointer(relation[ROW]), relation[NUM_EDGES]
+    row_pointer, num_edges = pointer(relation[ROW]), relation[NUM_EDGES]
     if relation[ROW_BYTES] == 4:
-        _spread(colptr, carray(row, size, np.int32), chance, fanout, replace, floor, rate)
+        narrow_row = carray(row_pointer, num_edges, np.int32)
+        _spread_over_edges(colptr, narrow_row, chance, fanout, replace, floor, rate)
     else:
-        _spread(colptr, carray(row, size, np.int64), chance, fanout, replace, floor, rate)
+        wide_row = carray(row_pointer, num_edges, np.int64)
+        _spread_over_edges(colptr, wide_row, chance, fanout, replace, floor, rate)
 
 
-@kernel("int64(int64[:, ::1], int64[::1], int32[::1], int32[::1], int64[::1])")
-def split(directory: Array, ids: Array, slots: Array, places: Array, missed: Array) -> int:
-    """Gives each id its slot, or slot 0, and lists the misses. Returns their number.
+@kernel(
+    "int64(int64[:, ::1], int64[::1], int32[::1], int32[::1], int64[::1])",
+    "looking ids up in the feature cache",
+)
+def split(
+    directory: Array, ids: Array, slots: Array, miss_positions: Array, missed_ids: Array
+) -> int:
+    """Splits `ids` into the cache's hits and misses, and returns the number of misses.
 
-    `directory` has a row per 64 nodes: a bit for each that is held, and the count of those before.
+    `slots` gets each id's row in the cache, or 0 for a miss. Each miss is appended to `missed_ids`,
+    and its position in `ids` to `miss_positions`. `directory` has a row for every 64 nodes: a word
+    with a bit for each one that is cached, and the number of cached nodes before them.
     """
     misses = 0
-    for i in range(len(ids)):
+    for i in range(len(ids)):  # with no branch on whether an id is cached, which is unpredictable
         word, bit = np.uint64(ids[i] >> 6), ids[i] & 63
-        held = (directory[word, 0] >> bit) & 1
-        slots[i] = (directory[word, 1] + count_bits(directory[word, 0] & ~(-1 << bit))) & -held
-        places[np.uint64(misses)], missed[np.uint64(misses)] = i, ids[i]
-        misses += 1 - held
+        is_hit = (directory[word, 0] >> bit) & 1
+        cached_before = directory[word, 1] + count_bits(directory[word, 0] & ~(-1 << bit))
+        slots[i] = cached_before & -is_hit
+        miss_positions[np.uint64(misses)] = i
+        missed_ids[np.uint64(misses)] = ids[i]
+        misses += 1 - is_hit
     return misses

@@ -1,11 +1,21 @@
-"""The columns of the integer tables through which Python and the kernels talk."""
+"""Names the columns of the two integer tables that Python and the sampling kernel share."""
 
-# One row per edge type. COLPTR and ROW are addresses, as are TIMES and WEIGHTS unless they are 0.
+# The table of relations has a row for each edge type.
 RELATION_COLUMNS = 8
-COLPTR, ROW, ROW_BYTES, NUM_EDGES, TIMES, WEIGHTS, SRC_TYPE, DST_TYPE = range(RELATION_COLUMNS)
+COLPTR = 0  # the address of its CSC column pointers
+ROW = 1  # the address of its edges' source nodes
+ROW_BYTES = 2  # the size of one of those: 4 or 8
+NUM_EDGES = 3
+TIMES = 4  # the address of its edges' times, or 0
+WEIGHTS = 5  # the address of its table of weights (see `weights.py`), or 0
+SRC_TYPE = 6  # the number of its source node type
+DST_TYPE = 7  # the number of its target node type
 
-# One row per segment. FIRST_LABEL is the batch-local id of its first node.
+# The table of segments has a row for the seeds of each node type, and then one for what each hop
+# finds through each edge type.
 SEGMENT_COLUMNS = 7
-NODE_TYPE, RELATION, FIRST_LABEL, NODE_START, NODE_END, EDGE_START, EDGE_END = range(
-    SEGMENT_COLUMNS
-)
+NODE_TYPE = 0  # the number of its nodes' type
+RELATION = 1  # its row in the table of relations
+FIRST_LABEL = 2  # the batch-local id of its first node
+NODE_START, NODE_END = 3, 4  # where its nodes lie in the scratch arrays
+EDGE_START, EDGE_END = 5, 6  # where its edges lie in the scratch arrays

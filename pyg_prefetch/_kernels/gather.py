@@ -1,56 +1,72 @@
-"""Copies rows by id, for any dtype."""
+"""Copies rows of a host array by id, for any dtype."""
 
 import numpy as np
 from llvmlite import binding
 from numba import carray
 
-from .jit import copy, fence, kernel, pointer, prefetch, stream_line
+from .intrinsics import copy_line_uncached, memcpy, memory_fence, pointer, prefetch
+from .jit import kernel
 
-_LINE = 64
-_AHEAD_BYTES = 8192
-_BUFFER = 8192
-# The size from which a result passes the caches: a smaller one is worth leaving in them. On Intel's
-# Skylake servers and their refreshes, such stores are always the slower ones.
+_LINE_BYTES = 64
+_PREFETCH_BYTES = 8192  # how far ahead of the current row the loop prefetches
+_BUFFER_BYTES = 8192
+
+# A result of at least this many bytes is written past the CPU's caches. A smaller one is worth
+# leaving in them. On Intel's Skylake servers and their refreshes, such stores are always slower.
 _IS_SKYLAKE = binding.get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake")
 STREAM_FROM = 1 << 62 if _IS_SKYLAKE else 16 << 20
 
 
-@kernel("int64(int64, int64, int64, int64, int64, int64, int64, int64)")
+@kernel("int64(int64, int64, int64, int64, int64, int64, int64, int64)", "gathering features")
 def gather(
-    source: int, rows: int, stride: int, width: int, index: int, n: int, out: int, stream_from: int
+    source: int,
+    num_rows: int,
+    stride: int,
+    row_bytes: int,
+    ids_address: int,
+    count: int,
+    out: int,
+    uncached_from: int,
 ) -> int:
-    """Takes addresses and sizes in bytes. Returns the position of a bad id, or -1."""
-    ids = carray(pointer(index), n, np.int64)
-    for i in range(n):
-        if not 0 <= ids[i] < rows:
+    """Copies the rows with `count` given ids from the address `source` to the address `out`.
+
+    `stride` is in bytes. A result of `uncached_from` bytes or more is written past the CPU's
+    caches. Returns -1, or the position of an id that is out of range, having copied nothing.
+    """
+    ids = carray(pointer(ids_address), count, np.int64)
+    for i in range(count):
+        if not 0 <= ids[i] < num_rows:
             return i
-    if width == 8:  # labels and edge ids: a constant size compiles to one move
-        for i in range(n):
-            prefetch(source + ids[min(i + 64, n - 1)] * stride)
-            copy(out + 8 * i, source + ids[i] * stride, 8)
+    if row_bytes == 8:  # labels and edge ids: a constant size compiles to one move
+        for i in range(count):
+            prefetch(source + ids[min(i + 64, count - 1)] * stride)
+            memcpy(out + 8 * i, source + ids[i] * stride, 8)
         return -1
 
-    # Rows collect in a small buffer and leave it as whole lines, so `out` is never read.
-    streams = n * width >= stream_from and out % _LINE == 0 and width <= _BUFFER
-    buffer = np.empty(2 * _BUFFER + _LINE, np.uint8)
-    start, filled = np.int64(buffer.ctypes.data), 0
-    ahead, span = min(max(_AHEAD_BYTES // width, 2), 48), min(width, _AHEAD_BYTES // 4)
-    for i in range(n):
-        coming = source + ids[min(i + ahead, n - 1)] * stride
-        for address in range(coming & -_LINE, coming + span, _LINE):
+    # To pass the caches, rows collect in a small buffer and leave it as whole cache lines.
+    is_uncached = (
+        count * row_bytes >= uncached_from and out % _LINE_BYTES == 0 and row_bytes <= _BUFFER_BYTES
+    )
+    buffer = np.empty(2 * _BUFFER_BYTES + _LINE_BYTES, np.uint8)
+    buffer_address, filled = np.int64(buffer.ctypes.data), 0
+    rows_ahead = min(max(_PREFETCH_BYTES // row_bytes, 2), 48)
+    prefetched_bytes = min(row_bytes, _PREFETCH_BYTES // 4)
+    for i in range(count):
+        coming = source + ids[min(i + rows_ahead, count - 1)] * stride
+        for address in range(coming & -_LINE_BYTES, coming + prefetched_bytes, _LINE_BYTES):
             prefetch(address)
-        if not streams:
-            copy(out + i * width, source + ids[i] * stride, width)
+        if not is_uncached:
+            memcpy(out + i * row_bytes, source + ids[i] * stride, row_bytes)
             continue
-        copy(start + filled, source + ids[i] * stride, width)
-        filled += width
+        memcpy(buffer_address + filled, source + ids[i] * stride, row_bytes)
+        filled += row_bytes
         if filled >= 1024:
-            whole = filled & -_LINE
-            for offset in range(0, whole, _LINE):
-                stream_line(out + offset, start + offset)
-            out, filled = out + whole, filled - whole
-            copy(start, start + whole, _LINE)
-    copy(out, start, filled)
-    fence()
-    buffer[0] = 0  # keeps it alive: the loop knows it only by address
+            flushed = filled & -_LINE_BYTES
+            for offset in range(0, flushed, _LINE_BYTES):
+                copy_line_uncached(out + offset, buffer_address + offset)
+            out, filled = out + flushed, filled - flushed
+            memcpy(buffer_address, buffer_address + flushed, _LINE_BYTES)
+    memcpy(out, buffer_address, filled)
+    memory_fence()
+    buffer[0] = 0  # keeps the buffer alive until here, as the loop knows it only by its address
     return -1

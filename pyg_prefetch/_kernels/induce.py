@@ -1,4 +1,4 @@
-"""Finds all the edges between sampled nodes."""
+"""Finds all the graph's edges between sampled nodes, for induced subgraphs."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,38 +6,48 @@ from functools import cache
 import numpy as np
 
 from .jit import kernel
-from .labels import claim, clear, label_in_order, slot_of
+from .labels import claim_slots, clear_labels, label_in_order
+from .lookup import find_slot
 
 Array = np.ndarray
 
 
-def _induce(
+def _find_induced_edges(
     colptr: Array,
     row: Array,
     sources: Array,
     targets: Array,
     labels: Array,
-    keys: Array,
-    pairs: Array,
+    hash_table: Array,
+    edge_index: Array,
     edges: Array,
 ) -> int:
-    """Counts them, and writes as many as `edges` holds. `labels` and `keys` are left zeroed."""
+    """Returns the number of edges of one type that lead from any of `sources` to any of `targets`.
+
+    It writes as many as fit: their positions to `edges`, and their batch-local ends to
+    `edge_index`. `labels` and `hash_table` are working space (see `labels.py`), left zeroed.
+    """
     slots, count = sources.copy(), 0
-    claim(keys, slots)
+    claim_slots(hash_table, slots)
     label_in_order(slots, labels)
     for target in range(len(targets)):
         for edge in range(colptr[targets[target]], colptr[targets[target] + 1]):
-            label = labels[slot_of(keys, row[edge]) if len(keys) else row[edge]]
-            if label and count < len(edges):
-                pairs[0, count], pairs[1, count], edges[count] = label - 1, target, edge
-            count += label != 0
-    clear(slots, labels, keys)
+            slot = find_slot(hash_table, row[edge]) if len(hash_table) else row[edge]
+            label_plus_one = labels[slot]
+            if label_plus_one and count < len(edges):
+                edge_index[0, count] = label_plus_one - 1
+                edge_index[1, count] = target
+                edges[count] = edge
+            count += label_plus_one != 0
+    clear_labels(slots, labels, hash_table)
     return count
 
 
 @cache
 def inducer(row_dtype: str) -> Callable[..., int]:
-    return kernel(
+    """Returns `_find_induced_edges`, compiled for a graph whose `row` is "int32" or "int64"."""
+    signature = (
         f"int64(int64[::1], {row_dtype}[::1], int64[::1], int64[::1], int32[::1], int64[::1],"
         " int64[:, ::1], int64[::1])"
-    )(_induce)
+    )
+    return kernel(signature, f"induced subgraphs with {row_dtype} ids")(_find_induced_edges)

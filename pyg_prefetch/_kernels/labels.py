@@ -1,69 +1,72 @@
-"""Gives nodes their batch-local labels, through an array or, if `keys` has any size, a hash table.
+"""Gives sampled nodes their labels, which are their ids within the batch.
 
-A node is known by its number among the nodes of all types. In disjoint sampling, the position of
-its seed is in the bits above that.
+A node's *number* is its position among the graph's nodes of all types. In disjoint sampling, the
+position of its seed is in the bits above that. Its *slot* is where the array `labels` holds its
+label plus one, or 0 if it has none yet. If `hash_table` is empty, the slot is simply the number.
+Otherwise it is the number's slot in that table, so that `labels` need not be as large as the graph.
 """
 
 import numpy as np
 
-from .jit import prefetch, step
-from .pick import AHEAD, mix
+from .intrinsics import PREFETCH_DISTANCE, prefetch
+from .jit import subroutine
+from .lookup import find_slot
+from .rng import mix
 
 Array = np.ndarray
 
 
-@step
-def slot_of(keys: Array, node: int) -> int:
-    """The slot that `node` has, or would claim."""
-    mask = len(keys) - 1
-    slot = np.int64(mix(np.uint64(node))) & mask
-    while keys[np.uint64(slot)] != 0 and keys[np.uint64(slot)] != node + 1:
-        slot = (slot + 1) & mask
-    return int(slot)
-
-
-@step
-def claim(keys: Array, nodes: Array) -> None:
-    """Replaces node numbers by their slots."""
-    n, address, mask = len(nodes), np.int64(keys.ctypes.data), len(keys) - 1
-    for i in range(n if len(keys) else 0):
-        prefetch(address + 8 * (np.int64(mix(np.uint64(nodes[min(i + AHEAD, n - 1)]))) & mask))
-        slot = slot_of(keys, nodes[i])
-        keys[np.uint64(slot)] = nodes[i] + 1
+@subroutine
+def claim_slots(hash_table: Array, nodes: Array) -> None:
+    """Replaces node numbers by their slots, and enters new ones in the hash table, if any."""
+    if len(hash_table) == 0:
+        return
+    count, mask = len(nodes), len(hash_table) - 1
+    address = np.int64(hash_table.ctypes.data)
+    for i in range(count):
+        coming = nodes[min(i + PREFETCH_DISTANCE, count - 1)]
+        prefetch(address + 8 * (np.int64(mix(np.uint64(coming))) & mask))
+        slot = find_slot(hash_table, nodes[i])
+        hash_table[np.uint64(slot)] = nodes[i] + 1
         nodes[i] = slot
 
 
-@step
+@subroutine
 def label_in_order(slots: Array, labels: Array) -> None:
-    for i in range(len(slots) - 1, -1, -1):  # a repeated seed keeps its first label
+    """Labels each node with its position in `slots`. A repeated node gets its first position."""
+    for i in range(len(slots) - 1, -1, -1):
         labels[slots[i]] = i + 1
 
 
-@step
-def relabel(sources: Array, labels: Array, slots: Array, end: int, label: int) -> int:
-    """Replaces slots by batch-local labels, and appends the new ones to `slots`. No branches."""
-    n, address = len(sources), np.int64(labels.ctypes.data)
-    for i in range(n):
-        prefetch(address + 4 * sources[min(i + AHEAD, n - 1)])
+@subroutine
+def relabel(sources: Array, labels: Array, slots: Array, end: int, next_label: int) -> int:
+    """Replaces the slots in `sources` by labels, and gives unlabelled nodes the next ones.
+
+    The slots of those new nodes are appended to `slots[:end]`. Returns the new end.
+    """
+    count, address = len(sources), np.int64(labels.ctypes.data)
+    for i in range(count):  # with no branch on whether a node is new, which is unpredictable
+        prefetch(address + 4 * sources[min(i + PREFETCH_DISTANCE, count - 1)])
         slot = np.uint64(sources[i])
-        known = labels[slot]  # the label plus one, or 0
-        is_new = int(known == 0)
+        label_plus_one = labels[slot]
+        is_new = int(label_plus_one == 0)
         slots[end] = slot
         end += is_new
-        label += is_new
-        known += label & -is_new
-        labels[slot] = known
-        sources[i] = known - 1
+        next_label += is_new
+        label_plus_one += next_label & -is_new
+        labels[slot] = label_plus_one
+        sources[i] = label_plus_one - 1
     return end
 
 
-@step
-def clear(slots: Array, labels: Array, keys: Array) -> None:
+@subroutine
+def clear_labels(slots: Array, labels: Array, hash_table: Array) -> None:
+    """Zeroes `labels` and `hash_table` for the next batch, given the slots that this one used."""
     if 16 * len(slots) > len(labels):  # most cache lines are dirty, so a sweep is faster
         labels[:] = 0
-        keys[:] = 0
+        hash_table[:] = 0
         return
     for slot in slots:
         labels[slot] = 0
-        if len(keys):
-            keys[slot] = 0
+        if len(hash_table):
+            hash_table[slot] = 0

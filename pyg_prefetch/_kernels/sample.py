@@ -1,8 +1,9 @@
-"""Neighbour sampling over any number of edge types, in one call that holds no GIL.
+"""Neighbour sampling on the host, over any number of edge types, in one call that holds no GIL.
 
 A *segment* is what one hop finds through one edge type; the seeds of each node type are segments
 too. Segments lie one after another in the scratch arrays, and the nodes that one hop adds are the
-next hop's frontier. Each hop makes three passes, so that each can prefetch what it will read.
+next hop's frontier. A hop picks edges, reads their sources and labels those in three separate
+passes, so that each pass can prefetch what it will read.
 """
 
 from collections.abc import Callable
@@ -28,165 +29,195 @@ from .columns import (
     TIMES,
     WEIGHTS,
 )
-from .jit import kernel, pointer, prefetch, step
-from .labels import claim, clear, label_in_order, relabel
-from .pick import AHEAD, GOLDEN, choose, mix
+from .intrinsics import PREFETCH_DISTANCE, pointer, prefetch
+from .jit import kernel, subroutine
+from .labels import claim_slots, clear_labels, label_in_order, relabel
+from .pick import pick_edges
+from .rng import RNG_INCREMENT, mix
 
 Array = np.ndarray
 
 
-@step
-def _load(row: Array, picks: Array, sources: Array, base: int) -> None:
-    n, address = len(picks), np.int64(row.ctypes.data)
-    for i in range(n):
-        prefetch(address + row.itemsize * picks[min(i + 2 * AHEAD, n - 1)])
-        sources[i] = base + row[picks[i]]
+@subroutine
+def _take_plus_offset(values: Array, positions: Array, out: Array, offset: int) -> None:
+    """Sets `out` to `values[positions] + offset`."""
+    count, address = len(positions), np.int64(values.ctypes.data)
+    for i in range(count):
+        prefetch(address + values.itemsize * positions[min(i + 2 * PREFETCH_DISTANCE, count - 1)])
+        out[i] = offset + values[positions[i]]
 
 
-@step
-def _times(relation: Array, is_temporal: bool | None) -> Array | None:
-    if is_temporal is None:
+@subroutine
+def _edge_times(relation: Array, temporal_mode: bool | None) -> Array | None:
+    """Returns an edge type's times: empty if it has none, and None unless sampling is temporal."""
+    if temporal_mode is None:
         return None
-    return carray(pointer(relation[TIMES]), relation[NUM_EDGES] * (relation[TIMES] != 0), np.int64)  # type: ignore[no-any-return]
+    size = relation[NUM_EDGES] if relation[TIMES] else 0
+    return carray(pointer(relation[TIMES]), size, np.int64)  # type: ignore[no-any-return]
 
 
-@step
-def _weights(relation: Array, is_weighted: bool | None) -> Array | None:
+@subroutine
+def _edge_weights(relation: Array, is_weighted: bool | None) -> Array | None:
+    """Returns an edge type's weights: empty if it has none, and None in unweighted sampling."""
     if is_weighted is None:
         return None
-    size = relation[NUM_EDGES] * (relation[WEIGHTS] != 0)
+    size = relation[NUM_EDGES] if relation[WEIGHTS] else 0
     return carray(pointer(relation[WEIGHTS]), (2, size), np.float64)  # type: ignore[no-any-return]
 
 
-def _sample(
+def _sample_segments(
     relations: Array,
     fanouts: Array,
     replace: bool,
-    key: np.uint64,
+    rng_seed: np.uint64,
     bases: Array,
     segments: Array,
-    seeded: int,
+    num_seed_segments: int,
     nodes: Array,
     slots: Array,
     picks: Array,
     sources: Array,
     targets: Array,
     labels: Array,
-    keys: Array,
+    hash_table: Array,
     groups: Array,
-    limits: Array,
-    shift: int | None,
-    latest: bool | None,
+    time_limits: Array,
+    group_shift: int | None,
+    takes_latest: bool | None,
     is_weighted: bool | None,
 ) -> int:
-    """Fills `segments` past the first `seeded`, whose ids are in `nodes`.
+    """Samples one batch. Returns 0, or the capacity that the scratch arrays need to get further.
 
-    `bases[t]` is the number of node type t's first node among all nodes. `labels` and `keys` are
-    left zeroed. Returns 0, or the capacity that the scratch arrays would need to get further.
+    `relations` and `segments` are the tables of `columns.py`. The seeds' segments are filled in
+    already, and their ids are at the start of `nodes`. `fanouts` has a row per edge type and a
+    column per hop. `bases[t]` is the number of nodes in the node types before type t.
 
-    The last three are None unless their mode is in use. Disjoint: `groups` gets the position of
-    each node's seed, which `shift` moves past the node's number. Temporal: `limits` has each
-    seed's time, and `latest` is the strategy.
+    For each sampled node, `nodes` gets its id. For each sampled edge, `picks` gets its position in
+    the graph, and `sources` and `targets` get the labels of its ends. `slots`, `labels` and
+    `hash_table` are working space (see `labels.py`), and the last two are left zeroed.
+
+    The last three arguments are None unless their mode is in use. In disjoint sampling, `groups`
+    gets the position of each node's seed, and `group_shift` is the bit of a node's number at which
+    that position starts. In temporal sampling, `time_limits` has each seed's time, and
+    `takes_latest` says whether the strategy is "last".
     """
-    counts = np.zeros(len(bases) - 1, np.int64)
+    node_counts = np.zeros(len(bases) - 1, np.int64)
     node_end = edge_end = needed = 0
-    for s in range(seeded):
-        kind, start = segments[s, NODE_TYPE], segments[s, NODE_START]
-        node_end = segments[s, NODE_END]
-        for i in range(start, node_end):
-            slots[i] = bases[kind] + nodes[i]
-            if shift is not None:
-                slots[i], groups[i] = slots[i] | i << shift, i
-        claim(keys, slots[start:node_end])
-        label_in_order(slots[start:node_end], labels)
-        counts[kind] = node_end - start
+    for seeds in segments[:num_seed_segments]:
+        node_type, node_start, node_end = seeds[NODE_TYPE], seeds[NODE_START], seeds[NODE_END]
+        for i in range(node_start, node_end):
+            slots[i] = bases[node_type] + nodes[i]
+            if group_shift is not None:
+                slots[i] |= i << group_shift
+                groups[i] = i
+        claim_slots(hash_table, slots[node_start:node_end])
+        label_in_order(slots[node_start:node_end], labels)
+        node_counts[node_type] = node_end - node_start
 
-    room = len(picks) - node_end  # nodes cannot outnumber seeds and edges together
-    frontier, s = 0, seeded
+    edge_room = len(picks) - node_end  # so the nodes fit too, as each is a seed or an edge's source
+    frontier_start, num_segments = 0, num_seed_segments
     for hop in range(fanouts.shape[1]):
-        hop_start = s
-        for r in range(len(relations)):
-            relation, segment = relations[r], segments[s]
+        frontier_end = num_segments
+        for edge_type in range(len(relations)):
+            relation, fanout = relations[edge_type], fanouts[edge_type, hop]
             src, dst = relation[SRC_TYPE], relation[DST_TYPE]
             colptr = carray(pointer(relation[COLPTR]), bases[dst + 1] - bases[dst] + 1, np.int64)
-            row, size, start = pointer(relation[ROW]), relation[NUM_EDGES], edge_end
-            for f in range(frontier, hop_start):
-                if segments[f, NODE_TYPE] != dst or fanouts[r, hop] == 0:
+            row_pointer, num_edges = pointer(relation[ROW]), relation[NUM_EDGES]
+            edge_start = edge_end
+
+            # Pick edges for each frontier segment of the target type, and read their sources.
+            for index in range(frontier_start, frontier_end):
+                frontier = segments[index]
+                if frontier[NODE_TYPE] != dst or fanout == 0:
                     continue
-                key, begin = mix(key + GOLDEN), edge_end
-                first, last = segments[f, NODE_START], segments[f, NODE_END]
-                edge_end = choose(
+                rng_seed = mix(rng_seed + RNG_INCREMENT)
+                first_node, first_edge = frontier[NODE_START], edge_end
+                edge_end = pick_edges(
                     colptr,
-                    nodes[first:last],
-                    segments[f, FIRST_LABEL],
-                    fanouts[r, hop],
+                    nodes[first_node : frontier[NODE_END]],
+                    frontier[FIRST_LABEL],
+                    fanout,
                     replace,
-                    key,
-                    picks[:room],
+                    rng_seed,
+                    picks[:edge_room],
                     targets,
                     edge_end,
-                    _times(relation, latest),
-                    limits,
-                    groups[first:last],
-                    bool(latest),
-                    _weights(relation, is_weighted),
+                    _edge_times(relation, takes_latest),
+                    time_limits,
+                    groups[first_node : frontier[NODE_END]],
+                    bool(takes_latest),
+                    _edge_weights(relation, is_weighted),
                 )
-                if edge_end > room:
+                if edge_end > edge_room:
                     continue
-                chosen, found = picks[begin:edge_end], sources[begin:edge_end]
+                picked, found = picks[first_edge:edge_end], sources[first_edge:edge_end]
                 if relation[ROW_BYTES] == 4:
-                    _load(carray(row, size, np.int32), chosen, found, bases[src])
+                    narrow_row = carray(row_pointer, num_edges, np.int32)
+                    _take_plus_offset(narrow_row, picked, found, bases[src])
                 else:
-                    _load(carray(row, size, np.int64), chosen, found, bases[src])
-                if shift is not None:
-                    for e in range(begin, edge_end):
-                        sources[e] |= groups[first + targets[e] - segments[f, FIRST_LABEL]] << shift
-            if edge_end > room:
-                needed = edge_end + len(picks) - room
+                    wide_row = carray(row_pointer, num_edges, np.int64)
+                    _take_plus_offset(wide_row, picked, found, bases[src])
+                if group_shift is not None:  # a source joins the group of its target
+                    label_to_position = first_node - frontier[FIRST_LABEL]
+                    for edge in range(first_edge, edge_end):
+                        sources[edge] |= groups[label_to_position + targets[edge]] << group_shift
+            if edge_end > edge_room:
+                needed = edge_end + len(picks) - edge_room
                 break
-            found = sources[start:edge_end]
-            claim(keys, found)
-            before, node_end = node_end, relabel(found, labels, slots, node_end, counts[src])
-            for i in range(before, node_end):
-                number = keys[slots[i]] - 1 if len(keys) else slots[i]
-                if shift is not None:
-                    groups[i], number = number >> shift, number & ~(-1 << shift)
+
+            # Label the sources. Those that had no label yet are the new segment's nodes.
+            found, node_start = sources[edge_start:edge_end], node_end
+            claim_slots(hash_table, found)
+            node_end = relabel(found, labels, slots, node_start, node_counts[src])
+            for i in range(node_start, node_end):
+                number = hash_table[slots[i]] - 1 if len(hash_table) else slots[i]
+                if group_shift is not None:
+                    groups[i] = number >> group_shift
+                    number &= ~(-1 << group_shift)
                 nodes[i] = number - bases[src]
-            segment[NODE_TYPE], segment[RELATION], segment[FIRST_LABEL] = src, r, counts[src]
-            segment[NODE_START], segment[NODE_END] = before, node_end
-            segment[EDGE_START], segment[EDGE_END] = start, edge_end
-            counts[src] += node_end - before
-            s += 1
+
+            segment = segments[num_segments]
+            segment[NODE_TYPE], segment[RELATION] = src, edge_type
+            segment[FIRST_LABEL] = node_counts[src]
+            segment[NODE_START], segment[NODE_END] = node_start, node_end
+            segment[EDGE_START], segment[EDGE_END] = edge_start, edge_end
+            node_counts[src] += node_end - node_start
+            num_segments += 1
         if needed:
             break
-        frontier = hop_start
-    clear(slots[:node_end], labels, keys)
+        frontier_start = frontier_end
+    clear_labels(slots[:node_end], labels, hash_table)
     return needed
 
 
 @cache
 def sampler(is_disjoint: bool, is_temporal: bool, is_weighted: bool) -> Callable[..., int]:
-    """`_sample`, compiled for one mode."""
-    modes = zip(
-        (is_disjoint, is_temporal, is_weighted), ("int64", "boolean", "boolean"), strict=True
-    )
-    return kernel(
+    """Returns `_sample_segments`, compiled for one combination of modes."""
+    group_shift_type = "int64" if is_disjoint else "none"
+    takes_latest_type = "boolean" if is_temporal else "none"
+    is_weighted_type = "boolean" if is_weighted else "none"
+    signature = (
         "int64(int64[:, ::1], int64[:, ::1], boolean, uint64, int64[::1], int64[:, ::1], int64,"
         " int64[::1], int64[::1], int64[::1], int64[::1], int32[::1], int32[::1], int64[::1],"
-        f" int64[::1], int64[::1], {', '.join(kind if used else 'none' for used, kind in modes)})"
-    )(_sample)
+        f" int64[::1], int64[::1], {group_shift_type}, {takes_latest_type}, {is_weighted_type})"
+    )
+    modes = {"disjoint": is_disjoint, "temporal": is_temporal, "weighted": is_weighted}
+    in_use = ", ".join(mode for mode, is_used in modes.items() if is_used)
+    return kernel(signature, f"{in_use or 'uniform'} neighbour sampling")(_sample_segments)
 
 
-@step
-def _append(values: Array, address: int, at: int) -> None:
-    out = carray(pointer(address + 8 * at), len(values), np.int64)
+@subroutine
+def _write_at(values: Array, address: int, position: int) -> None:
+    """Copies `values` into the int64 array at `address`, from `position` on."""
+    out = carray(pointer(address + 8 * position), len(values), np.int64)
     for i in range(len(values)):
         out[i] = values[i]
 
 
 @kernel(
     "void(int64[:, ::1], int64[::1], int64[::1], int64[::1], int64[::1], int32[::1],"
-    " int64[:, ::1], int64[:, ::1])"
+    " int64[:, ::1], int64[:, ::1])",
+    "collecting a sample's ids",
 )
 def collect(
     segments: Array,
@@ -195,27 +226,35 @@ def collect(
     picks: Array,
     sources: Array,
     targets: Array,
-    node_out: Array,
-    edge_out: Array,
+    node_outputs: Array,
+    edge_outputs: Array,
 ) -> None:
-    """Joins the segments by type, at each type's addresses: (id, group), (row, col, edge).
+    """Copies a sample from the scratch arrays into tensors for each node type and edge type.
 
-    The edges are positions, unless a fourth address, then a size, give their ids by position.
+    `node_outputs` has a row per node type, with the addresses for its ids and its groups.
+    `edge_outputs` has a row per edge type, with the addresses for its sources, targets and edge
+    ids, and then the address and length of an array that maps an edge's position to its id. If that
+    address is 0, the positions are the ids.
     """
-    done = np.zeros(len(edge_out), np.int64)
+    edges_written = np.zeros(len(edge_outputs), np.int64)
     for segment in segments:
-        kind, start, end = segment[NODE_TYPE], segment[NODE_START], segment[NODE_END]
-        _append(nodes[start:end], node_out[kind, 0], segment[FIRST_LABEL])
+        ids_out, groups_out = node_outputs[segment[NODE_TYPE]]
+        start, end = segment[NODE_START], segment[NODE_END]
+        _write_at(nodes[start:end], ids_out, segment[FIRST_LABEL])
         if len(groups):
-            _append(groups[start:end], node_out[kind, 1], segment[FIRST_LABEL])
-        r, start, end = segment[RELATION], segment[EDGE_START], segment[EDGE_END]
-        if end > start:
-            _append(sources[start:end], edge_out[r, 0], done[r])
-            _append(targets[start:end], edge_out[r, 1], done[r])
-            if edge_out[r, 3]:
-                ids = carray(pointer(edge_out[r, 3]), edge_out[r, 4], np.int64)
-                out = carray(pointer(edge_out[r, 2] + 8 * done[r]), end - start, np.int64)
-                _load(ids, picks[start:end], out, 0)
-            else:
-                _append(picks[start:end], edge_out[r, 2], done[r])
-            done[r] += end - start
+            _write_at(groups[start:end], groups_out, segment[FIRST_LABEL])
+
+        edge_type, start, end = segment[RELATION], segment[EDGE_START], segment[EDGE_END]
+        if end <= start:
+            continue
+        sources_out, targets_out, edges_out, id_map_address, num_edges = edge_outputs[edge_type]
+        position = edges_written[edge_type]
+        _write_at(sources[start:end], sources_out, position)
+        _write_at(targets[start:end], targets_out, position)
+        if id_map_address:
+            id_map = carray(pointer(id_map_address), num_edges, np.int64)
+            out = carray(pointer(edges_out + 8 * position), end - start, np.int64)
+            _take_plus_offset(id_map, picks[start:end], out, 0)
+        else:
+            _write_at(picks[start:end], edges_out, position)
+        edges_written[edge_type] += end - start

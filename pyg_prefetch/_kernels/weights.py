@@ -1,15 +1,19 @@
-"""Prepares edge weights for sampling."""
+"""Prepares edge weights for sampling.
+
+An edge type's *table of weights* has two rows: each edge's weight, and the running sum of the
+weights among the edges of the same target node.
+"""
 
 import numpy as np
 
 from .jit import kernel
 
 
-@kernel("void(int64[::1], float64[:, ::1])")
+@kernel("void(int64[::1], float64[:, ::1])", "preparing edge weights")
 def accumulate(colptr: np.ndarray, weights: np.ndarray) -> None:
-    """Column by column: a sum over the whole graph would round small weights away."""
+    """Fills the second row of a table of weights from its first."""
     for node in range(len(colptr) - 1):
-        total = 0.0
+        total = 0.0  # afresh for each node: a sum over the whole graph would round small ones away
         for edge in range(colptr[node], colptr[node + 1]):
             total += weights[0, edge]
             weights[1, edge] = total

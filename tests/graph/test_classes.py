@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support import WRITES, graph, hetero_graph, read, run_python, same, seeded
+from support import WRITES, graph, hetero_graph, read, same, seeded
 from torch_geometric import loader as pyg
 from torch_geometric.nn import GraphSAGE
 
@@ -88,16 +88,6 @@ def test_calling_needs_a_callable_loader(device):
     assert [batch.n_id[0].item() for batch in zipped([4])] == [4, 4]
     with pytest.raises(TypeError, match="list is not callable"):
         PrefetchLoader([1])([0])
-
-
-def test_compiling_is_announced_once(tmp_path):
-    code = """
-        import contextlib, io
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            import pyg_prefetch._kernels.weights, pyg_prefetch._kernels.gather
-        print(said.getvalue().count("compiling"))
-    """
-    assert run_python(code=code, env={"NUMBA_CACHE_DIR": str(tmp_path)}).split() == ["1"]
 
 
 def test_indices_may_be_on_the_device(device):
