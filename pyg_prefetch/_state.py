@@ -1,4 +1,9 @@
-"""The envelope around a saved position. Its format is described in docs/api.md."""
+"""The envelope: the dict that `state_dict` returns, and the checks on one that is loaded.
+
+An envelope holds the format's `version`, the `kind` of source that wrote it, the index sampler's
+`epoch` number, and the source's own `state`. These names are stored in users' checkpoints, so they
+cannot change. docs/api.md describes the format.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,32 +11,40 @@ from numbers import Integral
 from typing import Any, Protocol
 
 VERSION = 1
-_KEYS = {"version", "kind", "epoch", "state"}
+_ENVELOPE_KEYS = {"version", "kind", "epoch", "state"}
 
 
 class Resumable(Protocol):
-    """A source whose position can be saved. None stands for wherever the loader itself is."""
+    """A source of batches whose position can be saved and loaded."""
 
-    kind: str
+    kind: str  # names the layout of its state. A state loads only into a source of the same kind
 
     def state(self, position: Any) -> tuple[int, object]:
-        """The sampler's epoch number and the source's own state."""
+        """Returns the index sampler's epoch number and the source's own state at `position`.
+
+        `position` is what the source attached to the last batch that was delivered. None stands for
+        wherever the loader itself is now.
+        """
 
     def check(self, state: Any) -> None:
-        """Raises if it can tell that `state` is damaged or another loader's."""
+        """Raises if it can tell that `state` is damaged or another loader's. It changes nothing."""
 
-    def load(self, state: Any) -> None: ...
+    def load(self, state: Any) -> None:
+        """Makes the next epoch go on from `state`, which has passed `check`."""
 
 
 def envelope(kind: str, epoch: int, state: object) -> dict[str, Any]:
+    """Returns the envelope around a source's own `state`."""
     return {"version": VERSION, "kind": kind, "epoch": epoch, "state": state}
 
 
 def is_envelope(saved: object) -> bool:
-    return isinstance(saved, Mapping) and set(saved) >= _KEYS
+    """Returns whether `saved` has all of an envelope's keys. A subclass may have added more."""
+    return isinstance(saved, Mapping) and set(saved) >= _ENVELOPE_KEYS
 
 
 def check(source: Resumable, saved: object) -> None:
+    """Raises unless `saved` is an envelope that `source` can load."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the dict that state_dict returned, got {type(saved).__name__}")
     if saved.get("version", VERSION) != VERSION:
@@ -39,24 +52,27 @@ def check(source: Resumable, saved: object) -> None:
             f"The state has format version {saved['version']!r}, "
             f"but this pyg_prefetch reads version {VERSION}"
         )
-    if missing := _KEYS - set(saved):
+    if missing := _ENVELOPE_KEYS - set(saved):
         raise ValueError(f"This is not the state of a PrefetchLoader: it lacks {sorted(missing)}")
     if saved["kind"] != source.kind:
         raise ValueError(
             f"The state does not match this loader: it is of kind {saved['kind']!r}, "
             f"not {source.kind!r}"
         )
-    check_count(saved["epoch"], "epoch")
+    if not isinstance(saved["epoch"], Integral):  # `set_epoch` takes negative numbers too
+        raise ValueError(f"The state is damaged: epoch is {saved['epoch']!r}")
     source.check(saved["state"])
 
 
 def check_count(value: object, path: str) -> None:
-    if not isinstance(value, Integral) or (int(value) < 0 and path != "epoch"):
+    """Raises unless `value`, found at `path` in a saved state, is an integer of at least 0."""
+    if not isinstance(value, Integral) or int(value) < 0:
         raise ValueError(f"The state is damaged: {path} is {value!r}")
 
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Turns any error in its block into one that says that the state is damaged at `path`."""
     try:
         yield
     except Exception as error:

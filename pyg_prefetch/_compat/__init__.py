@@ -1,1 +1,1 @@
-"""What torch, PyG, the frameworks and earlier releases ask of us."""
+"""Adapts the package to torch, PyG, Lightning and Accelerate, and holds their quirks."""

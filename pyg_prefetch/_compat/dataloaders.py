@@ -1,4 +1,4 @@
-"""Questions to, and altered copies of, the user's loader. The loader itself is never changed."""
+"""Inspects the user's loader, and makes altered copies of it. The loader is never changed."""
 
 import copy
 import inspect
@@ -14,10 +14,12 @@ T = TypeVar("T")
 
 
 def has_state(loader: object) -> bool:
+    """Returns whether `loader` saves and loads its own position, as StatefulDataLoader does."""
     return all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
 
 
 def length_of(loader: Any) -> int | None:
+    """Returns `len(loader)`, or None if the loader does not know its length."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):  # the two ways in which loaders say "unknown"
@@ -25,7 +27,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def samplers_of(loader: object) -> list[Any]:
-    """The distinct objects that decide the order of an epoch."""
+    """Returns the loader's distinct index samplers and batch samplers, nested ones included."""
     found: dict[int, Any] = {}
     owners = [loader]
     while owners:
@@ -39,11 +41,15 @@ def samplers_of(loader: object) -> list[Any]:
 
 
 def altered(loader: T, **changes: Any) -> T:
-    """A shallow copy of `loader` with other attributes, even those that torch freezes."""
+    """Returns a shallow copy of `loader` with other attributes, even those that torch freezes.
+
+    The copy does not share the loader's persistent workers.
+    """
     clone = copy.copy(loader)
     state = vars(clone)
     for name, value in state.items():
-        if inspect.ismethod(value) and value.__self__ is loader:  # PyG's `collate_fn`
+        # PyG's loaders keep a method of their own as `collate_fn`. It must be bound to the copy.
+        if inspect.ismethod(value) and value.__self__ is loader:
             state[name] = value.__func__.__get__(clone)
     state.update(changes)
     if isinstance(clone, DataLoader):
@@ -52,29 +58,39 @@ def altered(loader: T, **changes: Any) -> T:
 
 
 class EpochCounter:
-    """The number that the loader's samplers were last given with `set_epoch`."""
+    """Reads and sets the epoch number of a loader's index samplers, as `set_epoch` takes it."""
 
     def __init__(self, loader: object) -> None:
         self.resumed = False  # whether the loader has just been given a saved state
-        self._loader, self._number = loader, 0
+        self._loader = loader
+        self._last_set = 0
 
     @property
     def number(self) -> int:
-        numbers = (getattr(s, "epoch", None) for s in samplers_of(self._loader))
-        return next((n for n in numbers if isinstance(n, int)), self._number)
+        """The `epoch` of the first index sampler that has one, or else the number last set."""
+        for sampler in samplers_of(self._loader):
+            epoch = getattr(sampler, "epoch", None)
+            if isinstance(epoch, int):
+                return epoch
+        return self._last_set
 
     def set(self, number: int) -> None:
-        self._number = number
+        """Calls `set_epoch(number)` on every index sampler that has the method."""
+        self._last_set = number
         for sampler in samplers_of(self._loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(number)
 
 
 def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
-    """The first of `names` that the loader's class, or the loader itself, has from the user."""
+    """Returns the first of the methods `names` that the user has replaced, or None.
+
+    A method counts as replaced, in a subclass or on `loader` itself, if it is neither that of
+    `base` nor one of this package.
+    """
     for name in names:
-        own = vars(loader).get(name, getattr(type(loader), name))
-        function = getattr(own, "__func__", own)
+        method = vars(loader).get(name, getattr(type(loader), name))
+        function = getattr(method, "__func__", method)
         is_ours = getattr(function, "__module__", "").partition(".")[0] == OURS
         if function is not getattr(base, name) and not is_ours:
             return name
@@ -82,7 +98,10 @@ def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
 
 
 def only_next(values: Iterator[T]) -> Iterator[T]:
-    """Some loaders and samplers are their own iterators, and start again on a second `iter`."""
+    """Yields the rest of `values` without calling `iter` on it, as a `for` loop would.
+
+    Some loaders and index samplers are their own iterators, and start again on a second `iter`.
+    """
     end = object()
     while (value := next(values, end)) is not end:
         yield value  # type: ignore[misc]

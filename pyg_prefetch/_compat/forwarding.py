@@ -1,4 +1,21 @@
-"""Makes the wrapped loader's public attributes readable and writable through the wrapper."""
+"""Makes the wrapped loader's public attributes readable and writable through the wrapper.
+
+`wrapper.batch_size` should simply be `loader.batch_size`, and `__getattr__` alone would do that.
+But `__getattr__` is asked only for names that the wrapper lacks, and frameworks need two sets of
+entries in the wrapper's `vars()`:
+
+- Its constructor's arguments, from which Lightning rebuilds it. See `record_arguments`.
+- A mirror of the loader's settings, since Fabric copies `vars()` into a loader of its own. See
+  `mirror`.
+
+Those entries must not hide the loader's attributes: `wrapper.transform` is the loader's
+`transform`, not our option of that name. So each such name is also a property, which Python
+prefers to an entry in `vars()`. It returns the first of these that exists:
+
+1. the value that a subclass's constructor has set,
+2. the loader's attribute,
+3. the wrapper's recorded argument.
+"""
 
 from typing import Any
 
@@ -8,19 +25,29 @@ from .._options import Options
 from . import frameworks
 from .callers import is_in_constructor_of, warn
 
+# The keyword arguments of `PrefetchLoader`.
 _ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
-_ADDED = {"engine", "pad"}  # in 0.1.0 these names were free for subclasses and users
-_WRAPPERS = ("loader", "device", "device_helper", "stats")
-# Fabric's loader copies `vars()` of ours, so the loader's settings must be there too.
-_MIRRORED = {*frameworks.SETTINGS, "data"} - {*_ARGUMENTS, *vars(DataLoader)}
+# In 0.1.0 these were no arguments yet, so users and subclasses may use the names for their own.
+_NEWER_ARGUMENTS = {"engine", "pad"}
+# These belong to the wrapper, even if the loader has an attribute of the same name.
+_NEVER_FORWARDED = ("loader", "device", "device_helper", "stats")
+# The loader's settings that are copied into the wrapper's `vars()`.
+_MIRRORED = {*frameworks.DATALOADER_ARGUMENTS, "data"} - {*_ARGUMENTS, *vars(DataLoader)}
+
+_ABSENT = object()
 
 
 class Forwarding(DataLoader[Any]):
+    """The base class of `PrefetchLoader` that forwards attributes to `self.loader`."""
+
     loader: Any
-    _own: frozenset[str] = frozenset()  # what a subclass's constructor has set for itself
+    # The names that a subclass's constructor has set. They stay on the wrapper.
+    _own: frozenset[str] = frozenset()
+    # The entries of `vars()` that are only copies of the loader's settings.
     _mirrored: frozenset[str] = frozenset({"dataset"})
 
     def _replace_loader(self, loader: Any) -> None:
+        """Wraps another loader. It is called for `wrapper.loader = ...`."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -28,84 +55,112 @@ class Forwarding(DataLoader[Any]):
         try:
             if name.startswith("_") or "loader" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return getattr(_owner(self.loader, name), name)
+            return getattr(_holder_of(self.loader, name), name)
         except AttributeError as missing:
-            return frameworks.stand_in(name, missing)
+            return frameworks.default_for_lightning(name, missing)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper."""
         if name == "loader" and name in vars(self):
             self._replace_loader(value)
             return
-        if not (name.startswith("_") or name in _WRAPPERS or name in self._own):
-            owner = _owner(vars(self).get("loader"), name)
-            if is_in_constructor_of(type(self)):
-                self._own |= {name}
-            elif hasattr(owner, name):
-                setattr(owner, name, value)
-                mirror(self)
-                return
-            elif name in _ARGUMENTS:
-                message = f"{name} is fixed: pass {name}={value!r} to a new wrapper"
-                if name not in _ADDED:
-                    raise AttributeError(message)
-                warn(message)
-                self._own |= {name}
-            if name in self._mirrored:
-                self._mirrored -= {name}
+        if name.startswith("_") or name in _NEVER_FORWARDED or name in self._own:
+            object.__setattr__(self, name, value)
+            return
+
+        holder = _holder_of(vars(self).get("loader"), name)
+        if is_in_constructor_of(type(self)):
+            self._own |= {name}
+        elif hasattr(holder, name):
+            setattr(holder, name, value)
+            mirror(self)
+            return
+        elif name in _ARGUMENTS:
+            message = f"{name} is fixed: pass {name}={value!r} to a new wrapper"
+            if name not in _NEWER_ARGUMENTS:
+                raise AttributeError(message)
+            warn(message)
+            self._own |= {name}
+        if name in self._mirrored:
+            self._mirrored -= {name}
         object.__setattr__(self, name, value)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *(n for n in dir(self.loader) if n[0] != "_")})
+        forwarded = [name for name in dir(self.loader) if not name.startswith("_")]
+        return sorted({*super().__dir__(), *forwarded})
 
 
 def record_arguments(wrapper: Forwarding, options: Options) -> None:
-    """Lightning rebuilds a loader from `vars()`, so they are kept there under their names."""
-    names = {*Options.__annotations__.keys() - _ADDED, *_unclaimed(wrapper, _ADDED)} - wrapper._own
-    vars(wrapper).update({name: getattr(options, name) for name in names})
+    """Stores each option in `vars(wrapper)` under its name, where Lightning looks for it.
+
+    Names that a subclass uses for something of its own are left out.
+    """
+    names = Options.__annotations__.keys() - _NEWER_ARGUMENTS
+    names.update(_not_defined_by_subclass(wrapper, _NEWER_ARGUMENTS))
+    for name in names - wrapper._own:
+        vars(wrapper)[name] = getattr(options, name)
 
 
 def mirror(wrapper: Forwarding) -> None:
-    state, theirs = vars(wrapper), getattr(wrapper.loader, "__dict__", {})
+    """Copies the loader's settings into `vars(wrapper)`, in place of any earlier copies."""
+    wrapper_vars = vars(wrapper)
+    loader_vars = getattr(wrapper.loader, "__dict__", {})
     for name in wrapper._mirrored - wrapper._own:
-        state.pop(name, None)
-    # Lightning insists on a `dataset`.
-    names = _unclaimed(wrapper, _MIRRORED & theirs.keys())
-    found = {"dataset": theirs.get("dataset")} | {name: theirs[name] for name in names}
-    wrapper._mirrored = frozenset(found.keys() - state.keys())
-    state.update({name: found[name] for name in wrapper._mirrored})
+        wrapper_vars.pop(name, None)
+
+    settings = {"dataset": loader_vars.get("dataset")}  # Lightning insists on this one
+    for name in _not_defined_by_subclass(wrapper, _MIRRORED & loader_vars.keys()):
+        settings[name] = loader_vars[name]
+    wrapper._mirrored = frozenset(settings.keys() - wrapper_vars.keys())
+    for name in wrapper._mirrored:
+        wrapper_vars[name] = settings[name]
 
 
 def own_state(wrapper: Forwarding) -> dict[str, Any]:
-    """Its `vars()` without the loader's settings, which are the loader's to pickle or not."""
+    """Returns `vars(wrapper)` without the mirrored settings, for pickling and copying.
+
+    It is for the loader to decide which of its settings are pickled.
+    """
     mirrored = wrapper._mirrored - wrapper._own
     return {name: value for name, value in vars(wrapper).items() if name not in mirrored}
 
 
-def _unclaimed(wrapper: Forwarding, names: set[str]) -> list[str]:
-    """An entry in `vars()` would hide a subclass's member of that name."""
+def _not_defined_by_subclass(wrapper: Forwarding, names: set[str]) -> list[str]:
+    """Returns those `names` that the wrapper's class does not define for itself.
+
+    An entry in `vars()` would hide a subclass's member of the same name.
+    """
     return [name for name in names if getattr(type(wrapper), name) is getattr(Forwarding, name)]
 
 
-def _owner(loader: Any, name: str) -> Any:
-    """The loader, except for the one setting that timm keeps on its `collate_fn`."""
+def _holder_of(loader: Any, name: str) -> Any:
+    """Returns the object to which the attribute `name` is forwarded.
+
+    That is the loader, except for one setting that timm keeps on the loader's `collate_fn`.
+    """
     if name == "mixup_enabled" and not hasattr(loader, name):
         return getattr(loader, "collate_fn", None)
     return loader
 
 
-def _loaders_first(name: str) -> property:
-    def get(self: Forwarding) -> Any:
-        own = vars(self).get(name, ...)
+def _forwarding_property(name: str) -> property:
+    """Returns a property that prefers the loader's attribute `name` to the entry in `vars()`."""
+
+    def read(self: Forwarding) -> Any:
+        entry = vars(self).get(name, _ABSENT)
         if name in self._own:
-            return own
-        if own is ... or name in self._mirrored:
+            return entry
+        if entry is _ABSENT or name in self._mirrored:
             return self.__getattr__(name)
-        return getattr(self.loader, name, own)
+        return getattr(self.loader, name, entry)
 
-    return property(get, lambda self, value: vars(self).update({name: value}))
+    def write(self: Forwarding, value: Any) -> None:
+        vars(self)[name] = value
+
+    return property(read, write)
 
 
-# Our arguments and DataLoader's own members must not hide the loader's: its `transform`, say.
-for _name in {*_ARGUMENTS, *_MIRRORED, *vars(DataLoader)} - {*_WRAPPERS}:
+# Neither our entries in `vars()` nor the members inherited from DataLoader may hide the loader's.
+for _name in {*_ARGUMENTS, *_MIRRORED, *vars(DataLoader)} - {*_NEVER_FORWARDED}:
     if not _name.startswith("_"):
-        setattr(Forwarding, _name, _loaders_first(_name))
+        setattr(Forwarding, _name, _forwarding_property(_name))

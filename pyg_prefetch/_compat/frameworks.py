@@ -1,7 +1,11 @@
-"""What Lightning and Accelerate expect of a `DataLoader`. Neither is imported.
+"""Lets Lightning and Accelerate treat the wrapper as a `DataLoader`. Neither is imported.
 
-They probe and rebuild loaders through plain attributes, where our users should get an error. So
-these answers depend on who is asking.
+Lightning shards a loader by calling its class again, with the arguments that it finds in `vars()`
+and with another index sampler. We call those extra arguments injected. Accelerate would instead
+build a plain `DataLoader` from the wrapper's attributes, and so drop the wrapper, which we refuse.
+
+Both work through ordinary attributes and arguments, for which a user should get the ordinary result
+or error. So several functions here look at who is calling. Checkpoints are in `checkpoints.py`.
 """
 
 import inspect
@@ -18,29 +22,39 @@ T = TypeVar("T")
 
 LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 ACCELERATE_PACKAGE = "accelerate"
+
+# The attribute with which Accelerate marks what it has prepared.
+PREPARED_FLAG = "_is_accelerate_prepared"
 _ACCELERATE_ADVICE = (
     "Call pyg_prefetch.integrations.accelerate.prepare(accelerator, loader) on the "
     "unprepared loader instead"
 )
-PREPARED = "_is_accelerate_prepared"
-_REBUILDING = {
-    PREPARED: _ACCELERATE_ADVICE,
+# Accelerate reads these attributes only on its way to a new loader without the wrapper.
+_ADVICE_BY_ATTRIBUTE = {
+    PREPARED_FLAG: _ACCELERATE_ADVICE,
     "collate_fn": "In place of skip_first_batches, set loader.skip_batches for one epoch",
 }
-_INJECTED = {"sampler", "batch_sampler"}
-# Lightning passes these too. They restate the two above, or the loader's own settings.
-SETTINGS = set(inspect.signature(DataLoader.__init__).parameters) - {"self"}
+
+# Lightning always injects both of these. It may add any other argument of `DataLoader`, but
+# those only repeat what these two, or the wrapped loader, already say.
+_SAMPLER_ARGUMENTS = {"sampler", "batch_sampler"}
+DATALOADER_ARGUMENTS = set(inspect.signature(DataLoader.__init__).parameters) - {"self"}
 
 
-class _Unshardable(IterableDataset[Any]):
+class _NoDataset(IterableDataset[Any]):
+    """The data set shown to Lightning for a loader that has none.
+
+    Lightning does not try to shard an `IterableDataset`.
+    """
+
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("The wrapped loader has no dataset")
 
 
 # What Lightning reads from every DataLoader, for wrapped loaders that are not one.
-_STAND_INS = {
+_LIGHTNING_DEFAULTS = {
     "__dataset": None,
-    "dataset": _Unshardable(),
+    "dataset": _NoDataset(),
     "sampler": None,
     "batch_sampler": None,
     "num_workers": 0,
@@ -65,19 +79,23 @@ def being_rebuilt(cls: type[T], loader: object) -> T | None:
 
 
 def refuse_rebuilding(name: str) -> None:
-    """Accelerate reads these attributes only to make a plain loader without the wrapper."""
-    if name in _REBUILDING and calling_package() == ACCELERATE_PACKAGE:
-        raise TypeError(f"Accelerate would drop the PrefetchLoader. {_REBUILDING[name]}")
+    """Raises if Accelerate is reading the attribute `name` in order to rebuild the wrapper."""
+    if name in _ADVICE_BY_ATTRIBUTE and calling_package() == ACCELERATE_PACKAGE:
+        raise TypeError(f"Accelerate would drop the PrefetchLoader. {_ADVICE_BY_ATTRIBUTE[name]}")
 
 
-def stand_in(name: str, missing: AttributeError) -> Any:
-    """For an attribute that neither the wrapper nor the loader has."""
-    if name in _STAND_INS and calling_package() in LIGHTNING_PACKAGES:
-        return _STAND_INS[name]
+def default_for_lightning(name: str, missing: AttributeError) -> Any:
+    """Returns a value for an attribute that the loader lacks, if Lightning needs one.
+
+    Anyone else gets the error `missing`.
+    """
+    if name in _LIGHTNING_DEFAULTS and calling_package() in LIGHTNING_PACKAGES:
+        return _LIGHTNING_DEFAULTS[name]
     raise missing
 
 
 def refuse_prepared(loader: object) -> None:
+    """Raises if `loader` is one that Accelerate has prepared, which must not be wrapped."""
     if type(loader).__module__ == "accelerate.data_loader" and hasattr(loader, "gradient_state"):
         raise TypeError(
             "Reading ahead of a loader that Accelerate has prepared would break "
@@ -86,45 +104,67 @@ def refuse_prepared(loader: object) -> None:
 
 
 def with_injected(loader: Iterable[Any], injected: dict[str, Any]) -> Iterable[Any]:
-    """Lightning shards a loader by calling its constructor again with another sampler."""
+    """Returns `loader`, or a copy of it with the index sampler that Lightning has injected.
+
+    `injected` holds the keyword arguments that `PrefetchLoader` itself does not know. Unless they
+    are Lightning's, they are a mistake, and raise a `TypeError`.
+    """
     if not injected:
         return loader
-    unknown = set(injected) - (SETTINGS if set(injected) >= _INJECTED else set())
-    if unknown:
-        shown = ", ".join(f"{name}={injected[name]!r}" for name in sorted(unknown))
-        raise TypeError(f"PrefetchLoader got unexpected arguments: {shown}")
-    sampler, batches = injected["sampler"], injected["batch_sampler"]
-    if sampler is None and batches is None:
+    _check_injected(injected)
+    sampler, batch_sampler = injected["sampler"], injected["batch_sampler"]
+    if sampler is None and batch_sampler is None:
         return loader
+
     if not (isinstance(loader, DataLoader) and "sampler" in vars(loader)):
-        own = getattr(loader, "sampler", None)
-        if own is sampler or own is getattr(batches, "sampler", sampler):
-            return loader  # `predict` rebuilds loaders even when there is nothing to shard
+        # `Trainer.predict` rebuilds a loader even when there is nothing to shard.
+        own_sampler = getattr(loader, "sampler", None)
+        if own_sampler is sampler or own_sampler is getattr(batch_sampler, "sampler", sampler):
+            return loader
         raise TypeError(
             f"Lightning cannot shard {type(loader).__name__}, which is not a plain DataLoader. "
             "Shard it yourself and pass Trainer(use_distributed_sampler=False)"
         )
+
+    _warn_of_own_iter(loader)
+    if batch_sampler is None and loader.batch_sampler is not None:
+        old: Any = loader.batch_sampler
+        batch_sampler = BatchSampler(sampler, old.batch_size, old.drop_last)
+    if sampler is None:
+        sampler = getattr(batch_sampler, "sampler", loader.sampler)
+    return altered(loader, sampler=sampler, batch_sampler=batch_sampler)
+
+
+def _check_injected(injected: dict[str, Any]) -> None:
+    """Raises unless `injected` has both samplers and only `DataLoader`'s arguments."""
+    unknown = set(injected)
+    if unknown >= _SAMPLER_ARGUMENTS:
+        unknown -= DATALOADER_ARGUMENTS
+    if unknown:
+        shown = ", ".join(f"{name}={injected[name]!r}" for name in sorted(unknown))
+        raise TypeError(f"PrefetchLoader got unexpected arguments: {shown}")
+
+
+def _warn_of_own_iter(loader: DataLoader[Any]) -> None:
+    """Warns if the loader's class overrides `__iter__`, and so may not use its index sampler."""
     owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
     if owner.__module__.partition(".")[0] not in ("torch", "torchdata"):
         warn(
             f"{owner.__name__} has its own __iter__, which may ignore the sampler that Lightning "
             "sets. If so, every rank reads all the data"
         )
-    if batches is None and loader.batch_sampler is not None:
-        old: Any = loader.batch_sampler
-        batches = BatchSampler(sampler, old.batch_size, old.drop_last)
-    if sampler is None:
-        sampler = getattr(batches, "sampler", loader.sampler)
-    return altered(loader, sampler=sampler, batch_sampler=batches)
 
 
 def warn_if_unsharded(loader: object) -> None:
-    """Lightning passes over what it cannot shard without a word."""
+    """Warns if Lightning, on several ranks, iterates over a loader that it could not shard.
+
+    Lightning itself says nothing.
+    """
     if world_size() == 1:
         return
-    streams = isinstance(getattr(loader, "dataset", _STAND_INS["dataset"]), IterableDataset)
-    sharded = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
-    if streams and not sharded and calling_package() in LIGHTNING_PACKAGES:
+    is_indexed = hasattr(loader, "dataset") and not isinstance(loader.dataset, IterableDataset)
+    is_sharded = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
+    if not is_indexed and not is_sharded and calling_package() in LIGHTNING_PACKAGES:
         warn(
             f"Lightning cannot shard the wrapped {type(loader).__name__}, which has no indexed "
             "dataset. Unless it shards itself, every rank reads all the data"

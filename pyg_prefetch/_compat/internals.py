@@ -1,4 +1,8 @@
-"""Every private name of torch and PyG that the package uses. Each has a test of its own."""
+"""Wraps every private name of torch and PyG that the package uses.
+
+Each function has a test in tests/compat/test_internals.py, which shows what a new release of either
+has changed.
+"""
 
 import copy
 import operator
@@ -13,20 +17,24 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data, HeteroData
 
-# The methods through which torch and PyG loaders make a batch.
+# The methods through which loaders and samplers make a batch. If the user has overridden one, we
+# cannot make their batches for them.
 TORCH_LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler")
 LOADER_STEPS = (*TORCH_LOADER_STEPS, "collate_fn", "filter_fn")
 SAMPLER_STEPS = ("sample_from_nodes", "sample_from_edges", "_sample")
 
 
 def contents(store: Any) -> dict[str, Any]:
-    """The live attributes of a PyG store. Writing to it runs no property setter."""
+    """Returns the dict in which a PyG store keeps its attributes.
+
+    It is the store's own dict, not a copy. Writing to it runs no property setter.
+    """
     mapping: dict[str, Any] = store._mapping
     return mapping
 
 
 def keyed_stores(data: Any) -> dict[Any, Any]:
-    """The stores of a graph by node or edge type; the global one is under None."""
+    """Returns the stores of a graph by node or edge type. The global one is under None."""
     state = data.__dict__
     if "_store" in state:
         return {None: state["_store"]}
@@ -34,7 +42,10 @@ def keyed_stores(data: Any) -> dict[Any, Any]:
 
 
 def shallow_copy(data: Any) -> tuple[Any, dict[Any, dict[str, Any]]]:
-    """`copy.copy` of a graph, and the contents of its stores. PyG's own takes many calls."""
+    """Returns `copy.copy` of a graph, and the `contents` of the copy's stores by their keys.
+
+    PyG's own `__copy__` takes many calls, so it is used only if a subclass overrides it.
+    """
     cls, state = type(data), data.__dict__
     if cls.__copy__ is Data.__copy__:
         clone = object.__new__(cls)
@@ -53,35 +64,47 @@ def shallow_copy(data: Any) -> tuple[Any, dict[Any, dict[str, Any]]]:
 
 
 def _store_like(store: Any, parent: object) -> Any:
-    clone, state = object.__new__(store.__class__), store.__dict__
-    own = clone.__dict__
-    own |= state
-    own["_mapping"], own["_parent"] = {**state["_mapping"]}, parent
-    if "_cached_attr" in own:
-        del own["_cached_attr"]
+    """Returns a shallow copy of `store`, which belongs to the graph that `parent` refers to."""
+    clone = object.__new__(store.__class__)
+    state = clone.__dict__
+    state |= store.__dict__
+    state["_mapping"] = {**state["_mapping"]}
+    state["_parent"] = parent
+    if "_cached_attr" in state:  # PyG's memo of which attributes belong to nodes or to edges
+        del state["_cached_attr"]
     return clone
 
 
 def contents_of_all(graphs: list[Any]) -> dict[Any, list[dict[str, Any]]]:
-    """By store, for graphs of one class. It is empty unless they have the same stores."""
+    """Returns, for each store's key, that store's `contents` in each of `graphs`.
+
+    The graphs are of one class. The result is empty unless they all have the same stores.
+    """
     if "_store" in graphs[0].__dict__:
         return {None: list(map(operator.attrgetter("_store._mapping"), graphs))}
-    each = list(map(keyed_stores, graphs))
-    keys = each[0] if len(set(map(tuple, each))) == 1 else {}
-    return {key: [stores[key]._mapping for stores in each] for key in keys}
+    stores_per_graph = list(map(keyed_stores, graphs))
+    distinct_key_lists = set(map(tuple, stores_per_graph))
+    if len(distinct_key_lists) != 1:
+        return {}
+    keys = stores_per_graph[0]
+    return {key: [stores[key]._mapping for stores in stores_per_graph] for key in keys}
 
 
 def joined_graphs(dataset: Any) -> Any:
-    """An `InMemoryDataset`'s. The public `data` warns, and drops the cache."""
+    """Returns the one graph in which an `InMemoryDataset` has joined all of its graphs.
+
+    The public `data` gives a warning, and drops the data set's cache.
+    """
     return dataset._data
 
 
 def cached_graphs(dataset: Any) -> list[Any]:
+    """Returns an `InMemoryDataset`'s cache of graphs, with None for those not yet read."""
     return vars(dataset).get("_data_list") or []
 
 
 def node_counts_in(store: Any) -> list[int]:
-    """Of each graph in a joined store, where they state them."""
+    """Returns the `num_nodes` of each graph in a joined store, if the graphs had set it."""
     counts: list[int] = store._num_nodes
     return counts
 
@@ -89,7 +112,7 @@ def node_counts_in(store: Any) -> list[int]:
 def describe_batch(
     batch: Any, count: int, slices: object, increments: object, node_counts: dict[Any, list[int]]
 ) -> None:
-    """Gives a `Batch` what it needs to be taken apart again."""
+    """Gives a `Batch` of `count` graphs the records that `to_data_list` needs to split it."""
     stores = keyed_stores(batch)
     for key, counts in node_counts.items():
         stores[key].__dict__["_num_nodes"] = counts
@@ -97,74 +120,96 @@ def describe_batch(
 
 
 def batch_state(batch: Any) -> list[object]:
-    """All that a `Batch` holds."""
+    """Returns all that each store of a `Batch` holds, private records included, to compare."""
     stores = keyed_stores(batch).values()
+    ignored = ("_parent", "_cached_attr")
     return [
-        {k: v for k, v in vars(s).items() if k not in ("_parent", "_cached_attr")} for s in stores
+        {name: value for name, value in vars(store).items() if name not in ignored}
+        for store in stores
     ]
 
 
 def blank_batch(graph: Any) -> Any:
-    """The empty `Batch` that PyG starts from for such graphs. It runs their class's constructor."""
+    """Returns the empty `Batch` from which PyG starts to collate graphs like `graph`.
+
+    This runs the constructor of the graph's class.
+    """
     return Batch(_base_cls=type(graph)).stores_as(graph)
 
 
 def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
-    """An `EdgeIndex` or `Index` from `vars()` of one. Their own flattening omits a cache."""
+    """Builds an `EdgeIndex` or `Index` from the `vars()` of one.
+
+    Their own `__tensor_flatten__` leaves out one of their caches.
+    """
     index: Tensor = cls(state["_data"])
     vars(index).update(state)
     return index
 
 
 def coo_parts(tensor: Tensor) -> list[Tensor]:
-    """The public accessors refuse a tensor that is not coalesced."""
+    """Returns the indices and values of a sparse COO tensor.
+
+    The public accessors refuse a tensor that is not coalesced.
+    """
     return [tensor._indices(), tensor._values()]
 
 
 def version(tensor: Tensor) -> int | None:
-    """Counts in-place edits. Inference tensors keep no count."""
+    """Returns a tensor's count of in-place edits, or None for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
 
 
 def versions(values: list[Any]) -> list[int]:
-    """Of those that are tensors and keep one."""
+    """Returns the count of in-place edits of each tensor among `values` that keeps one."""
     return [
         value._version for value in values if type(value) is Tensor and not value.is_inference()
     ]
 
 
 def is_pytree(cls: type) -> bool:
+    """Returns whether `cls` is registered with torch as a pytree node."""
     return cls in _pytree.SUPPORTED_NODES
 
 
 def split_pytree(obj: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]]:
-    """The keys and children of one pytree node, and a function that builds it from new ones."""
+    """Returns a pytree node's keys, its children, and a function to build it from new ones."""
     node = _pytree.SUPPORTED_NODES[type(obj)]
     children, context = node.flatten_fn(obj)
     keys: list[Any] = list(range(len(children)))
     if node.flatten_with_keys_fn is not None:
         entries = (entry for entry, _ in node.flatten_with_keys_fn(obj)[0])
-        keys = [getattr(e, "key", getattr(e, "name", i)) for i, e in enumerate(entries)]
+        # A mapping's entry has a `key`, an attribute's has a `name`, and a sequence's has neither.
+        keys = [
+            getattr(entry, "key", getattr(entry, "name", index))
+            for index, entry in enumerate(entries)
+        ]
     return keys, list(children), lambda new: node.unflatten_fn(new, context)
 
 
 def with_row_count(frame: Any, count: int) -> Any:
-    """A copy of a `TensorFrame`, which stores its length only if it was given one."""
+    """Returns a shallow copy of a `TensorFrame` that is to hold `count` rows.
+
+    A frame stores its length only if it was given one, and so does the copy.
+    """
     out = copy.copy(frame)
     out._num_rows = None if frame._num_rows is None else count
     return out
 
 
 def has_workers(loader: DataLoader[Any]) -> bool:
-    """Whether its persistent ones have started."""
+    """Returns whether the loader's persistent workers have started."""
     return loader._iterator is not None
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:
-    """Its persistent ones end, unless another loader or an iterator has them too."""
+    """Drops the loader's persistent workers. They end unless something else refers to them."""
     loader._iterator = None
 
 
 def profiler() -> type[record_function] | None:
-    """`record_function` costs microseconds even when nothing listens."""
+    """Returns `record_function` while torch's profiler is running, and otherwise None.
+
+    `record_function` costs microseconds even when nothing listens.
+    """
     return record_function if torch.autograd.profiler._is_profiler_enabled else None

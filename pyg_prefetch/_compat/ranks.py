@@ -1,4 +1,4 @@
-"""This process's place in a job of several."""
+"""Finds this process's place in a distributed job."""
 
 import multiprocessing
 import os
@@ -8,26 +8,40 @@ import torch.distributed as dist
 
 
 def rank() -> int:
+    """Returns this process's rank, or 0 if torch.distributed is not in use."""
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def world_size() -> int:
-    """Lightning sets the variable before torch.distributed knows."""
+    """Returns the number of ranks in the job, or 1 if it is not distributed."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    told = os.environ.get("WORLD_SIZE", "")
-    return max(1, int(told)) if told.isdecimal() else 1  # scripts set -1 for "not distributed"
+    # Lightning sets this variable before torch.distributed is initialised.
+    variable = os.environ.get("WORLD_SIZE", "")
+    if not variable.isdecimal():  # scripts set -1 for "not distributed"
+        return 1
+    return max(1, int(variable))
 
 
 def is_one_of_several() -> bool:
+    """Returns whether this process is a rank of a job, or a child such as `mp.spawn` starts."""
     return world_size() > 1 or multiprocessing.parent_process() is not None
 
 
 def local_ranks(device: torch.device) -> int:
-    """How many ranks share this machine. Where no launcher says, each has a GPU of its own."""
-    if told := os.environ.get("LOCAL_WORLD_SIZE"):
-        if not (told.isdecimal() and int(told)):
-            raise ValueError(f"LOCAL_WORLD_SIZE must be a positive integer, got {told!r}")
-        return int(told)
-    ranks, count = world_size(), getattr(getattr(torch, device.type, None), "device_count", None)
-    return min(ranks, count()) if ranks > 1 and count and device.type != "cpu" else ranks
+    """Returns how many ranks share this machine.
+
+    torchrun says so in LOCAL_WORLD_SIZE. Without it, we assume that each rank has a GPU of its
+    own, or, on the CPU, that all ranks are on this machine.
+    """
+    variable = os.environ.get("LOCAL_WORLD_SIZE")
+    if variable:
+        if not variable.isdecimal() or int(variable) == 0:
+            raise ValueError(f"LOCAL_WORLD_SIZE must be a positive integer, got {variable!r}")
+        return int(variable)
+    ranks = world_size()
+    device_module = getattr(torch, device.type, None)
+    device_count = getattr(device_module, "device_count", None)
+    if ranks == 1 or device.type == "cpu" or device_count is None:
+        return ranks
+    return min(ranks, int(device_count()))

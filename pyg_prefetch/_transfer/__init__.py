@@ -1,1 +1,1 @@
-"""Devices, streams, host memory, and the walk through a batch."""
+"""Moves batches to the device: streams, host memory, and finding the tensors in a batch."""

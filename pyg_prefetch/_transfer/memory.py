@@ -1,4 +1,8 @@
-"""Host memory for batches. Gathering is bound by page faults and TLB misses, not by copying."""
+"""Allocates host memory for batches, and moves large feature tensors onto huge pages.
+
+Gathering rows is bound by page faults and TLB misses, not by copying. Reusing a batch's memory
+avoids the first, and huge pages reduce the second.
+"""
 
 import ctypes
 import math
@@ -13,48 +17,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# (what it is for, shape, dtype) -> an uninitialised host tensor
+# Returns an uninitialised host tensor, given its purpose, shape and dtype. The purpose is any value
+# that stays the same from batch to batch, such as an attribute's name.
 Allocate = Callable[[Hashable, Sequence[int], torch.dtype], Tensor]
 
-_WORTH_REUSING = 128 << 10  # malloc maps and unmaps larger blocks afresh
+_MIN_RECYCLED_BYTES = 128 << 10  # malloc reuses smaller blocks itself, but unmaps larger ones
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
-_MADV_COLLAPSE = 25
+_MADV_COLLAPSE = 25  # Linux's advice to move a range onto huge pages now
+
+# This file has a 64-bit entry for each page of the process, with these bits among others.
 _PAGE_MAP = "/proc/self/pagemap"
-_PRESENT, _FILE_OR_SHARED, _EXCLUSIVE = 1 << 63, 1 << 61, 1 << 56
+_PRESENT = 1 << 63
+_FILE_OR_SHARED = 1 << 61
+_EXCLUSIVE = 1 << 56
 
 
 def plain(purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocates a fresh, pageable host tensor. This is the simplest `Allocate`."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class Recycler:
-    """Reuses a block once every tensor on it is gone. It looks, as a finalizer swallows Ctrl-C."""
+    """Allocates host tensors in blocks, and reuses a block once every tensor on it is gone.
+
+    Each tensor is made from a NumPy view of its block, the loan, which the tensor's storage keeps
+    alive. A dead weak reference to the loan thus means that the block is free, however many views
+    of the tensor the user has made. `allocate` checks those references: a finalizer would be
+    simpler, but a Ctrl-C that arrives inside one is lost.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        # For each purpose, its blocks from oldest to newest, each with a reference to its loan.
         self._lent: dict[Hashable, list[tuple[np.ndarray, weakref.ref[np.ndarray]]]] = {}
 
     def allocate(
         self, spares: int, purpose: Hashable, shape: Sequence[int], dtype: torch.dtype
     ) -> Tensor:
-        """Remembers the latest `spares` blocks for each purpose."""
+        """Returns an uninitialised tensor, and remembers the latest `spares` blocks per purpose.
+
+        With `spares` bound, this is an `Allocate`.
+        """
         size = math.prod(shape) * dtype.itemsize
-        if size < _WORTH_REUSING:
+        if size < _MIN_RECYCLED_BYTES:
             return plain(purpose, shape, dtype)
         with self._lock:
             lent = self._lent.setdefault(purpose, [])
-            free = [i for i, (_, loan) in enumerate(lent) if loan() is None]
-            block = lent.pop(free[-1])[0] if free else None
-            if block is None or not size + 64 <= len(block) <= 2 * size:
+            free = [index for index, (_, loan) in enumerate(lent) if loan() is None]
+            block = None
+            if free:
+                block, _ = lent.pop(free[-1])
+            if block is None or not size + _CACHE_LINE <= len(block) <= 2 * size:
                 # NumPy asks for huge pages. The headroom costs nothing until a batch needs it.
-                block = np.empty(size + size // 4 + 64, np.uint8)
-            start = -block.ctypes.data % 64
-            loan = block[start : start + size]  # the tensor's storage keeps this view alive
-            lent[:] = [*lent, (block, weakref.ref(loan))][-spares:]
+                headroom = size // 4
+                block = np.empty(size + headroom + _CACHE_LINE, np.uint8)
+            start = -block.ctypes.data % _CACHE_LINE  # the first aligned byte
+            loan = block[start : start + size]
+            lent += [(block, weakref.ref(loan))]
+            del lent[:-spares]
         storage = torch.from_numpy(loan).untyped_storage()
-        return plain(purpose, (0,), dtype).set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
+        tensor = plain(purpose, (0,), dtype)
+        tensor.set_(storage, 0, shape)  # type: ignore[call-overload]
+        return tensor
 
     def clear(self) -> None:
+        """Forgets all blocks. Each is freed as soon as its last tensor is gone."""
         self._lent = {}
 
 
@@ -63,18 +91,27 @@ def prefer_huge_pages(tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     if not (tensor.is_cpu and storage.nbytes() >= 16 * _HUGE_PAGE):
         return
-    start = storage.data_ptr() + -storage.data_ptr() % _HUGE_PAGE
-    size = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
+    # Only the whole huge pages that lie inside the storage can be moved.
+    first_byte = storage.data_ptr()
+    start = (first_byte + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE
+    end = (first_byte + storage.nbytes()) // _HUGE_PAGE * _HUGE_PAGE
+    size = end - start
     if is_ours_alone(start, size):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
 def is_ours_alone(start: int, size: int) -> bool:
-    """Moving a mapped file would read it whole, and moving pages that a fork shares copies them."""
+    """Returns whether a range of addresses is in RAM, and shared with no file or other process.
+
+    Moving a mapped file onto huge pages would read all of it, and moving pages that a fork shares
+    would copy them. The answer rests on about 16 evenly spaced pages.
+    """
     if sys.platform != "linux" or not os.access(_PAGE_MAP, os.R_OK):
         return False
-    with open(_PAGE_MAP, "rb", buffering=0) as pages:
-        samples = (address // mmap.PAGESIZE for address in range(start, start + size, size // 16))
-        entries = [os.pread(pages.fileno(), 8, 8 * page) for page in samples]
-    mask = _PRESENT | _FILE_OR_SHARED | _EXCLUSIVE
-    return all(int.from_bytes(e, sys.byteorder) & mask == _PRESENT | _EXCLUSIVE for e in entries)
+    with open(_PAGE_MAP, "rb", buffering=0) as page_map:
+        for address in range(start, start + size, size // 16):
+            page = address // mmap.PAGESIZE
+            entry = int.from_bytes(os.pread(page_map.fileno(), 8, 8 * page), sys.byteorder)
+            if entry & _FILE_OR_SHARED or not (entry & _PRESENT and entry & _EXCLUSIVE):
+                return False
+    return True

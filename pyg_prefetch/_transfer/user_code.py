@@ -1,4 +1,4 @@
-"""Follows the user's code on the side stream, to learn which tensors need protecting."""
+"""Makes it safe to run the user's code on the side stream, by watching its torch calls."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,25 +13,43 @@ from .upload import upload
 
 
 class SideStreamMode(TorchFunctionMode):
-    """Sees each torch call of a `transform` or a `.to` method, wherever its tensors are kept.
+    """Intercepts each torch call of a `transform` or a `.to` method on the side stream.
 
-    The tensors that the code reads are held until `stream` is done with them. The copies that it
-    asks for go through pinned memory. Calls that autograd records run on the `consumer` stream:
-    their backward pass will too, and nothing would protect the gradients that it allocates.
+    Such code may use tensors that are not in the batch, so only its calls reveal them all. The
+    mode does four things:
+
+    - It calls `record_stream` on each device tensor that the code reads, so that its memory is not
+      reused before the side stream is done with it.
+    - It notes the device tensors that the code makes. Those that survive need the same protection
+      on the consumer's stream; see `survivors`.
+    - It sends copies from the host through pinned memory, so that they do not block.
+    - It runs the calls that autograd records on the consumer's stream. Their backward pass runs on
+      the same stream, and on the side stream nothing would protect the gradients.
+
+    Args:
+        module: The device's module, such as `torch.cuda`.
+        stream: The side stream, which is current while the code runs.
+        consumer: The stream of the user's step.
     """
 
     def __init__(self, module: Any, stream: Any, consumer: Any) -> None:
         super().__init__()
         self.bytes_sent = 0
-        self.pinned: list[Tensor] = []  # which its copies may still be reading
-        self._module, self._stream, self._consumer = module, stream, consumer
+        self.pinned: list[Tensor] = []  # the user's own pinned tensors, which copies may be reading
+        self._module = module
+        self._stream = stream
+        self._consumer = consumer
         self._device: torch.device = stream.device
-        self._seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._touched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def survivors(self, more: Iterable[Tensor]) -> list[Tensor]:
-        """The device memory behind `more`, and behind what the code touched and kept."""
-        alive = [*self._seen.values(), *self._on_device(more)]
-        return list(self._on_device([part for tensor in alive for part in storages_of(tensor)]))
+    def survivors(self, results: Iterable[Tensor]) -> list[Tensor]:
+        """Returns dense tensors that cover the device memory which the code has left behind.
+
+        That is the memory of its `results`, and of every tensor that it touched and is still alive.
+        """
+        alive = [*self._touched.values(), *self._on_device(results)]
+        parts = [part for tensor in alive for part in storages_of(tensor)]
+        return list(self._on_device(parts))
 
     def __torch_function__(
         self,
@@ -43,45 +61,56 @@ class SideStreamMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        inputs = list(_tensors((*args, *kwargs.values())))
+
+        inputs = list(_tensors_among((*args, *kwargs.values())))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            self._hold(inputs, self._consumer)
+            # Autograd records this call, so it runs on the consumer's stream, in order with ours.
+            self._record_stream(inputs, self._consumer)
             self._consumer.wait_stream(self._stream)
             with self._module.stream(self._consumer):
                 result = func(*args, **kwargs)
             self._stream.wait_stream(self._consumer)
             return result
+
         for tensor in self._on_device(inputs):
-            if id(tensor) not in self._seen:
-                self._seen[id(tensor)] = tensor
-                self._hold([tensor], self._stream)
+            if id(tensor) not in self._touched:
+                self._touched[id(tensor)] = tensor
+                self._record_stream([tensor], self._stream)
         if func is Tensor.to and self._is_upload(args[0], (*args[1:], kwargs.get("device"))):
-            if args[0].is_pinned():  # it may be refilled, so its owner decides if the copy blocks
-                self.pinned.append(args[0].detach())
+            source = args[0]
+            if source.is_pinned():  # it may be refilled, so its owner decides if the copy blocks
+                self.pinned.append(source.detach())
             else:
-                self.bytes_sent += args[0].nbytes
-                args = (upload(args[0], self._device), *args[1:])
+                self.bytes_sent += source.nbytes
+                args = (upload(source, self._device), *args[1:])
         result = func(*args, **kwargs)
-        self._seen.update((id(tensor), tensor) for tensor in self._on_device((result,)))
+        self._touched.update((id(tensor), tensor) for tensor in self._on_device((result,)))
         return result
 
-    def _hold(self, tensors: list[Tensor], stream: Any) -> None:
+    def _record_stream(self, tensors: list[Tensor], stream: Any) -> None:
+        """Keeps the device memory of `tensors` from being reused until `stream` is done with it."""
         for tensor in self._on_device(tensors):
             for part in self._on_device(storages_of(tensor)):
                 part.record_stream(stream)
 
-    def _is_upload(self, tensor: Tensor, targets: tuple[Any, ...]) -> bool:
-        plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.requires_grad
-        to_us = any(isinstance(t, torch.device) and t == self._device for t in targets)
-        return plain and tensor.is_cpu and to_us
+    def _is_upload(self, tensor: Tensor, arguments: tuple[Any, ...]) -> bool:
+        """Returns whether `tensor.to(*arguments)` sends an ordinary host tensor to our device."""
+        is_ordinary = type(tensor) is Tensor and is_dense(tensor) and not tensor.requires_grad
+        names_our_device = any(
+            isinstance(argument, torch.device) and argument == self._device
+            for argument in arguments
+        )
+        return is_ordinary and tensor.is_cpu and names_our_device
 
     def _on_device(self, values: Iterable[Any]) -> Iterator[Tensor]:
-        return (tensor for tensor in _tensors(values) if tensor.device == self._device)
+        """Yields the tensors among `values` that are on our device."""
+        return (tensor for tensor in _tensors_among(values) if tensor.device == self._device)
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+def _tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yields the tensors among `values`, looking inside lists and tuples."""
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from _tensors_among(value)
         elif isinstance(value, Tensor):
             yield value

@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate."""
+"""Prefetching for Hugging Face Accelerate: `prepare` replaces `accelerator.prepare(loader)`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -9,45 +9,66 @@ from torch.utils.data import DataLoader
 
 from .._compat.checkpoints import FRAMEWORK_EPOCH
 from .._compat.dataloaders import altered, has_state, samplers_of
-from .._compat.frameworks import PREPARED
+from .._compat.frameworks import PREPARED_FLAG
 from .._loader import PrefetchLoader, rewrapped
 
 __all__ = ["prepare"]
 
 
 def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
-    """Use in place of `accelerator.prepare(loader)`; `options` go to `PrefetchLoader`.
+    """Shards `loader` with Accelerate and prefetches from it. Use it for `accelerator.prepare`.
 
-    Prefetching goes beneath Accelerate's loader, which can then still tell the last batch of an
-    epoch. The `PrefetchLoader` is the result's `base_dataloader`.
+    The wrapper goes beneath Accelerate's loader, which must see an epoch's last batch to trim
+    `gather_for_metrics` and to end gradient accumulation.
+
+    Args:
+        accelerator: The `Accelerator`.
+        loader: A `DataLoader`, or a `PrefetchLoader` around one, whose options then carry over.
+        options: Arguments of `PrefetchLoader`. The device is by default the accelerator's.
+
+    Returns:
+        Accelerate's loader. The `PrefetchLoader` is its `base_dataloader`.
     """
     if hasattr(loader, "base_dataloader"):
-        raise TypeError("Pass the loader itself, not one that is already prepared")
+        raise TypeError(
+            "Accelerate has already prepared this loader. Pass the loader itself instead"
+        )
     wrap: Callable[..., PrefetchLoader] = PrefetchLoader
     if isinstance(loader, PrefetchLoader):
         options = {"device": vars(loader)["device"], **options}
-        wrap, loader = partial(rewrapped, loader), loader.loader
+        wrap = partial(rewrapped, loader)
+        loader = loader.loader
     if not isinstance(loader, DataLoader):
         raise TypeError(f"Accelerate can shard only a DataLoader, got {type(loader).__name__}")
     if options.get("device") is None:
         options["device"] = accelerator.device
+
     prepared = accelerator.prepare_data_loader(loader, device_placement=False)
-    shard = prepared.base_dataloader
-    if hasattr(loader, "filter_fn"):
-        # Accelerate rebuilds every loader as a plain one, which loses PyG's second step.
-        if hasattr(shard, "state_dict"):
-            raise ValueError(
-                f"use_stateful_dataloader=True does not work with {type(loader).__name__}"
-            )
-        shard = altered(loader, batch_sampler=shard.batch_sampler, sampler=shard.sampler)
+    shard = _shard_of(loader, prepared.base_dataloader)
     prepared.base_dataloader = wrap(shard, **options)
-    setattr(prepared, PREPARED, True)  # a later `accelerator.prepare` then leaves it alone
+    setattr(prepared, PREPARED_FLAG, True)  # a later `accelerator.prepare` then leaves it alone
     prepared.cycle = _no_cycle
     if not has_state(shard):  # Accelerate itself saves a StatefulDataLoader
         _create_sampler_generator(shard)
         prepared.state_dict = partial(_save_prepared, prepared)
         prepared.load_state_dict = partial(_load_prepared, prepared)
     return prepared
+
+
+def _shard_of(loader: DataLoader[Any], rebuilt: DataLoader[Any]) -> DataLoader[Any]:
+    """Returns the loader of this rank's share of `loader`, which Accelerate has `rebuilt`.
+
+    Accelerate rebuilds every loader as a plain `DataLoader`. PyG's node and link loaders would
+    lose their `filter_fn` that way, so they are copied, and take only the new index samplers.
+    """
+    if not hasattr(loader, "filter_fn"):
+        return rebuilt
+    if has_state(rebuilt):
+        raise ValueError(
+            f"use_stateful_dataloader=True does not work with {type(loader).__name__}. Leave it "
+            "off, and pass the prepared loader to accelerator.register_for_checkpointing"
+        )
+    return altered(loader, batch_sampler=rebuilt.batch_sampler, sampler=rebuilt.sampler)
 
 
 def _create_sampler_generator(shard: object) -> None:
@@ -87,4 +108,5 @@ def _load_prepared(prepared: Any, state: Any) -> None:
 
 
 def _no_cycle() -> None:
+    """Takes the place of `cycle` on a prepared loader, which would forward it to the wrapper."""
     raise TypeError("cycle() would bypass Accelerate's shuffling across ranks: loop over epochs")
