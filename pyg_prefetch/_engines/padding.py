@@ -1,234 +1,282 @@
-"""Pads a sample's ids so that each hop has a fixed number of nodes and of edges, per type.
+"""Pads a sample's ids to a given shape, and zeroes the rows of features that padding adds.
 
-The last few nodes of a hop are always padding. Padding edges lead from those of their own hop to
-those of the hop before, as real edges do, so trimming and the order by target still hold.
+Each hop's real nodes and edges come first, and a *gap* of padding fills the hop up to its size. The
+last few nodes of a hop are *spare*: they are padding in every batch. Padding edges lead from the
+spare nodes of their own hop to those of the hop before, as real edges do. So `trim_to_layer` still
+works, and edges stay sorted by target.
+
+Every padded tensor is joined from *pieces*: slices of the sample's ids, and slices of constant
+arrays. Slicing launches nothing on a GPU, so the launches do not grow with the number of hops.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._graph.sample import Gaps, Padding, Sample, SampleSpec
+from .._graph.sample import Gaps, Padding, Sample
 from .._graph.topology import Topology
-from .._keys import StoreKey, end_types
+from .._keys import EdgeType, NodeType, StoreKey, end_types
 from .._transfer.memory import Allocate
 
-TRIALS = 16
-_DEVIATIONS = 4.5  # above the trials' mean, which about one batch in a thousand exceeds
-_GROWTH = 1.15  # from one size of the ladder to the next
-_EDGES_PER_NODE = 128  # at most, if all of a hop's edges are padding
-_FILLERS = 64  # distinct ids: few enough to stay cached, and enough for their gradients
+_FILLER_IDS = 64  # few enough for their rows to stay cached, and enough to spread their gradients
+_ALIGNMENT = 16  # bytes. Inductor copies inputs that are less aligned
+# The dtypes that `index_fill_` takes on every device.
+_FILLABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool, torch.uint8}
+_FILLABLE |= {torch.int8, torch.int16, torch.int32, torch.int64}
 
-Counts = dict[StoreKey, list[int]]
-
-
-class _Shape(NamedTuple):
-    """One size of the ladder. The counts are per type and hop."""
-
-    node_room: Counts  # the most real nodes
-    nodes: Counts
-    edges: Counts
+PerHop = dict[StoreKey, list[int]]  # for each node type or edge type, a number for each hop
+Array = Any  # a tensor on a GPU, and a NumPy array on the host, where torch would wake its threads
 
 
-class Ladder:
-    """A batch's size on it depends on that batch alone."""
+class PaddedShape(NamedTuple):
+    """The numbers of nodes and edges in a padded batch."""
 
-    def __init__(self, graph: Topology, spec: SampleSpec, trials: list[Sample]) -> None:
-        self._graph = graph
-        hops = spec.fanouts.shape[1]
-        seeded = {kind for trial in trials for kind, n in trial.nodes_per_hop.items() if n[0]}
-        nodes = {kind: [kind in seeded] + [False] * hops for kind in graph.num_nodes}
-        edges = {kind: [False] * hops for kind in graph.csc}
-        for hop, fanouts in enumerate(spec.fanouts.T):  # what can be reached at all
-            for (kind, (_, row)), fanout in zip(graph.csc.items(), fanouts, strict=True):
-                if fanout and len(row) and nodes[end_types(kind)[1]][hop]:
-                    edges[kind][hop] = nodes[end_types(kind)[0]][hop + 1] = True
-        self._nodes = _first_size(nodes, [trial.nodes_per_hop for trial in trials])
-        self._edges = _first_size(edges, [trial.edges_per_hop for trial in trials])
-        self._shapes: dict[int, _Shape] = {}
-        self._stock: dict[tuple[int, torch.device], _Stock] = {}
+    size: Hashable  # what `Padding.size` reports: equal for equal shapes
+    nodes: PerHop
+    node_room: PerHop  # the most real nodes. The others are spare
+    edges: PerHop
+
+
+# One hop of one type in a sample: where its real entries start and end in the sample, where they
+# start in the padded sample, and the length of the gap after them.
+_Hop = tuple[int, int, int, int]
+# The tensors to be made. Each is named by a type and a purpose, and has a dtype, shape and pieces.
+_Name = tuple[StoreKey, str]
+_Recipes = dict[_Name, tuple[torch.dtype, tuple[int, ...], list[Array]]]
+
+
+class ShapePadder:
+    """Pads samples on one device to one shape. It holds the constant arrays that fill the gaps."""
+
+    def __init__(self, graph: Topology, shape: PaddedShape, device: torch.device) -> None:
+        self._shape, self._device, self._dtype = shape, device, graph.dtype
+        self._is_host = device.type == "cpu"
+        self._num_nodes = {node_type: sum(sizes) for node_type, sizes in shape.nodes.items()}
+        self._num_edges = {edge_type: sum(sizes) for edge_type, sizes in shape.edges.items()}
+        longest = max(_ALIGNMENT, *self._num_nodes.values(), *self._num_edges.values())
+        counting = np.arange(longest)
+        self._counting = self._constant(counting, graph.dtype)
+        self._zeros = self._constant(np.zeros(longest), graph.dtype)
+        self._trues = self._constant(np.ones(longest), torch.bool)
+        self._falses = self._constant(np.zeros(longest), torch.bool)
+
+        # Padding repeats its type's first few ids, which are valid for reading features.
+        cycles: dict[int, Array] = {}
+
+        def filler_ids(num_ids: int) -> Array:
+            period = max(1, min(num_ids, _FILLER_IDS))
+            if period not in cycles:
+                cycles[period] = self._constant(counting % period, graph.dtype)
+            return cycles[period]
+
+        self._node_fillers = {key: filler_ids(count) for key, count in graph.num_nodes.items()}
+        self._edge_fillers = {key: filler_ids(len(row)) for key, (_, row) in graph.csc.items()}
+        self._padding_edges = {
+            edge_type: [self._edges_between_spares(edge_type, hop) for hop in range(len(sizes))]
+            for edge_type, sizes in shape.edges.items()
+        }
+
+    def _constant(self, values: np.ndarray, dtype: torch.dtype) -> Array:
+        tensor = torch.from_numpy(values).to(self._device, dtype)
+        return tensor.numpy() if self._is_host else tensor
+
+    def _edges_between_spares(self, edge_type: EdgeType, hop: int) -> tuple[Array, Array]:
+        """Returns the sources and the ascending targets of a whole hop of padding edges."""
+        src, dst = end_types(edge_type)
+        spare_sources, spare_targets = self._spare_nodes(src, hop + 1), self._spare_nodes(dst, hop)
+        size = self._shape.edges[edge_type][hop]
+        edges = np.arange(size)
+        sources = spare_sources.start + edges % max(1, len(spare_sources))
+        targets = spare_targets.start + edges * len(spare_targets) // max(1, size)
+        return self._constant(sources, self._dtype), self._constant(targets, self._dtype)
+
+    def _spare_nodes(self, node_type: NodeType, hop: int) -> range:
+        """Returns the positions of a hop's spare nodes in the padded sample."""
+        sizes = self._shape.nodes[node_type]
+        hop_start = sum(sizes[:hop])
+        return range(hop_start + self._shape.node_room[node_type][hop], hop_start + sizes[hop])
 
     def pad(self, allocate: Allocate, sample: Sample) -> Sample:
-        size = 0
-        while not self._fits(sample, self._shapes.get(size) or self._shape(size)):
-            size += 1
-        shape, device = self._shapes[size], next(iter(sample.node_ids.values())).device
-        if (size, device) not in self._stock:
-            self._stock[size, device] = _Stock(self._graph, shape, device)
-        return self._stock[size, device].pad(sample, size, allocate)
+        """Returns `sample`, which must fit the shape, with padding."""
+        shape, recipes = self._shape, _Recipes()
+        node_hops = _split_into_hops(sample.nodes_per_hop, shape.nodes)
+        edge_hops = _split_into_hops(sample.edges_per_hop, shape.edges)
+        new_positions = self._new_positions(node_hops)
+        node_spans, edge_spans = {}, {}
+        for key, hops in node_hops.items():
+            total, filler = self._num_nodes[key], self._node_fillers[key]
+            self._plan_ids(recipes, (key, "node"), sample.node_ids[key], filler, hops, total)
+            if key in sample.groups:
+                groups = sample.groups[key]
+                self._plan_ids(recipes, (key, "group"), groups, self._zeros, hops, total)
+            node_spans[key] = self._plan_gaps(recipes, (key, "node"), hops, total)
+        for key, hops in edge_hops.items():
+            total, filler = self._num_edges[key], self._edge_fillers[key]
+            self._plan_ids(recipes, (key, "edge"), sample.edge_ids[key], filler, hops, total)
+            self._plan_edge_index(recipes, key, sample.edge_index[key], new_positions, hops)
+            edge_spans[key] = self._plan_gaps(recipes, (key, "edge"), hops, total)
 
-    def _shape(self, size: int) -> _Shape:
-        growth = _GROWTH**size
+        made = _join_on_host(recipes, allocate) if self._is_host else self._join_on_gpu(recipes)
+        padding = Padding(shape.size, nodes={}, edges={})
+        padded = Sample({}, {}, {}, {}, {}, sample.metadata, {}, {}, padding)
+        for key, spans in node_spans.items():
+            padded.node_ids[key] = made[key, "node"]
+            padded.nodes_per_hop[key] = list(shape.nodes[key])
+            if key in sample.groups:
+                padded.groups[key] = made[key, "group"]
+            padding.nodes[key] = Gaps(made[key, "node mask"], spans, made.get((key, "node gaps")))
+        for key, spans in edge_spans.items():
+            padded.edge_ids[key] = made[key, "edge"]
+            padded.edge_index[key] = made[key, "edge_index"]
+            padded.edges_per_hop[key] = list(shape.edges[key])
+            padding.edges[key] = Gaps(made[key, "edge mask"], spans, made.get((key, "edge gaps")))
+        return padded
 
-        def grown(first: dict[StoreKey, np.ndarray]) -> Counts:
-            # The rare types grow by the mean too, or one of them would blow up all the others.
-            sizes = np.concatenate([[], *first.values()])
-            step = (growth - 1) * sizes.sum() / max(1, np.count_nonzero(sizes))
-            more = {kind: n * growth + (n > 0) * step for kind, n in first.items()}
-            return {kind: np.ceil(n).astype(np.int64).tolist() for kind, n in more.items()}
+    def _new_positions(self, node_hops: dict[NodeType, list[_Hop]]) -> dict[NodeType, Array]:
+        """Returns, for each node type, the position to which padding moves each real node."""
+        pieces, bounds, total = list[Array](), {}, 0
+        for node_type, hops in node_hops.items():
+            first = total
+            for start, end, new_start, _ in hops:
+                pieces += [self._counting[new_start : new_start + end - start]]
+                total += end - start
+            bounds[node_type] = slice(first, total)
+        joined = np.concatenate(pieces) if self._is_host else torch.cat(pieces)
+        return {node_type: joined[bound] for node_type, bound in bounds.items()}
 
-        room, edges = grown(self._nodes), grown(self._edges)
-        nodes = {kind: list(counts) for kind, counts in room.items()}
-        for kind, counts in edges.items():
-            for hop, count in enumerate(counts):
-                for end, at in zip(end_types(kind), (hop + 1, hop), strict=True):
-                    spare = math.ceil(count / _EDGES_PER_NODE)
-                    nodes[end][at] = max(nodes[end][at], room[end][at] + spare)
-        return self._shapes.setdefault(size, _Shape(room, nodes, edges))
+    def _plan_ids(
+        self,
+        recipes: _Recipes,
+        name: _Name,
+        ids: Tensor,
+        filler: Array,
+        hops: list[_Hop],
+        total: int,
+    ) -> None:
+        """Adds the recipe for `ids` with `filler` in each gap."""
+        real, pieces = ids.numpy() if self._is_host else ids, list[Array]()
+        for start, end, _, gap in hops:
+            pieces += [real[start:end], filler[:gap]]
+        recipes[name] = ids.dtype, (total,), pieces
 
-    def _fits(self, sample: Sample, shape: _Shape) -> bool:
-        fits = True
-        for ids, counts, room in (
-            (sample.node_ids, sample.nodes_per_hop, shape.node_room),
-            (sample.edge_ids, sample.edges_per_hop, shape.edges),
-        ):
-            for kind in room:
-                pairs = list(zip(counts.get(kind, ()), room[kind], strict=False))
-                is_whole = kind in ids and sum(counts.get(kind, ())) == ids[kind].shape[0]
-                if (
-                    not is_whole
-                    or len(pairs) != len(room[kind])
-                    or any(n and not most for n, most in pairs)
-                ):
-                    raise ValueError(
-                        "pad=True needs counts per hop, but a hook has changed the sample"
-                    )
-                fits = fits and all(count <= most for count, most in pairs)
-        return fits
+    def _plan_gaps(
+        self, recipes: _Recipes, name: _Name, hops: list[_Hop], total: int
+    ) -> list[tuple[int, int]]:
+        """Adds the recipes for the tensors of one type's `Gaps`, and returns its spans."""
+        key, level = name
+        mask, spans = list[Array](), list[tuple[int, int]]()
+        positions, num_positions = list[Array](), 0
+        for start, end, new_start, gap in hops:
+            mask += [self._trues[: end - start], self._falses[:gap]]
+            if gap:
+                gap_start = new_start + end - start
+                spans += [(gap_start, gap)]
+                positions += [self._counting[gap_start : gap_start + gap]]
+                num_positions += gap
+        recipes[key, f"{level} mask"] = torch.bool, (total,), mask
+        if not self._is_host:
+            recipes[key, f"{level} gaps"] = self._dtype, (num_positions,), positions
+        return spans
+
+    def _plan_edge_index(
+        self,
+        recipes: _Recipes,
+        edge_type: EdgeType,
+        edge_index: Tensor,
+        new_positions: dict[NodeType, Array],
+        hops: list[_Hop],
+    ) -> None:
+        """Adds the recipe for an `edge_index` that follows the moved nodes, and has padding."""
+        src, dst = end_types(edge_type)
+        if self._is_host:
+            old = edge_index.numpy()
+            sources = new_positions[src].take(old[0], mode="clip")  # the fastest mode
+            targets = new_positions[dst].take(old[1], mode="clip")
+        elif src == dst:  # one launch for both rows
+            both = new_positions[src].index_select(0, edge_index.flatten())
+            sources, targets = both[: edge_index.shape[1]], both[edge_index.shape[1] :]
+        else:
+            sources = new_positions[src].index_select(0, edge_index[0])
+            targets = new_positions[dst].index_select(0, edge_index[1])
+
+        first_row, second_row = list[Array](), list[Array]()
+        for hop, (start, end, _, gap) in enumerate(hops):
+            spare_sources, spare_targets = self._padding_edges[edge_type][hop]
+            # A stride spreads even a short gap over the spare targets, and keeps their order.
+            stride = (end - start + gap) // gap if gap else 1
+            first_row += [sources[start:end], spare_sources[:gap]]
+            second_row += [targets[start:end], spare_targets[: gap * stride : stride]]
+        shape = 2, self._num_edges[edge_type]
+        recipes[edge_type, "edge_index"] = edge_index.dtype, shape, first_row + second_row
+
+    def _join_on_gpu(self, recipes: _Recipes) -> dict[_Name, Tensor]:
+        """Makes all tensors of one dtype with a single `cat`, so they share a storage."""
+        all_pieces: dict[torch.dtype, list[Tensor]] = {}
+        lengths: dict[torch.dtype, int] = {}
+        offsets: dict[_Name, int] = {}
+        for name, (dtype, shape, pieces) in recipes.items():
+            if dtype not in all_pieces:
+                all_pieces[dtype], lengths[dtype] = [], 0
+            length = shape[0] * shape[1] if shape[1:] else shape[0]
+            slack = -length % (_ALIGNMENT // dtype.itemsize)
+            zeros = self._falses if dtype == torch.bool else self._zeros
+            all_pieces[dtype] += [*pieces, zeros[:slack]]
+            offsets[name] = lengths[dtype]
+            lengths[dtype] += length + slack
+        # A narrow graph's edge ids may be wide, while the constants have the graph's dtype.
+        joined = {dtype: torch.cat(pieces).to(dtype) for dtype, pieces in all_pieces.items()}
+        storages = {dtype: tensor.untyped_storage() for dtype, tensor in joined.items()}
+
+        made = {}
+        for name, (dtype, shape, _) in recipes.items():
+            # Views would share a version counter: editing one would break another's backward.
+            empty = joined[dtype].new_empty(0)
+            made[name] = empty.set_(storages[dtype], offsets[name], shape)  # type: ignore[call-overload]
+        return made
 
 
-def _first_size(
-    reached: dict[StoreKey, list[bool]], trials: list[Counts]
-) -> dict[StoreKey, np.ndarray]:
-    found = {}
-    for kind, is_reached in reached.items():
-        seen = np.array([trial[kind] for trial in trials] or [[0] * len(is_reached)] * 2, float)
-        mean = seen.mean(axis=0)
-        # A count that no trial has moved may still move by about its root.
-        deviation = np.maximum(seen.std(axis=0, ddof=1), np.sqrt(mean + 4) / 2)
-        found[kind] = np.maximum(mean + _DEVIATIONS * deviation, seen.max(axis=0)) * is_reached
+def _join_on_host(recipes: _Recipes, allocate: Allocate) -> dict[_Name, Tensor]:
+    """Makes each tensor in memory of its own, so that keeping one does not keep the others."""
+    made = {}
+    for name, (dtype, shape, pieces) in recipes.items():
+        made[name] = allocate(("padded", name), shape, dtype)
+        if pieces:
+            np.concatenate(pieces, out=made[name].numpy().reshape(-1), casting="unsafe")
+    return made
+
+
+def _split_into_hops(counts: PerHop, sizes: PerHop) -> dict[StoreKey, list[_Hop]]:
+    """Works out where each hop of each type lies, given its real count and its padded size."""
+    found: dict[StoreKey, list[_Hop]] = {}
+    for key, sizes_per_hop in sizes.items():
+        found[key] = []
+        start = new_start = 0
+        for count, size in zip(counts[key], sizes_per_hop, strict=True):
+            found[key] += [(start, start + count, new_start, size - count)]
+            start += count
+            new_start += size
     return found
 
 
-class _Stock:
-    """What all batches of one shape are padded with. On the host it works through NumPy."""
-
-    def __init__(self, graph: Topology, shape: _Shape, device: torch.device) -> None:
-        self._shape, self._is_host = shape, device.type == "cpu"
-
-        def placed(values: np.ndarray, dtype: torch.dtype = graph.dtype) -> Any:
-            return self._view(torch.from_numpy(values).to(device, dtype))
-
-        longest = max(n for part in shape[1:] for counts in part.values() for n in [0, *counts])
-        self._true, self._false = (placed(np.full(longest, v), torch.bool) for v in (True, False))
-        self._zeros = placed(np.zeros(longest))
-        self._places = placed(np.arange(max(map(sum, shape.nodes.values()))))
-        limits = {("node", k): n for k, n in graph.num_nodes.items()}
-        limits |= {("edge", k): len(row) for k, (_, row) in graph.csc.items()}
-        cycles = {
-            n: placed(np.arange(longest) % max(1, n))
-            for n in {min(n, _FILLERS) for n in limits.values()}
-        }
-        self._fillers = {name: cycles[min(n, _FILLERS)] for name, n in limits.items()}
-        self._ends: dict[StoreKey, list[tuple[Any, Any]]] = {}
-        for kind, counts in shape.edges.items():
-            self._ends[kind] = []
-            for hop, count in enumerate(counts):
-                (src, many), (dst, few) = (
-                    self._spare(e, h) for e, h in zip(end_types(kind), (hop + 1, hop), strict=True)
-                )
-                edges = np.arange(count)
-                self._ends[kind].append(
-                    (placed(src + edges % max(1, many)), placed(dst + edges * few // max(1, count)))
-                )
-
-    def _spare(self, kind: StoreKey, hop: int) -> tuple[int, int]:
-        """Where the nodes start that are always padding, and their number."""
-        nodes, room = self._shape.nodes[kind], self._shape.node_room[kind][hop]
-        return sum(nodes[:hop]) + room, nodes[hop] - room
-
-    def _view(self, tensor: Tensor) -> Any:
-        return tensor.numpy() if self._is_host else tensor  # torch would wake its thread pool
-
-    def _take(self, values: Any, index: Any) -> Any:
-        return values.take(index, mode="clip") if self._is_host else values.index_select(0, index)
-
-    def pad(self, sample: Sample, size: int, allocate: Allocate) -> Sample:
-        def joined(purpose: object, pieces: list[Any], dtype: torch.dtype) -> Tensor:
-            if not pieces:
-                pieces = [self._zeros[:0]]
-            if not self._is_host:
-                return torch.cat(pieces).to(dtype)
-            out = allocate(("padded", purpose), (sum(map(len, pieces)),), dtype)
-            np.concatenate(pieces, out=out.numpy(), casting="unsafe")
-            return out
-
-        def filled(purpose: object, ids: Tensor, hops: list[_Hop], filler: Any) -> Tensor:
-            real = self._view(ids)
-            pieces = [p for a, b, _, gap in hops for p in (real[a:b], filler[:gap])]
-            return joined(purpose, pieces, ids.dtype)
-
-        def gaps(purpose: object, hops: list[_Hop]) -> Gaps:
-            pieces = [p for a, b, _, gap in hops for p in (self._true[: b - a], self._false[:gap])]
-            spans = [(at + b - a, gap) for a, b, at, gap in hops if gap]
-            return Gaps(joined((purpose, "mask"), pieces, torch.bool), spans)
-
-        shape, padding = self._shape, Padding(size, {}, {})
-        nodes, edges = ({kind: list(n) for kind, n in part.items()} for part in shape[1:])
-        out, places = Sample({}, {}, {}, nodes, edges, sample.metadata, {}, {}, padding), {}
-        for kind, ids in sample.node_ids.items():
-            hops = list(_hops(sample.nodes_per_hop[kind], shape.nodes[kind]))
-            out.node_ids[kind] = filled((kind, "node"), ids, hops, self._fillers["node", kind])
-            padding.nodes[kind] = gaps((kind, "node"), hops)
-            pieces = [self._places[at : at + b - a] for a, b, at, _ in hops]
-            places[kind] = self._view(joined((kind, "place"), pieces, ids.dtype))
-            if kind in sample.groups:
-                out.groups[kind] = filled((kind, "group"), sample.groups[kind], hops, self._zeros)
-        for kind, index in sample.edge_index.items():
-            hops, rows = (
-                list(_hops(sample.edges_per_hop[kind], shape.edges[kind])),
-                self._view(index),
-            )
-            out.edge_ids[kind] = filled(
-                (kind, "edge"), sample.edge_ids[kind], hops, self._fillers["edge", kind]
-            )
-            padding.edges[kind] = gaps((kind, "edge"), hops)
-            sources, targets = (
-                self._take(places[end], rows[i]) for i, end in enumerate(end_types(kind))
-            )
-            starts, stops = list[Any](), list[Any]()
-            for (a, b, _, gap), (src, dst) in zip(hops, self._ends[kind], strict=True):
-                starts += sources[a:b], src[:gap]
-                stops += targets[a:b], dst[:: (b - a + gap) // gap if gap else 1][:gap]
-            pair = joined((kind, "pair"), starts + stops, index.dtype)
-            out.edge_index[kind] = pair.view(2, pair.shape[0] // 2)
-        return out
-
-
-class _Hop(NamedTuple):
-    start: int  # of its real entries, in the sample
-    end: int
-    at: int  # where they go
-    gap: int  # the padding after them
-
-
-def _hops(counts: list[int], sizes: list[int]) -> Iterator[_Hop]:
-    start = at = 0
-    for count, size in zip(counts, sizes, strict=True):
-        yield _Hop(start, start + count, at, size - count)
-        start, at = start + count, at + size
-
-
 def zero_gaps(rows: Tensor, dim: int, gaps: Gaps) -> Tensor:
-    """In place."""
-    is_plain = rows.is_cpu and not rows.requires_grad and rows.numel() and dim % rows.ndim == 0
-    for start, length in gaps.spans:
-        if is_plain:  # torch would wake its thread pool
-            rows[start : start + length].view(-1).view(torch.uint8).numpy().fill(0)
-        else:
+    """Zeroes, in place, the rows along `dim` that belong to padding, and returns `rows`.
+
+    They may be on any device, of any dtype, and learned. Zeroed rows pass no gradient back.
+    """
+    positions = gaps.positions
+    if positions is not None and positions.device == rows.device and rows.dtype in _FILLABLE:
+        return rows.index_fill_(dim, positions.long(), 0)  # one launch for all hops
+
+    is_plain_memory = rows.is_cpu and not rows.requires_grad and rows.is_contiguous()
+    if is_plain_memory and dim % rows.ndim == 0 and rows.numel() > 1:
+        # Through NumPy, as torch would wake its threads, and as bytes, as NumPy lacks some dtypes.
+        row_bytes = rows.view(-1).view(torch.uint8).numpy().reshape(rows.shape[0], -1)
+        for start, length in gaps.spans:
+            row_bytes[start : start + length].fill(0)
+    else:
+        for start, length in gaps.spans:
             rows.narrow(dim, start, length).zero_()
     return rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from .._engines.padding import TRIALS, Ladder
+from .._engines.ladder import TRIALS, Ladder
 from .._features.column import is_plain
 from .._samplers.neighbor import modes_of
 from .._transfer import memory

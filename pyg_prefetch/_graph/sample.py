@@ -1,5 +1,6 @@
 """The values that go into an engine, and the one that comes out."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,19 @@ class Task(NamedTuple):
 
 
 class Gaps(NamedTuple):
+    """Where the padding lies among the nodes, or the edges, of one type in a padded sample."""
+
     mask: Tensor  # true for what is real
     spans: list[tuple[int, int]]  # the start and length of each run of padding
+    # Every position in those spans, if the sample is on a GPU. They share the storage of the
+    # sample's node ids, so `record_stream` on those covers them too.
+    positions: Tensor | None = None
 
 
 class Padding(NamedTuple):
-    size: int  # on the ladder
+    """What `pad=True` has added to a sample."""
+
+    size: Hashable  # equal for two samples of a loader exactly if their padded shapes are
     nodes: dict[NodeType, Gaps]
     edges: dict[EdgeType, Gaps]
 

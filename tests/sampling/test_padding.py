@@ -162,6 +162,36 @@ def test_learned_padding_is_zero_and_gets_no_gradient(device, where):
     )
 
 
+@pytest.mark.parametrize("engine", ["host", "device"])
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32])
+def test_rows_of_any_dtype_are_zeroed(gpu, triton, engine, index_dtype):
+    data = Data(edge_index=graph(40, 200).edge_index.to(index_dtype), num_nodes=40)
+    dtypes = torch.bfloat16, torch.bool, torch.complex64, torch.float8_e5m2, torch.uint16
+    for dtype in dtypes:
+        data[str(dtype)] = torch.ones(40, 4).to(dtype).pin_memory()
+    data.node_index = torch.ones(3, 40, dtype=torch.long, device=gpu)  # its rows lie along dim 1
+    loader = NeighborLoader(data, [2], torch.arange(4), batch_size=4)
+    (batch,) = PrefetchLoader(loader, gpu, pad=True, engine=engine)
+    batch = batch.cpu()
+    for rows in (*(batch[str(dtype)] for dtype in dtypes), batch.node_index.t().contiguous()):
+        assert torch.equal(rows.view(torch.uint8).any(dim=1).bool(), batch.pad_node_mask)
+
+
+def test_tensors_joined_on_the_gpu_are_aligned_and_can_be_edited_apart(gpu, triton):
+    data = hetero_graph().edge_type_subgraph([WRITES]).to(gpu, "x", "y", "edge_attr")
+    loader = NeighborLoader(data, [2], ("paper", torch.arange(3)), batch_size=3)
+    (batch,) = PrefetchLoader(loader, gpu, pad=True, engine="device")
+    names = "n_id", "e_id", "edge_index", "pad_node_mask", "pad_edge_mask"
+    tensors = [store[name] for store in batch.stores for name in names if name in store]
+    assert len(tensors) == 7
+    assert all(tensor.data_ptr() % 16 == 0 and tensor.is_contiguous() for tensor in tensors)
+    weight = torch.ones(120, device=gpu, requires_grad=True)
+    loss = weight.index_select(0, batch["paper"].n_id).sum()
+    batch[WRITES].e_id.zero_()
+    loss.backward()  # would raise if the edit had counted as one of `n_id`
+    assert int(weight.grad.sum()) == batch["paper"].num_nodes
+
+
 def shapes_of(batch):
     return repr([(k, v.shape if torch.is_tensor(v) else v) for k, v in batch.items()])
 
@@ -193,7 +223,35 @@ def test_batch_that_does_not_fit_climbs_alone_and_is_never_cut():
     assert large.num_edges < 1.3 * 3001
 
 
-def test_a_step_of_the_ladder_is_small():
+def with_a_hub(degree):
+    """Node 12,345 has `degree` more neighbours. The graph is too large for trials to meet it."""
+    data = graph(200_000, 400_000, 1)
+    hub = torch.stack([torch.arange(degree), torch.full((degree,), 12_345)])
+    return Data(edge_index=torch.cat([data.edge_index, hub], dim=1), num_nodes=200_000)
+
+
+@pytest.mark.parametrize("degree", [250, 1000, 100_000])
+def test_outsize_batch_grows_by_about_one_rung_in_every_count(degree):
+    loader = NeighborLoader(with_a_hub(degree), [-1, 2], batch_size=500)
+    padded = PrefetchLoader(loader, "cpu", pad=True)
+    usual, outsize = padded(range(500)), padded(range(12_000, 12_500))
+    assert outsize.num_nodes > usual.num_nodes
+    for unit in ("node", "edge"):
+        sizes, usual_sizes = (batch[f"num_sampled_{unit}s"] for batch in (outsize, usual))
+        real = hop_of(outsize, unit)[outsize[f"pad_{unit}_mask"]].bincount().tolist()
+        for size, usual_size, count in zip(sizes, usual_sizes, real, strict=True):
+            assert size <= 1.17 * max(usual_size, count)
+
+
+def test_slightly_outsize_batches_share_one_shape():
+    loader = PrefetchLoader(
+        NeighborLoader(graph(5000, 50_000), [3], batch_size=400), "cpu", pad=True
+    )
+    usual, *outsize = (loader(range(seeds)).num_sampled_nodes for seeds in (400, 460, 480, 500))
+    assert outsize == [outsize[0]] * 3 != [usual] * 3
+
+
+def test_rung_of_the_ladder_is_small():
     loader = NeighborLoader(graph(5000, 50_000, 2), [10, 10], batch_size=1024)
     wrapped = PrefetchLoader(loader, "cpu", pad=True)
     first, short = wrapped(range(1024)), wrapped(range(700))  # fewer seeds leave more to be found
