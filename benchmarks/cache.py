@@ -1,7 +1,7 @@
-"""Hit rate, bytes sent and host time for several cache sizes. Needs no GPU.
+"""Measures the hit rate, bytes sent and host time for several cache sizes. Needs no GPU.
 
-The cache's own ranking, choice of rows and host step run as they do for a GPU. Only the device's
-side is left out: the table lives on the "meta" device, and nothing is merged.
+The cache ranks rows, chooses them and splits each batch on the host just as it does for a GPU. Only
+the device's side is left out: the table lives on the "meta" device, and nothing is merged.
 """
 
 import time
@@ -25,6 +25,7 @@ from pyg_prefetch._graph.loaders import GraphLoader
 from pyg_prefetch._graph.ranking import CacheClient
 from pyg_prefetch._transfer import memory
 
+# Takes the place of the transfer through which the cache fills its table.
 NO_DEVICE = SimpleNamespace(
     device=torch.device("meta"),
     on_side=lambda function, *args: function(*args),
@@ -33,42 +34,47 @@ NO_DEVICE = SimpleNamespace(
 
 
 def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
+    """Returns the node ids of each of the next `count` batches."""
     return [batch.n_id for _, batch in zip(range(count), loader.cycle(), strict=False)]
 
 
-def host_step(cache: FeatureCache, column: Column, batches: list[torch.Tensor]) -> Any:
-    """Returns a timer of the host's work on the features, with its hit rate and bytes."""
-    rows, allocate = contents_of(cache).rows_of(column), partial(memory.Recycler().allocate, 2)
+def host_work(cache: FeatureCache, column: Column, batches: list[torch.Tensor]) -> Any:
+    """Returns a timer of the host's work on features, the hit rate, and the bytes per batch."""
+    rows = contents_of(cache).rows_of(column)
+    allocate = partial(memory.Recycler().allocate, 2)
 
-    def one(ids: torch.Tensor) -> tuple[int, int]:
+    def hits_and_bytes(ids: torch.Tensor) -> tuple[int, int]:
         if rows is None:
             return 0, column.gather(ids, allocate).nbytes
         parts, hits = rows.split(column, ids, allocate)
         return hits, sum(part.nbytes for part in parts)
 
-    hits, sent = np.sum([one(ids) for ids in batches], axis=0)
-    timer = per_batch(batches, torch.device("cpu"), one)
+    hits, sent = np.sum([hits_and_bytes(ids) for ids in batches], axis=0)
+    timer = per_batch(batches, torch.device("cpu"), hits_and_bytes)
     return timer, hits / sum(map(len, batches)), sent / len(batches)
 
 
 def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None:
+    """Prints the cache's figures for one graph, after those of two simple rankings."""
     bare = NeighborLoader(data, fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
-    plain = PrefetchLoader(bare, "cpu", fast_sampling=True)
+    uncached = PrefetchLoader(bare, "cpu", fast_sampling=True)
     visits = np.zeros(data.num_nodes)
-    for ids in node_ids(plain, 300):
+    for ids in node_ids(uncached, 300):
         visits[ids.numpy()] += 1
-    batches = node_ids(plain, 30)
-    epoch = per_batch(plain, torch.device("cpu"))() * len(bare) / 1e3
+    batches = node_ids(uncached, 30)
+    epoch_seconds = per_batch(uncached, torch.device("cpu"))() * len(bare) / 1e3
     start = time.perf_counter()
     CacheClient(GraphLoader(bare), frozenset()).visits()
-    print(f"\n{title}: ranking {time.perf_counter() - start:.2f} s, an epoch {epoch:.2f} s")
+    ranking_seconds = time.perf_counter() - start
+    print(f"\n{title}: ranking {ranking_seconds:.2f} s, an epoch {epoch_seconds:.2f} s")
 
-    asked, fifth = torch.cat(batches).numpy(), data.num_nodes // 5
+    requested = torch.cat(batches).numpy()
+    fifth = data.num_nodes // 5
     degree = np.bincount(data.edge_index[0], minlength=data.num_nodes)
     for name, score in (("visits in 300 other batches", visits), ("degree", degree)):
-        kept = np.zeros(data.num_nodes, bool)
-        kept[np.argsort(-score)[:fifth]] = True
-        print(f"  20% of the rows by {name}: {kept[asked].mean():.1%} hits")
+        is_cached = np.zeros(data.num_nodes, bool)
+        is_cached[np.argsort(-score)[:fifth]] = True
+        print(f"  20% of the rows by {name}: {is_cached[requested].mean():.1%} hits")
 
     timers, figures = {}, {}
     for percent in (0, 10, 20, 50, 100):
@@ -77,7 +83,8 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
         with mock.patch.object(resident, "_always_pinned", memory.plain):
             contents_of(cache).update(NO_DEVICE)
         loader.close()
-        timers[percent], *figures[percent] = host_step(cache, Column("x", data.x), batches)
+        timers[percent], rate, sent = host_work(cache, Column("x", data.x), batches)
+        figures[percent] = rate, sent
     for percent, ms in interleave(timers, 3).items():
         rate, sent = figures[percent]
         print(f"  {percent:3}% cached: {rate:6.1%} hits {sent / 1e6:7.1f} MB {ms:6.2f} ms a batch")

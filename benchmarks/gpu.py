@@ -1,6 +1,7 @@
-"""Every way to feed a GPU, with and without a training step, as Markdown tables.
+"""Times every way to feed a GPU, with and without a training step, and prints Markdown tables.
 
-The stock rows of the first need pyg-lib. It takes about 25 GB of host memory.
+The first table is of neighbour sampling, and its stock rows need pyg-lib. The second is of other
+loaders. A full run takes about 25 GB of host memory.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import graphs
 import torch
 import torch.nn.functional as F
 import torch_geometric
-from shapes import SHAPES, pick
+from shapes import SHAPES, Shape, pick
 from timing import interleave, per_batch
 from torch_geometric import loader as pyg
 from torch_geometric.nn import GIN, GraphSAGE, global_add_pool
@@ -26,8 +27,11 @@ Table = dict[str, dict[str, float]]  # by row and column
 
 
 class Moved:
+    """The baseline: a loop that calls `.to` on each batch of `loader`."""
+
     def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
-        self.loader, self.device = loader, device
+        self.loader = loader
+        self.device = device
 
     def __iter__(self) -> Iterator[Any]:
         return (copy.copy(batch).to(self.device) for batch in self.loader)
@@ -36,6 +40,7 @@ class Moved:
 def trainer(
     model: torch.nn.Module, loss: Step, device: torch.device, capture: bool = False
 ) -> Step:
+    """Returns a step that trains `model` on `loss(batch)`. `capture` suits it to CUDA graphs."""
     optimizer = torch.optim.Adam(model.to(device).parameters(), capturable=capture)
 
     def step(batch: Any) -> None:
@@ -47,12 +52,18 @@ def trainer(
 
 
 def can_capture(device: torch.device) -> bool:
+    """Returns whether `device` has CUDA graphs, which the simulated GPU does not."""
     return device.type == "cuda" and torch.backends.cuda.is_built()
 
 
 def captured(step: Step, example: Any) -> Step:
-    """Replays `step` for batches of the shape of `example`."""
-    static, graph, stream = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    """Captures `step` as a CUDA graph, and returns a step that replays it.
+
+    A batch of another shape than `example` gets the ordinary `step`.
+    """
+    static = example.clone()  # the graph always reads these tensors
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()  # torch asks for a warm-up on a side stream
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
@@ -72,43 +83,37 @@ def captured(step: Step, example: Any) -> Step:
     return replay
 
 
-def sampling(name: str, args: argparse.Namespace, device: torch.device, table: Table) -> None:
-    shape = SHAPES[name]
-    shape = shape._replace(nodes=int(shape.nodes * args.scale), edges=int(shape.edges * args.scale))
-    data, size = graphs.homogeneous(shape), args.batch_size
-    on_gpu, pinned = copy.copy(data).to(device, "x", "y"), copy.copy(data).pin_memory("x")
-    model = GraphSAGE(shape.features, args.hidden, len(shape.fanout), 40)
+def sampling_contenders(
+    data: Any, shape: Shape, args: argparse.Namespace, device: torch.device
+) -> dict[str, Callable[[], Iterable[Any]]]:
+    """Returns, for each row of the first table, a function that makes its loader."""
+    on_gpu = copy.copy(data).to(device, "x", "y")
+    pinned = copy.copy(data).pin_memory("x")
+    fifth = data.x.nbytes // 5
+    few_batches = max(1, args.batches // 8)  # for the slow rows that sample on a single thread
+    workers = {"num_workers": args.workers, "persistent_workers": args.workers > 0}
 
-    def loss(b: Any) -> torch.Tensor:
-        out = model(
-            b.x, b.edge_index, None, None, None, None, b.num_sampled_nodes, b.num_sampled_edges
-        )
-        return F.cross_entropy(out[: b.batch_size], b.y[: b.batch_size])
+    def loader(cls: Any, graph: Any, batches: int = args.batches, **more: Any) -> Any:
+        seeds = pick(shape.nodes, batches * args.batch_size)
+        options = {"batch_size": args.batch_size, "shuffle": True, "drop_last": True}
+        return cls(graph, shape.fanout, seeds, **options, **more)
 
-    def loader(cls: Any, data: Any, batches: int = args.batches, **more: Any) -> Any:
-        seeds = pick(shape.nodes, batches * size)
-        return cls(data, shape.fanout, seeds, batch_size=size, shuffle=True, drop_last=True, **more)
+    def ours(graph: Any, engine: Any, **options: Any) -> PrefetchLoader:
+        return PrefetchLoader(loader(NeighborLoader, graph), device, engine=engine, **options)
 
-    def ours(data: Any, engine: Any, **options: Any) -> PrefetchLoader:
-        return PrefetchLoader(loader(NeighborLoader, data), device, engine=engine, **options)
-
-    step, fifth = trainer(model, loss, device), data.x.nbytes // 5
     rows: dict[str, Callable[[], Iterable[Any]]] = {}
     if torch_geometric.typing.WITH_PYG_LIB:
         stock = partial(loader, pyg.NeighborLoader)
-        workers = {"num_workers": args.workers, "persistent_workers": args.workers > 0}
-        rows["stock and .to()"] = lambda: Moved(stock(data, max(1, args.batches // 8)), device)
-        if device.type == "cuda":  # it takes an XPU only with IPEX
+        rows["stock and .to()"] = lambda: Moved(stock(data, few_batches), device)
+        if device.type == "cuda":  # PyG's prefetcher takes an XPU only with IPEX
             rows["stock, workers, PyG's PrefetchLoader"] = lambda: pyg.PrefetchLoader(
                 stock(data, **workers), device
             )
         rows["stock, workers, features on the GPU"] = lambda: Moved(
             stock(on_gpu, **workers), device
         )
-        rows["ours, keeping pyg-lib"] = lambda: PrefetchLoader(
-            stock(data, max(1, args.batches // 8)), device
-        )
-    rows |= {
+        rows["ours, keeping pyg-lib"] = lambda: PrefetchLoader(stock(data, few_batches), device)
+    return rows | {
         "host engine": lambda: ours(data, "host"),
         "host engine, 20% cached": lambda: ours(data, "host", feature_cache=fifth),
         "host engine, all cached": lambda: ours(data, "host", feature_cache=6 * fifth),
@@ -117,46 +122,79 @@ def sampling(name: str, args: argparse.Namespace, device: torch.device, table: T
         "device engine, pinned, 20% cached": lambda: ours(pinned, "device", feature_cache=fifth),
         "device engine, padded": lambda: ours(on_gpu, "device", pad=True),
     }
-    made = list(itertools.islice(ours(data, "host"), 48))
-    for row, make in rows.items():  # one at a time, to bound the memory, each beside the ceiling
-        batches = make()
+
+
+def time_sampling(case: str, args: argparse.Namespace, device: torch.device, table: Table) -> None:
+    """Times neighbour sampling on the graph called `case`, and adds its columns to `table`."""
+    shape = SHAPES[case]
+    shape = shape._replace(nodes=int(shape.nodes * args.scale), edges=int(shape.edges * args.scale))
+    contenders = sampling_contenders(graphs.homogeneous(shape), shape, args, device)
+    model = GraphSAGE(shape.features, args.hidden, len(shape.fanout), 40)
+
+    def loss(batch: Any) -> torch.Tensor:
+        out = model(
+            batch.x,
+            batch.edge_index,
+            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
+            num_sampled_edges_per_hop=batch.num_sampled_edges,
+        )
+        return F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
+
+    def add_row(row: str, no_step_ms: float, training_ms: float, ceiling_ms: float) -> None:
+        cells = table.setdefault(row, {})
+        cells[f"{case}, no step"] = no_step_ms
+        cells[f"{case}, training"] = training_ms
+        cells[f"{case}, to ceiling"] = training_ms / ceiling_ms
+
+    step = trainer(model, loss, device)
+    # The ceiling is training on batches that are already on the device. No loader can beat it.
+    ready = list(itertools.islice(contenders["host engine"](), 48))
+    ceiling_cells = table.setdefault("ceiling: batches made beforehand", {})
+    # The loaders are made one at a time, to bound the memory. Each is timed beside the ceiling.
+    for row, make_loader in contenders.items():
+        loader = make_loader()
         timers = {
-            "no step": per_batch(batches, device),
-            "training": per_batch(batches, device, step),
+            "no step": per_batch(loader, device),
+            "training": per_batch(loader, device, step),
         }
         if "padded" in row and can_capture(device):
-            replay = captured(trainer(model, loss, device, True), next(iter(batches)))
-            timers["captured"] = per_batch(batches, device, replay)
-        times = interleave({**timers, "ceiling": per_batch(made, device, step)}, args.rounds)
-        table.setdefault("ceiling: batches made beforehand", {})[f"{name}, training"] = times[
-            "ceiling"
-        ]
-        for label, key in ((row, "training"), (f"{row}, as a CUDA graph", "captured")):
-            if key in times:
-                found = times["no step"], times[key], times[key] / times["ceiling"]
-                columns = (f"{name}, {column}" for column in ("no step", "training", "to ceiling"))
-                table.setdefault(label, {}).update(zip(columns, found, strict=True))
+            replay = captured(trainer(model, loss, device, capture=True), next(iter(loader)))
+            timers["captured"] = per_batch(loader, device, replay)
+        timers["ceiling"] = per_batch(ready, device, step)
+        times = interleave(timers, args.rounds)
+
+        ceiling_cells[f"{case}, training"] = times["ceiling"]
+        add_row(row, times["no step"], times["training"], times["ceiling"])
+        if "captured" in times:
+            add_row(
+                f"{row}, as a CUDA graph", times["no step"], times["captured"], times["ceiling"]
+            )
 
 
-def other_loaders(args: argparse.Namespace, device: torch.device) -> Table:
-    size, gin = min(128, args.batch_size), GIN(9, args.hidden, 4, 1)
+def time_other_loaders(args: argparse.Namespace, device: torch.device) -> Table:
+    """Times training on small graphs and on images, and returns the second table."""
+    size = min(128, args.batch_size)
+    gin = GIN(9, args.hidden, 4, 1)
     dataset = graphs.Joined(graphs.molecules(size * args.batches))
-    images = [
-        torch.rand(size, 3, *[max(8, int(224 * args.scale))] * 2)
-        for _ in range(min(8, args.batches))
-    ]
+    side = max(8, int(224 * args.scale))
+    images = [torch.rand(size, 3, side, side) for _ in range(min(8, args.batches))]
     convolutions = torch.nn.Sequential(torch.nn.Conv2d(3, args.hidden // 4, 7, 2), torch.nn.ReLU())
 
-    def graph_loss(b: Any) -> torch.Tensor:
-        return F.mse_loss(global_add_pool(gin(b.x, b.edge_index), b.batch, b.num_graphs)[:, 0], b.y)
+    def graph_loss(batch: Any) -> torch.Tensor:
+        per_node = gin(batch.x, batch.edge_index)
+        per_graph = global_add_pool(per_node, batch.batch, batch.num_graphs)
+        return F.mse_loss(per_graph[:, 0], batch.y)
 
     graph_step = trainer(gin, graph_loss, device)
     image_step = trainer(convolutions, lambda batch: convolutions(batch).mean(), device)
     workers = {"num_workers": min(4, args.workers), "persistent_workers": args.workers > 0}
     cases = {
         "molecules, already collated": (Copies(pyg.DataLoader(dataset, size)), graph_step),
-        "molecules from DataLoader": (pyg.DataLoader(dataset, size, True), graph_step),
-        "the same with workers": (pyg.DataLoader(dataset, size, True, **workers), graph_step),
+        "molecules from DataLoader": (pyg.DataLoader(dataset, size, shuffle=True), graph_step),
+        "the same with workers": (
+            pyg.DataLoader(dataset, size, shuffle=True, **workers),
+            graph_step,
+        ),
         "pageable images": (images * 4, image_step),
         "pinned images": ([batch.pin_memory() for batch in images] * 4, image_step),
     }
@@ -173,17 +211,22 @@ def other_loaders(args: argparse.Namespace, device: torch.device) -> Table:
 
 
 class Copies(list[Any]):
-    """PyG moves a batch in place."""
+    """A list of batches that yields shallow copies, since PyG moves a batch in place."""
 
     def __iter__(self) -> Iterator[Any]:
         return map(copy.copy, super().__iter__())
 
 
 def show(table: Table) -> None:
-    columns = list(dict.fromkeys(column for row in reversed(table.values()) for column in row))
-    print("\n| ms per batch |", " | ".join(columns), "|\n|" + "---|" * (1 + len(columns)))
+    """Prints `table` as Markdown. A row may lack some of the columns."""
+    columns: list[str] = []
+    for row in reversed(table.values()):  # the last row has them all, in their order
+        columns += [column for column in row if column not in columns]
+    print("\n| ms per batch |", " | ".join(columns), "|")
+    print("|" + "---|" * (1 + len(columns)))
     for name, row in table.items():
-        print(f"| {name} |", " | ".join(f"{row[c]:.2f}" if c in row else "" for c in columns), "|")
+        cells = [f"{row[column]:.2f}" if column in row else "" for column in columns]
+        print(f"| {name} |", " | ".join(cells), "|")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -203,16 +246,16 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     helper = DeviceHelper(args.device)
     if not helper.is_gpu:
-        parser.error("this needs a GPU")
+        parser.error("this benchmark needs a GPU; loading.py and training.py run without one")
     if helper.device.index is not None:
         helper.module.set_device(helper.device)
     name = helper.module.get_device_properties(helper.device).name
     print(f"{name}, torch {torch.__version__}, PyG {torch_geometric.__version__}")
     table: Table = {}
     for case in args.cases:
-        sampling(case, args, helper.device, table)
+        time_sampling(case, args, helper.device, table)
     show(table)
-    show(other_loaders(args, helper.device))
+    show(time_other_loaders(args, helper.device))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""DGL GraphBolt as a contender. It needs its own environment, so it runs as a child process.
+"""Runs DGL GraphBolt as a contender of loading.py, which starts this as a child process.
 
-For each line on standard input it times one epoch and prints the milliseconds per batch.
+DGL needs an environment of its own. For each line on standard input, this times one epoch and
+prints the milliseconds per batch.
 """
 
 import os
@@ -12,6 +13,7 @@ from shapes import BATCH_SIZE, SHAPES, generate, pick
 
 
 def main(name: str, batches: int) -> None:
+    """Builds GraphBolt's loader for the graph called `name`, and times it on request."""
     os.environ["DGLBACKEND"] = "pytorch"  # or DGL's first import prints to standard output
     import dgl.graphbolt as gb
 

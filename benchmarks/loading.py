@@ -1,4 +1,4 @@
-"""Time per batch with no training step, against the best stock set-up. Needs pyg-lib."""
+"""Times loading without a training step, against the best stock set-up. Needs pyg-lib."""
 
 import argparse
 import gc
@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,38 +23,53 @@ from torch_geometric import loader as pyg
 import pyg_prefetch
 from pyg_prefetch import DeviceHelper, PrefetchLoader
 
-BATCHES = {"large": 48, "small": 160, "hetero": 64, "link": 16}
-MODES = {"temporal": 24, "disjoint": 48, "weighted": 24}
+# The cases, with the batches per epoch of each. Those of `MODE_CASES` run only on request.
+DEFAULT_CASES = {"large": 48, "small": 160, "hetero": 64, "link": 16}
+MODE_CASES = {"temporal": 24, "disjoint": 48, "weighted": 24}
 STOCK = ("NeighborLoader", "with 2 workers", "PyG PrefetchLoader")
 
 
 def loader_maker(case: str, batches: int) -> tuple[Any, Callable[..., Any]]:
-    """The graph, and a function of the module with the loader classes and a copy of that graph."""
+    """Returns the graph of `case`, and a function that makes the case's loader.
+
+    That function takes the module whose loader class to use, PyG's or ours, the graph or a copy
+    of it, and any more arguments for the loader.
+    """
     options: dict[str, Any] = {"batch_size": BATCH_SIZE, "shuffle": True}
-    name, seeds = "NeighborLoader", batches * BATCH_SIZE
+    class_name = "NeighborLoader"
+    seed_count = batches * BATCH_SIZE
     if case == "hetero":
         data = graphs.mag()
-        options |= {"num_neighbors": [10, 10], "input_nodes": ("paper", pick(736_389, seeds))}
+        papers = pick(data["paper"].num_nodes, seed_count)
+        options |= {"num_neighbors": [10, 10], "input_nodes": ("paper", papers)}
     elif case == "temporal":
-        data, users = graphs.database(), pick(300_000, batches * 512)
-        times = (data["user"].time[users] + 10**9) // 2
+        data = graphs.database()
+        users = pick(data["user"].num_nodes, batches * 512)
+        times = (data["user"].time[users] + 10**9) // 2  # halfway from sign-up to the last time
         options |= {"num_neighbors": [128, 64], "input_nodes": ("user", users), "batch_size": 512}
         options |= {"input_time": times, "time_attr": "time"}
     else:
-        shape = SHAPES[{"link": "large", "disjoint": "small", "weighted": "small"}.get(case, case)]
+        shape = SHAPES["large" if case in ("large", "link") else "small"]
         data = graphs.homogeneous(shape)
         options |= {"num_neighbors": shape.fanout, "disjoint": case == "disjoint"}
         if case == "weighted":
-            data.weight, options["weight_attr"] = torch.rand(shape.edges), "weight"
+            data.weight = torch.rand(shape.edges)
+            options["weight_attr"] = "weight"
         if case == "link":
-            name, pairs = "LinkNeighborLoader", data.edge_index[:, pick(shape.edges, seeds)]
-            options |= {"edge_label_index": pairs, "neg_sampling": "binary"}
+            class_name = "LinkNeighborLoader"
+            links = data.edge_index[:, pick(shape.edges, seed_count)]
+            options |= {"edge_label_index": links, "neg_sampling": "binary"}
         else:
-            options["input_nodes"] = pick(shape.nodes, seeds)
-    return data, lambda home, data, **more: getattr(home, name)(data, **options, **more)
+            options["input_nodes"] = pick(shape.nodes, seed_count)
+
+    def make_loader(module: Any, graph: Any, **more: Any) -> Any:
+        return getattr(module, class_name)(graph, **options, **more)
+
+    return data, make_loader
 
 
 def memcpy_floor(batch: Any) -> Callable[[], float]:
+    """Returns a timer of one plain copy of as many bytes as the features of `batch` take."""
     size = sum(store.x.nbytes for store in batch.node_stores)
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
 
@@ -68,6 +82,10 @@ def memcpy_floor(batch: Any) -> Callable[[], float]:
 
 
 def graphbolt(python: str, case: str, batches: int, stack: ExitStack) -> Callable[[], float]:
+    """Starts graphbolt.py under `python`, and returns a timer that has it run one epoch.
+
+    The child process ends with `stack`.
+    """
     command = [python, str(Path(__file__).with_name("graphbolt.py")), case, str(batches)]
     child = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -82,23 +100,34 @@ def graphbolt(python: str, case: str, batches: int, stack: ExitStack) -> Callabl
 
 
 def run(case: str, args: argparse.Namespace) -> dict[str, float]:
+    """Times every contender on one case. Prints and returns the milliseconds per batch."""
     gc.collect()  # PyG's loaders refer to themselves, so the last case's graphs are still here
-    device, batches = DeviceHelper(args.device).device, args.batches or (BATCHES | MODES)[case]
-    data, make = loader_maker(case, batches)
-    own = graphs.reloaded(data)  # ours get a graph of their own, since they move it to huge pages
-    bare, ours = make(pyg, data), partial(PrefetchLoader, make(pyg_prefetch, own), device)
-    loaders = {"ours": ours(), "ours, 1 thread": ours(num_threads=1)}
-    if case in BATCHES:
-        loaders["ours, keeping pyg-lib"] = PrefetchLoader(make(pyg, own), device)
-    for loader in loaders.values():
+    device = DeviceHelper(args.device).device
+    batches = args.batches or (DEFAULT_CASES | MODE_CASES)[case]
+    data, make_loader = loader_maker(case, batches)
+    # Our loaders move their graph onto huge pages, which would help the stock ones too.
+    our_data = graphs.reloaded(data)
+    bare = make_loader(pyg, data)
+    ours = make_loader(pyg_prefetch, our_data)
+    wrapped = {
+        "ours": PrefetchLoader(ours, device),
+        "ours, 1 thread": PrefetchLoader(ours, device, num_threads=1),
+    }
+    if case in DEFAULT_CASES:
+        wrapped["ours, keeping pyg-lib"] = PrefetchLoader(make_loader(pyg, our_data), device)
+    for loader in wrapped.values():
         next(iter(loader))
     # Fork before anything is timed: after a fork, each page costs a fault when next written.
-    workers = make(pyg, data, num_workers=2, persistent_workers=True)
-    next(iter(workers))
-    contenders = {name: per_batch(loader, device) for name, loader in loaders.items()}
-    move = partial(per_batch, device=device, step=lambda batch: batch.to(device))
-    stock = move(bare), move(workers), per_batch(pyg.PrefetchLoader(bare, device), device)
-    contenders.update(zip(STOCK, stock, strict=True))
+    with_workers = make_loader(pyg, data, num_workers=2, persistent_workers=True)
+    next(iter(with_workers))
+
+    def move(batch: Any) -> None:
+        batch.to(device)
+
+    contenders = {name: per_batch(loader, device) for name, loader in wrapped.items()}
+    contenders["NeighborLoader"] = per_batch(bare, device, move)
+    contenders["with 2 workers"] = per_batch(with_workers, device, move)
+    contenders["PyG PrefetchLoader"] = per_batch(pyg.PrefetchLoader(bare, device), device)
     contenders["memcpy of the features"] = memcpy_floor(next(iter(bare)))
     with ExitStack() as stack:
         if args.graphbolt and case in SHAPES and device.type == "cpu":
@@ -110,13 +139,17 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[*BATCHES, *MODES], default=list(BATCHES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=[*DEFAULT_CASES, *MODE_CASES], default=list(DEFAULT_CASES)
+    )
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batches", type=int, help="per epoch")
+    parser.add_argument("--batches", type=int, help="batches per epoch")
     parser.add_argument("--json", type=Path, help="write the times here, for chart.py")
-    here = sys.executable if importlib.util.find_spec("dgl") else None
-    parser.add_argument("--graphbolt", default=here, metavar="PYTHON", help="one that has DGL")
+    with_dgl = sys.executable if importlib.util.find_spec("dgl") else None
+    parser.add_argument(
+        "--graphbolt", default=with_dgl, metavar="PYTHON", help="an interpreter that has DGL"
+    )
     args = parser.parse_args()
     if not torch_geometric.typing.WITH_PYG_LIB:
         parser.error("the stock contenders need pyg-lib; see docs/performance.md")

@@ -1,4 +1,4 @@
-"""Set-up time, time per batch and peak memory at one and ten times a graph's size. Linux only."""
+"""Measures set-up time, time per batch and peak memory as the graph grows. Linux only."""
 
 import argparse
 import subprocess
@@ -16,11 +16,15 @@ from pyg_prefetch import PrefetchLoader
 
 
 def megabytes(field: str) -> float:
+    """Returns one of this process's memory figures: VmRSS is the present use, VmHWM the peak."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+    line = next(line for line in lines if line.startswith(field))
+    _, kibibytes, _ = line.split()
+    return int(kibibytes) * 1024 / 1e6
 
 
 def measure(factor: float, contender: str) -> None:
+    """Prints one contender's figures for a graph of `factor` times the large one's size."""
     large = SHAPES["large"]
     shape = large._replace(nodes=int(large.nodes * factor), edges=int(large.edges * factor))
     data = graphs.homogeneous(shape)
@@ -32,10 +36,10 @@ def measure(factor: float, contender: str) -> None:
     if contender == "ours":
         loader = PrefetchLoader(loader, "cpu", fast_sampling=True)
     next(iter(loader))
-    set_up = time.perf_counter() - start
+    seconds = time.perf_counter() - start
     ms = min(per_batch(loader, torch.device("cpu"))() for _ in range(2))
     print(
-        f"{shape.nodes:>9} nodes {contender:<6} first batch after {set_up:5.2f} s, {ms:6.1f} ms "
+        f"{shape.nodes:>9} nodes {contender:<6} first batch after {seconds:5.2f} s, {ms:6.1f} ms "
         f"a batch, RSS {before:5.0f} MB before, peak {megabytes('VmHWM'):5.0f} MB"
     )
 

@@ -1,4 +1,4 @@
-"""Generated graphs as plain tensors, so that an environment without PyG can use them too."""
+"""Generates graphs as plain tensors, so that an environment without PyG can use them too."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Shape(NamedTuple):
+    """The size of a graph, and the fan-out with which it is sampled."""
+
     nodes: int
     edges: int
     features: int
@@ -22,14 +24,18 @@ BATCH_SIZE = 1024
 
 
 def skewed_ids(nodes: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Sorted ids whose frequencies are multinomial over log-normal weights."""
+    """Returns `count` sorted node ids, of which a few are very frequent, as hubs are.
+
+    Each node's probability is a log-normal weight.
+    """
     weights = rng.lognormal(sigma=1.2, size=nodes)
     return np.repeat(np.arange(nodes), rng.multinomial(count, weights / weights.sum()))
 
 
 def generate(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns edge_index (sorted by target), features and labels."""
-    rng, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
+    """Returns a graph's `edge_index`, sorted by target, its features and its labels."""
+    rng = np.random.default_rng(0)
+    generator = torch.Generator().manual_seed(0)
     targets = skewed_ids(shape.nodes, shape.edges, rng)
     edge_index = torch.from_numpy(np.stack([rng.permutation(targets), targets]))
     x = torch.rand(shape.nodes, shape.features, generator=generator)
@@ -37,4 +43,6 @@ def generate(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def pick(among: int, count: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(1).choice(among, min(count, among), False))
+    """Returns up to `count` distinct ids below `among`, the same ones on every call."""
+    rng = np.random.default_rng(1)
+    return torch.from_numpy(rng.choice(among, min(count, among), replace=False))

@@ -1,4 +1,4 @@
-"""Interleaved timing: on a noisy machine only ratios within one run mean anything."""
+"""Times contenders in turns. On a noisy machine, only ratios within one run mean anything."""
 
 import random
 import statistics
@@ -11,12 +11,14 @@ import torch
 def interleave(
     contenders: dict[str, Callable[[], float]], rounds: int, rest: float = 0
 ) -> dict[str, float]:
-    """The median of what each contender measures, after one round of warming up.
+    """Calls each contender once per round, and returns the median of what each has measured.
 
-    `rest` is a pause before each: OpenMP threads spin for a while after their last task.
+    An extra first round warms up, and does not count. `rest` is a pause in seconds before each
+    call, since OpenMP's threads spin for a while after their last task.
     """
     results: dict[str, list[float]] = {name: [] for name in contenders}
-    names, rng = list(contenders), random.Random(0)
+    names = list(contenders)
+    rng = random.Random(0)
     for _ in range(rounds + 1):
         for name in names:
             time.sleep(rest)
@@ -30,10 +32,14 @@ def per_batch(
     device: torch.device,
     step: Callable[[object], object] = lambda _: None,
 ) -> Callable[[], float]:
-    """Times one whole epoch, its start included, in milliseconds per batch."""
+    """Returns a timer that runs one epoch with `step`, and gives the milliseconds per batch.
+
+    The time includes the start of the epoch, and the device's finishing its work.
+    """
 
     def measure() -> float:
-        start, count = time.perf_counter(), 0
+        count = 0
+        start = time.perf_counter()
         for batch in loader:
             step(batch)
             count += 1
@@ -45,6 +51,7 @@ def per_batch(
 
 
 def report(title: str, times: dict[str, float], baseline: float) -> None:
+    """Prints each contender's time, and how many times as fast as `baseline` it is."""
     print(f"\n{title}")
     for name, value in times.items():
         print(f"  {name:<36}{value:9.2f} ms {baseline / value:7.2f}x", flush=True)

@@ -1,7 +1,8 @@
-"""Whole training epochs on the CPU, and the share of an epoch spent waiting. Needs pyg-lib."""
+"""Times training epochs on the CPU, and the share of them spent waiting. Needs pyg-lib."""
 
 import argparse
 import copy
+import itertools
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from pyg_prefetch import PrefetchLoader
 
 
 def trainer(data: Any, hops: int, device: torch.device) -> Callable[[Any], None]:
+    """Returns the training step of a new GraphSAGE model with `hops` layers."""
     model = GraphSAGE(data.num_features, 64, hops, int(data.y.max()) + 1, dropout=0.5).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
@@ -33,32 +35,37 @@ def trainer(data: Any, hops: int, device: torch.device) -> Callable[[Any], None]
 
 
 def compare(title: str, loader: Any, step: Any, device: torch.device, rounds: int) -> None:
+    """Prints the time per batch of `step` when fed by `loader`, bare and wrapped."""
+    # No loader can beat one that only replays batches which are already on the device.
+    ready = [copy.copy(batch).to(device) for batch in itertools.islice(loader, 8)]
+    replayed = [ready[index % len(ready)] for index in range(len(loader))]
     timed = partial(per_batch, device=device, step=step)
-    stock = {"plain .to()": per_batch(loader, device, lambda batch: step(batch.to(device)))}
-    kept = [copy.copy(batch).to(device) for batch, _ in zip(loader, range(8), strict=False)]
-    ours = {
+    timers = {
+        "plain .to()": per_batch(loader, device, lambda batch: step(batch.to(device))),
         "default options": timed(PrefetchLoader(loader, device)),
         "fast_sampling=True": timed(PrefetchLoader(loader, device, fast_sampling=True)),
-        "replayed batches (the ceiling)": timed([kept[i % len(kept)] for i in range(len(loader))]),
+        "replayed batches (the ceiling)": timed(replayed),
     }
-    times = interleave(stock | ours, rounds)
-    report(f"{title} on {device}", times, min(times[name] for name in stock))
+    times = interleave(timers, rounds)
+    report(f"{title} on {device}", times, times["plain .to()"])
 
 
-def waiting(name: str, data: Any, device: torch.device) -> None:
+def report_waiting(name: str, data: Any, device: torch.device) -> None:
+    """Prints the share of an epoch spent waiting, if a step takes 1.5 times as long as a load."""
     seeds = pick(data.num_nodes, 100 * BATCH_SIZE)
     bare = NeighborLoader(data, SHAPES[name].fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
     loader = PrefetchLoader(bare, device, fast_sampling=True)
-    pause = 1.5e-3 * interleave({"": per_batch(loader, device)}, 3)[""]
+    load_ms = interleave({"no step": per_batch(loader, device)}, 3)["no step"]
+    step_ms = 1.5 * load_ms
 
     def share(loader: PrefetchLoader) -> float:
-        per_batch(loader, device, lambda _: time.sleep(pause))()
+        per_batch(loader, device, lambda _: time.sleep(step_ms / 1e3))()
         return loader.stats.wait_share
 
     deeper = PrefetchLoader(bare, device, fast_sampling=True, depth=4)
     shares = interleave({"default": partial(share, loader), "depth=4": partial(share, deeper)}, 3)
     waited = ", ".join(f"{depth} {value:.1%}" for depth, value in shares.items())
-    print(f"\n{name}: share spent waiting with a step that sleeps {1e3 * pause:.1f} ms: {waited}")
+    print(f"\n{name}: share spent waiting with a step that sleeps {step_ms:.1f} ms: {waited}")
 
 
 def main() -> None:
@@ -81,7 +88,7 @@ def main() -> None:
         seeds = pick(shape.nodes, batches * BATCH_SIZE)
         loader = NeighborLoader(data, shape.fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
         compare(f"{name}, training", loader, trainer(data, len(shape.fanout), device), device, 5)
-        waiting(name, data, device)
+        report_waiting(name, data, device)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ WRITES = ("author", "writes", "paper")
 
 
 def graph(nodes=200, edges=1500, width=8, seed=0, **more):
+    """Returns a random `Data` with `width` features per node, and any `more` attributes."""
     generator = torch.Generator().manual_seed(seed)
     return Data(
         x=torch.randn(nodes, width, generator=generator),
@@ -35,27 +36,34 @@ def graph(nodes=200, edges=1500, width=8, seed=0, **more):
 
 
 def hetero_graph():
-    generator, data = torch.Generator().manual_seed(0), HeteroData()
+    """Returns a random `HeteroData` of papers, authors, and venues that have no features."""
+    generator = torch.Generator().manual_seed(0)
+    data = HeteroData()
     data["paper"].x = torch.randn(120, 8, generator=generator)
     data["paper"].y = torch.arange(120)
     data["author"].x = torch.randn(70, 4, generator=generator)
     data["venue"].num_nodes = 5
-    for kind in (WRITES, ("paper", "cites", "paper"), ("venue", "prints", "paper")):
-        ends = [torch.randint(data[k].num_nodes, (400,), generator=generator) for k in kind[::2]]
-        data[kind].edge_index = torch.stack(ends)
-        data[kind].edge_attr = torch.randn(400, 2, generator=generator)
+    for edge_type in (WRITES, ("paper", "cites", "paper"), ("venue", "prints", "paper")):
+        source_type, _, target_type = edge_type
+        sources = torch.randint(data[source_type].num_nodes, (400,), generator=generator)
+        targets = torch.randint(data[target_type].num_nodes, (400,), generator=generator)
+        data[edge_type].edge_index = torch.stack([sources, targets])
+        data[edge_type].edge_attr = torch.randn(400, 2, generator=generator)
     data["paper", "rev_writes", "author"].edge_index = data[WRITES].edge_index.flip(0)
     data.year = torch.tensor([2020])
     return data
 
 
 def numbered(count=6, size=4):
+    """Returns `count` batches, each a tensor filled with its own position. See `numbers`."""
     return [torch.full((size,), float(i)) for i in range(count)]
 
 
 def numbers(batches):
-    """Reads every batch before it waits for any, since a wait would hide a race."""
-    return [int(total) for total in [batch.max() for batch in batches]]
+    """Returns the number that each of the `numbered` batches holds."""
+    # Every read is queued before `int` waits for the device, since a wait would hide a race.
+    maxima = [batch.max() for batch in batches]
+    return [int(maximum) for maximum in maxima]
 
 
 class Source:
@@ -69,7 +77,10 @@ class Source:
 
 
 def snapshot(value, device=None):
-    """Copies a batch into plain containers without waiting; its tensors must be on `device`."""
+    """Copies a batch into nested lists that `same` can compare, without waiting for the device.
+
+    If `device` is given, it asserts that every tensor is there.
+    """
     if isinstance(value, torch.Tensor):
         assert device is None or value.device == device
         return value.detach().clone()
@@ -84,35 +95,53 @@ def snapshot(value, device=None):
 
 
 def read(batches, device=None):
+    """Returns a `snapshot` of each batch, taken as the batch arrives."""
     return [snapshot(batch, device) for batch in batches]
 
 
 def same(a, b):
-    """Whether two snapshots are equal bit for bit, in types, order and values."""
+    """Returns whether two snapshots are equal bit for bit, in types, order and values."""
     if isinstance(a, torch.Tensor):
         if not (isinstance(b, torch.Tensor) and (a.dtype, a.shape) == (b.dtype, b.shape)):
             return False
-        a, b = (torch.empty(t.shape, dtype=t.dtype).copy_(t).flatten() for t in (a, b))
-        return not len(a) or torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+        return a.numel() == 0 or torch.equal(_bytes_of(a), _bytes_of(b))
     if isinstance(a, list):
         return isinstance(b, list) and len(a) == len(b) and all(map(same, a, b))
-    return np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    return a == b
+
+
+def _bytes_of(tensor):
+    """Returns the values of `tensor` as bytes on the host, in which form NaN equals NaN."""
+    on_host = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    return on_host.flatten().view(torch.uint8)
 
 
 def seeded(loader, device=None, epochs=1, seed=0):
+    """Seeds torch's RNG, and returns a list of snapshots for each of `epochs` epochs."""
     torch.manual_seed(seed)
     return [read(loader, device) for _ in range(epochs)]
 
 
 def our_threads():
+    """Returns the package's threads that are alive."""
     return [t for t in threading.enumerate() if t.name.startswith("pyg_prefetch")]
 
 
 def run_python(*args, code=None, env=None, cwd=None, timeout=240):
-    """Returns the output of a fresh interpreter, which must exit with 0."""
-    command = [sys.executable, *map(str, args)] + (["-c", textwrap.dedent(code)] if code else [])
+    """Runs a fresh interpreter with `args`, or on `code`, and returns what it printed.
+
+    It must exit with 0. It can import the tests' helpers, and gets `env` on top of our environment.
+    """
+    command = [sys.executable, *map(str, args)]
+    if code:
+        command += ["-c", textwrap.dedent(code)]
     env = {**os.environ, **(env or {})}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), env.get("PYTHONPATH")]))
+    paths = [str(ROOT / "tests")]
+    if env.get("PYTHONPATH"):
+        paths.append(env["PYTHONPATH"])
+    env["PYTHONPATH"] = os.pathsep.join(paths)
     done = subprocess.run(
         command, capture_output=True, text=True, env=env, cwd=cwd, timeout=timeout
     )
@@ -121,6 +150,7 @@ def run_python(*args, code=None, env=None, cwd=None, timeout=240):
 
 
 def two_ranks(script, *args, cwd=None):
+    """Runs `script` under torchrun on two ranks, which talk over the loopback interface."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}

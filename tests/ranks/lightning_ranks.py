@@ -1,4 +1,7 @@
-"""Runs on each of two ranks, and writes which samples every Lightning set-up gave it."""
+"""Runs on each of two ranks, and writes to rankN.json the samples that each set-up gave it.
+
+The single-process tests of Lightning import its loaders and its model too.
+"""
 
 import json
 import os
@@ -14,27 +17,42 @@ from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
 
-OPTIONS = {"device": "cpu", "transform": lambda b: {"ids": getattr(b, "input_id", b)}, "depth": 2}
+
+def ids_of(batch):
+    """Reduces a sampled graph, or a tensor of numbers, to the ids of its samples."""
+    return {"ids": getattr(batch, "input_id", batch)}
+
+
+# `Recorder` fails on a batch without "ids", which shows if Lightning's copy loses these options.
+OPTIONS = {"device": "cpu", "transform": ids_of, "depth": 2}
 
 
 def plain(**options):
+    """Returns a wrapped torch `DataLoader` over 16 numbers."""
     return PrefetchLoader(DataLoader(range(16), batch_size=2, **options), **OPTIONS)
 
 
 def nodes(**options):
+    """Returns a wrapped `NeighborLoader` over 16 seed nodes."""
     loader = NeighborLoader(graph(16, 60), [2], batch_size=2, **options)
     return PrefetchLoader(loader, fast_sampling=True, **OPTIONS)
 
 
 class NodeData(LightningNodeData):
+    """PyG's data module, with each of its loaders wrapped."""
+
     def dataloader(self, *args, **kwargs):
         return PrefetchLoader(super().dataloader(*args, **kwargs), fast_sampling=True, **OPTIONS)
 
 
 class Recorder(lightning.LightningModule):
+    """A model that records the ids that it sees in each epoch, and the loader's path."""
+
     def __init__(self):
         super().__init__()
-        self.weight, self.seen, self.paths = torch.nn.Parameter(torch.ones(1)), {}, set()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.seen = {}
+        self.paths = set()
 
     def training_step(self, batch, index):
         if isinstance(self.trainer.train_dataloader, PrefetchLoader):
@@ -52,24 +70,27 @@ class Recorder(lightning.LightningModule):
 
 
 class Hooked(Recorder):
+    """A `Recorder` that supplies its own loader through Lightning's hook."""
+
     def train_dataloader(self):
         return nodes(shuffle=True)
 
 
-def run(verb, cls=Recorder, *args, **kwargs):
-    model = cls()
+def run(method, model_class=Recorder, *args, **kwargs):
+    """Calls the Trainer's `method` on a new model, and returns what the model recorded."""
+    model = model_class()
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
         strategy="ddp",
         max_epochs=2,
-        limit_val_batches=0 if verb == "fit" else None,
+        limit_val_batches=0 if method == "fit" else None,
         logger=False,
         enable_progress_bar=False,
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        getattr(trainer, verb)(model, *args, **kwargs)
+        getattr(trainer, method)(model, *args, **kwargs)
     warned = any("cannot shard" in str(w.message) for w in caught)
     return {"epochs": list(model.seen.values()), "paths": sorted(model.paths), "warned": warned}
 
