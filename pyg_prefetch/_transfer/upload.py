@@ -13,7 +13,7 @@ from torch import Tensor
 # Tensors of up to this many bytes are packed into one buffer and sent in one copy. Larger ones go
 # alone, since keeping one packed tensor keeps the whole buffer alive.
 SMALL = 64 * 1024
-_ALIGNMENT = 16  # bytes. torch.compile copies any input that is less aligned
+_PACK_ALIGNMENT = 16  # bytes. torch.compile copies any input that is less aligned
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -88,7 +88,7 @@ def _pack(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[int]]
     for tensor in tensors:
         offsets += [length]
         pieces += [tensor if tensor.ndim == 1 else tensor.flatten()]
-        gap_bytes = -tensor.nbytes % _ALIGNMENT
+        gap_bytes = -tensor.nbytes % _PACK_ALIGNMENT
         if gap_bytes:
             pieces += [_zeros(gap_bytes // dtype.itemsize, dtype)]
         length += (tensor.nbytes + gap_bytes) // dtype.itemsize
