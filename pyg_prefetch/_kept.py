@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch_geometric.loader import LinkLoader, NodeLoader
 
-from ._collate.loader import KeptCollator
+from ._collate.stages import CollateMemory
 from ._compat.dataloaders import EpochCounter
 from ._features.cache import FeatureCache, contents_of
 from ._graph.loaders import GraphLoader
@@ -23,7 +23,7 @@ class Kept:
         self.device, self.device_engine = DeviceState(), KeptEngine()
         self.graph = GraphLoader(loader) if isinstance(loader, NodeLoader | LinkLoader) else None
         self.cache = None if cache is None else contents_of(cache)
-        self.collator, self.ladder = KeptCollator(), KeptLadder()
+        self.collate, self.ladder = CollateMemory(loader, self.counter), KeptLadder()
         self.warned: set[str] = set()
         if self.graph and self.cache:
             self._client = CacheClient(self.graph, keep)
@@ -31,7 +31,7 @@ class Kept:
 
     def close(self) -> None:
         self.recycler.clear()
-        self.collator.clear()
+        self.collate.clear()
         self.ladder = KeptLadder()
         self.device_engine.engine = self.device_engine.settings = None
         self.device_engine.failure = ""

@@ -14,7 +14,8 @@ from torch_geometric import sampler as pyg
 from ._assembly import assembler as build
 from ._assembly.adjacency import adjacency
 from ._assembly.assembler import Builder, WithLayout, guarded
-from ._collate.loader import Collation, batch_bytes, collates_graphs, why_not_collated
+from ._collate.facts import CollateFacts, collate_facts
+from ._collate.stages import CollateStages
 from ._compat.dataloaders import has_state
 from ._compat.ranks import local_ranks
 from ._compat.sharing import guard_pickling
@@ -76,9 +77,7 @@ class Plan:
 def make_plan(request: Request) -> Plan:
     plan, engine, graph = _host_plan(request), request.options.engine, request.kept.graph
     transfer = request.transfer
-    if request.options.pad and (
-        refusal := _why_not_keyed(graph, plan) or (graph and why_no_padding(graph))
-    ):
+    if request.options.pad and (refusal := _why_not_padded(request, plan)):
         raise ValueError(f"pad=True cannot apply: {refusal}")
     if engine == "device" and not isinstance(transfer, StreamTransfer):
         plan.warnings["engine"] = (
@@ -100,6 +99,19 @@ def make_plan(request: Request) -> Plan:
     return plan
 
 
+def _why_not_padded(request: Request, host_plan: Plan) -> str | None:
+    graph, facts = request.kept.graph, collate_facts(request.loader)
+    if graph is not None:
+        return _why_not_keyed(graph, host_plan) or why_no_padding(graph)
+    if facts is None:
+        return "it needs PyG's DataLoader, or one of PyG's node or link loaders"
+    if host_plan.stats.path != "collate":
+        return f"the loader takes the ordinary path, as {host_plan.stats.reason}"
+    if facts.batch_size is None:
+        return "the loader's batch_sampler has no batch_size, which fixes the number of graphs"
+    return None
+
+
 def _why_not_keyed(graph: GraphLoader | None, host_plan: Plan) -> str:
     """Padding and the device engine both need the built-in sampler's tasks."""
     if graph is None:
@@ -119,8 +131,9 @@ def _host_plan(request: Request) -> Plan:
         reason = f"{type(loader).__name__} is not a PyG node or link loader"
         if options.fast_sampling:
             raise ValueError(f"fast_sampling=True cannot apply: {reason}")
-        if collates_graphs(loader) and not (reason := why_not_collated(loader) or request.declined):
-            return _collate_path(request)
+        facts = collate_facts(loader)
+        if facts is not None and not (reason := _why_not_collated(facts, request.declined)):
+            return _collate_path(request, facts)
         return _ordinary(request, lambda: loader, reason)
 
     sampler = graph.sampler
@@ -271,28 +284,42 @@ def _handed_over(request: Request, stats: Stats, sent: Steps[Shipment]) -> Steps
 # The collate path
 
 
-def _collate_path(request: Request) -> Plan:
+def _why_not_collated(facts: CollateFacts, declined: str) -> str:
+    remedy = "Use pack(dataset), or num_workers=0"
+    if facts.customisation:
+        return facts.customisation
+    if facts.num_workers and facts.items_from == "code":
+        return f"the loader's workers run the data set's code or its transform. {remedy}"
+    return declined and f"{declined}, so the loader's workers are needed. Pass num_workers=0"
+
+
+def _collate_path(request: Request, facts: CollateFacts) -> Plan:
     loader, options, transfer, kept = request[:4]
     gpu = transfer if isinstance(transfer, StreamTransfer) else None
     # On the CPU, threads only stand in for the workers that the loader asks for.
-    is_heavy = batch_bytes(loader) >= WORTH_A_THREAD and bool(gpu or loader.num_workers)
+    is_heavy = facts.estimated_batch_bytes >= WORTH_A_THREAD and bool(gpu or loader.num_workers)
     threads, last = default_threads(request), int(options.background or gpu is not None)
     depth = options.depth or (max(1, min(threads, loader.num_workers)) + last if is_heavy else 1)
-    stats = Stats("collate", "", "", options.background, threads, advice=Advice(gpu is not None))
+    advice = Advice(gpu is not None, reads_items=facts.items_from == "code")
+    stats = Stats("collate", "", "", options.background, threads, advice=advice)
     allocate = gpu.allocate if gpu and is_heavy else partial(kept.recycler.allocate, depth + 2)
-    collation = Collation(loader, kept.collator, allocate, stats)
-    selected = Steps[object]().then("source", collation.select, CALLER)
-    setup: list[Callable[[], object]] = [collation.set_up]
-    if is_heavy or options.background:
-        selected, setup = selected.then("", collation.hold, CALLER), [*setup, guard_pickling]
-    cuts = selected.then("gathering", collation.cut, POOL if is_heavy else CALLER)
+    stages = CollateStages(loader, facts, kept.collate, allocate, stats)
+    setup: list[Callable[[], object]] = [stages.set_up]
+    items = Steps[Any]().then("source", stages.read, CALLER)
+    selected = items.then("gathering", stages.select, CALLER)
+    if is_heavy or (options.background and facts.items_from != "code"):
+        selected, setup = selected.then("", stages.hold, CALLER), [*setup, guard_pickling]
+    batches = selected.then("gathering", stages.join, POOL if is_heavy else CALLER)
     if is_heavy:
-        cuts, depth = cuts.ahead(depth - last), last
+        batches, depth = batches.ahead(depth - last), last
+    if options.pad:
+        batches = batches.then("gathering", stages.pad, CALLER)
+        setup.append(stages.set_up_padding)
     return Plan(
         stats,
-        collation.open,
-        _from_host_batches(request, stats, cuts.then("gathering", collation.finish, CALLER), depth),
-        "PyG's DataLoader has no state_dict. Use torchdata's StatefulDataLoader",
+        lambda follows: kept.collate.indices.open(options.background),
+        _from_host_batches(request, stats, batches, depth),
+        kept.collate.indices,
         loader,
         setup,
         depth * options.background,

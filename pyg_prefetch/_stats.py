@@ -12,6 +12,7 @@ class Advice(NamedTuple):
 
     on_gpu: bool = False
     tips: tuple[str, ...] = ()  # they would help, whichever stage is the slowest
+    reads_items: bool = False  # whether the collate path runs the data set's code for each item
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Stats:
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
-        route = self.reason or "cut straight from the data set's tensors"
+        route = self.reason or "graphs joined in a few calls per attribute"
         if self.path == "graph":
             route = f"{self.sampler} sampler" + f", {self.engine} engine" * bool(self.engine)
             route += f", on {self.threads} threads" * bool(self.threads)
@@ -96,7 +97,8 @@ class Stats:
         return {name: getattr(self, f"{name}_seconds") for name in names}
 
     def _advice(self) -> str:
-        waited, (on_gpu, tips) = f"waited {self.wait_share:.0%} of the epoch", self._known
+        waited = f"waited {self.wait_share:.0%} of the epoch"
+        on_gpu, tips = self._known.on_gpu, self._known.tips
         if self.wait_share < _HARMLESS_WAIT:
             if not on_gpu:
                 return f"{waited}: loading is not the bottleneck"
@@ -119,6 +121,11 @@ class Stats:
             remedies["gathering"] = "keep the features on the GPU, or try a larger feature_cache"
         if self.path == "collate":
             remedies["source"] = remedies["gathering"] = "try a larger batch_size, or fewer keys"
+        if self._known.reads_items:
+            remedies["source"] = (
+                "try pack(dataset), which reads each item only once, "
+                "if the data set and its transform draw no random numbers"
+            )
         remedy = f"try {', and '.join(tips)}" if tips and stage != "transform" else remedies[stage]
         if tips and stage == "source":
             remedy = f"{remedies[stage]}; or {remedy}"

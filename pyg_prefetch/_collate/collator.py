@@ -1,211 +1,201 @@
-"""The steps from indices to PyG's `Batch`: select, cut, finish."""
+"""`GraphCollator`: selects batches in the fastest way that is known to give PyG's result."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from numbers import Number
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader.dataloader import Collater
 
+from .. import _rng
 from .._compat import internals
-from .._compat.sharing import Guard
-from .._keys import Slot, StoreKey
-from .._transfer.memory import Allocate, plain
-from .answers import Asked, Derived, dim_of, node_count_sources
-from .graphs import Field, IrregularError, Joined, Listed, Part, kind_of
+from .._transfer.memory import plain
+from .comparison import check_against_pyg
+from .from_graphs import select_from_graphs
+from .from_storage import StoredGraphs, innermost_dataset, storage_fingerprint, storage_ids
+from .item_cache import ItemCacheCheck
+from .join import join_selection
+from .schema import (
+    AnyGraph,
+    CannotJoinError,
+    Schema,
+    has_own_version,
+    is_single_graph,
+    schema_of,
+)
+from .selection import Selection, imitate_workers
+
+# Each new schema costs a batch that is made twice. A data set with more is left to PyG.
+_MAX_SCHEMAS = 32
 
 
-class Selection(NamedTuple):
-    """All that the user's objects have to say about one batch."""
+class ReadyBatch(NamedTuple):
+    """A batch that is already joined, so that the stages for a `Selection` pass it on."""
 
-    graphs: int
-    parts: dict[Slot, Part]
-    nodes: dict[StoreKey, np.ndarray]
-    shifts: dict[Slot, np.ndarray]
-    reading: Callable[[], AbstractContextManager[object]] = nullcontext
+    batch: object
+    why_left_to_pyg: str = ""
 
 
-class Cut(NamedTuple):
-    graphs: int
-    values: dict[Slot, object]
-    slices: dict[Slot, Tensor]
-    increments: dict[Slot, Tensor | None]
-    node_counts: dict[StoreKey, list[int]]  # where the graphs state them
+class GraphCollator:
+    """Turns a loader's items, or positions in its `InMemoryDataset`, into a `Selection`.
 
+    The first batch of each schema is also made by PyG's `collate_fn`, and the two are compared.
+    The results of those comparisons are the reason to keep this object between epochs.
+    """
 
-class Collator:
-    """Raises `IrregularError` unless its batch of the graphs `trial` is `collate_fn`'s."""
+    def __init__(self, collate_fn: Collater, has_workers: bool) -> None:
+        self._collate_fn, self._has_workers = collate_fn, has_workers
+        self._follow_batch = set(collate_fn.follow_batch or ())
+        self._exclude_keys = set(collate_fn.exclude_keys or ())
+        # An empty batch for each schema that has passed. It is None if the graphs' class has a
+        # constructor of its own, since copies of one blank would share whatever that has made.
+        self._blanks: dict[Schema, AnyGraph | None] = {}
+        self._failures: dict[Schema, str] = {}
+        self._stored: StoredGraphs | None = None
+        self._storage_fingerprint: Hashable = None
 
-    def __init__(self, graphs: Joined | Listed, collate_fn: Any, trial: np.ndarray) -> None:
-        self.graphs, first = graphs, graphs.graph(int(trial[0]))
-        self._followed, skipped = (
-            set(collate_fn.follow_batch or ()),
-            {*(collate_fn.exclude_keys or ()), "ptr"},
-        )
-        sources = node_count_sources(first)
-        self._fields, self._read = list[Field](), list[Field]()
-        for key, store in internals.keyed_stores(first).items():
-            for name, value in internals.contents(store).items():
-                if name in skipped and name != (sources or {}).get(key):
-                    continue
-                field = Field((key, name), kind_of(name, value), 0, 0)
-                if field.kind == "tensor":
-                    field = field._replace(dim=dim_of(first, name, value, store), ndim=value.ndim)
-                self._read.append(field)
-                self._fields += [] if name in skipped else [field]
-        self._answers = (
-            Asked(graphs, first, self._fields)
-            if sources is None
-            else Derived(first, self._fields, sources)
-        )
+    # From items
 
-        expected = collate_fn([graphs.graph(i) for i in trial.tolist()])
-        self._first, self._blank = first, internals.blank_batch(first)
-        # Copies of one blank would share whatever a constructor of the user's has made.
-        self._is_own = has_own_init(first)
-        ours = self.finish(self.cut(plain, self.select(trial)))
-        if not _is_same(internals.batch_state(ours), internals.batch_state(expected)):
-            raise IrregularError("a trial batch differed from PyG's own")
-
-    def select(self, ids: np.ndarray) -> Selection:
-        parts = self.graphs.parts(ids, self._read)
-        return Selection(len(ids), parts, *self._answers(ids, parts))
-
-    def cut(self, allocate: Allocate, selection: Selection) -> Cut:
-        count, parts, nodes, shifts, reading = selection
-        cut, pointers = Cut(count, {}, {}, {}, {}), dict[int, Tensor]()
-        zeros = torch.zeros(count, dtype=torch.int64, device="cpu")
-        for field in self._fields:
-            slot, (key, name), sizes = field.slot, field.slot, parts[field.slot].sizes
-            if name == "num_nodes":
-                cut.node_counts[key] = parts[slot].pieces
-                cut.values[slot] = sum(cut.node_counts[key])
-                continue
-            cut.increments[slot], increments = None if field.kind == "object" else zeros, None
-            if slot in shifts:
-                increments = _pointers(shifts[slot])[:-1]
-                cut.increments[slot] = torch.from_numpy(increments)
-                increments = increments if increments.ndim > 1 or increments[-1] else None
-            with reading():
-                value = _joined(field, parts[slot], increments, allocate)
-            if id(sizes) not in pointers:
-                pointers[id(sizes)] = torch.from_numpy(_pointers(sizes))
-            cut.values[slot], cut.slices[slot] = value, pointers[id(sizes)]
-            if name in self._followed:
-                cut.values[key, f"{name}_batch"], cut.values[key, f"{name}_ptr"] = _membership(
-                    sizes
-                )
-        for key, sizes in nodes.items():
-            cut.values[key, "batch"], cut.values[key, "ptr"] = _membership(sizes)
-        return cut
-
-    def finish(self, cut: Cut) -> object:
-        blank = internals.blank_batch(self._first) if self._is_own else self._blank
-        batch, stores = internals.shallow_copy(blank)
-        for (key, name), value in cut.values.items():
-            stores[key][name] = value
-        internals.describe_batch(
-            batch, cut.graphs, _nested(cut.slices), _nested(cut.increments), cut.node_counts
-        )
-        return batch
-
-
-def has_own_init(graph: object) -> bool:
-    return type(graph).__init__ not in (Data.__init__, HeteroData.__init__)
-
-
-def held(selection: Selection) -> Selection:
-    """Safe to cut on another thread, whatever happens to the user's tensors meanwhile."""
-    parts = {
-        slot: part._replace(pieces=[p.detach() if type(p) is Tensor else p for p in part.pieces])
-        for slot, part in selection.parts.items()
-    }
-    guard = Guard([p for part in parts.values() for p in part.pieces if type(p) is Tensor])
-    return selection._replace(parts=parts, reading=guard.lock)
-
-
-def _pointers(sizes: np.ndarray) -> np.ndarray:
-    out = np.zeros((len(sizes) + 1, *sizes.shape[1:]), np.int64)
-    sizes.cumsum(0, out=out[1:])
-    return out
-
-
-def _membership(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(np.arange(len(sizes)).repeat(sizes)), torch.from_numpy(_pointers(sizes))
-
-
-def _joined(field: Field, part: Part, increments: np.ndarray | None, allocate: Allocate) -> object:
-    (sizes, pieces, cut), dim = part, field.dim
-    if field.kind == "object":
-        return pieces
-    if field.kind == "number":
-        value = torch.tensor(pieces)
-    elif cut is not None:
-        value = cut(pieces[0], allocate)
-    elif dim is None:
-        value = torch.stack(pieces)
-    elif part.is_long and _are_alike(pieces, dim, increments):
-        return _placed(field.slot, part, dim, increments, allocate)
-    else:
-        value = torch.cat(pieces, dim)
-    return value if increments is None else _shifted(value, increments, sizes, dim or 0)
-
-
-def _are_alike(pieces: list[Tensor], dim: int, increments: np.ndarray | None) -> bool:
-    """Whether no type is promoted and no shape is broadcast."""
-    first = pieces[0]
-    if increments is not None:
-        shape = np.broadcast_shapes(increments.shape[1:], first.shape)
-        if first.dtype != torch.int64 or shape != first.shape:
-            return False
-    return len({(p.dtype, p.shape[:dim], p.shape[dim + 1 :]) for p in pieces}) == 1
-
-
-def _placed(
-    slot: Slot, part: Part, dim: int, increments: np.ndarray | None, allocate: Allocate
-) -> Tensor:
-    """Copies and shifts each piece in one pass."""
-    sizes, first = part.sizes.tolist(), part.pieces[0]
-    out = allocate(slot, (*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]), first.dtype)
-    for i, (piece, place) in enumerate(zip(part.pieces, out.split(sizes, dim), strict=True)):
-        if increments is None:
-            place.copy_(piece)
+    def select_items(self, items: Any) -> Selection | ReadyBatch:
+        """The selection of the items read for one batch, or PyG's batch if we cannot join them."""
+        if type(items) not in (list, tuple) or not items:  # as a `__getitems__` may return
+            return ReadyBatch(self._collate_fn(items), "the data set gave no list of items")
+        if not is_single_graph(items[0]):
+            return self._join_nested(items)
+        expected = None
+        try:
+            schema = schema_of(items[0], self._follow_batch, self._exclude_keys)
+            selection = select_from_graphs(schema, items)
+            if schema not in self._blanks:
+                self._refuse_hopeless(schema)
+                expected = self._collate_fn(items)
+                self._compare(selection, items[0], expected)
+        except Exception as error:  # PyG makes this batch, or raises its own error for it
+            reason = describe_failure(error)
         else:
-            torch.add(piece, torch.from_numpy(increments)[i], out=place)
-    return out
+            if expected is not None and not self._has_workers:
+                return ReadyBatch(expected)  # so that the graphs' constructor runs only once
+            return self._complete(selection, items[0])
+        return ReadyBatch(self._collate_fn(items) if expected is None else expected, reason)
+
+    def _join_nested(self, items: Any) -> ReadyBatch:
+        """Joins items that are not graphs, such as tuples and dicts that hold some."""
+        reasons = []
+
+        def join_graphs(graphs: Any) -> object:
+            selected = self.select_items(graphs)
+            if isinstance(selected, Selection):
+                selected = ReadyBatch(join_selection(selected, plain))
+            reasons.append(selected.why_left_to_pyg)
+            return selected.batch
+
+        batch = _NestedCollater(self._collate_fn, join_graphs)(items)
+        if not reasons:
+            what = type(items[0]).__name__
+            return ReadyBatch(batch, f"the items, of type {what}, hold no Data or HeteroData")
+        return ReadyBatch(batch, next(filter(None, reasons), ""))
+
+    def _refuse_hopeless(self, schema: Schema) -> None:
+        """Raises `CannotJoinError` if a schema has failed before, or is one too many to try."""
+        if schema in self._failures:
+            raise CannotJoinError(self._failures[schema])
+        if len(self._blanks) + len(self._failures) >= _MAX_SCHEMAS:
+            raise CannotJoinError(f"the graphs come in more than {_MAX_SCHEMAS} different forms")
+
+    def _compare(self, selection: Selection, first_graph: AnyGraph, expected: AnyGraph) -> None:
+        """Joins `selection`, compares it with PyG's batch, and remembers how its schema fared."""
+        if has_own_version(type(first_graph), "__init__"):
+            selection.blank = expected  # an extra call of the user's constructor might be noticed
+            blank = None
+        else:
+            selection.blank = blank = internals.blank_batch(first_graph)
+        try:
+            check_against_pyg(join_selection(selection, plain), expected)
+        except Exception as error:
+            self._failures[selection.schema] = describe_failure(error)
+            raise
+        self._blanks[selection.schema] = blank
+
+    def _complete(self, selection: Selection, first_graph: AnyGraph) -> Selection:
+        """Gives a selection its empty batch, and makes it stand in for a worker's if need be."""
+        blank = self._blanks[selection.schema]
+        selection.blank = internals.blank_batch(first_graph) if blank is None else blank
+        if self._has_workers:
+            imitate_workers(selection)
+        return selection
+
+    def try_items(self, items: list[Any]) -> None:
+        """Raises `CannotJoinError` if a trial batch of `items` has to be left to PyG."""
+        with _forbidding_draws(type(items[0])):
+            selected = self.select_items(items)
+        if isinstance(selected, ReadyBatch) and selected.why_left_to_pyg:
+            raise CannotJoinError(selected.why_left_to_pyg)
+
+    # From the storage of an `InMemoryDataset`
+
+    def open_storage(self, dataset: Any, trial_positions: np.ndarray) -> StoredGraphs:
+        """The stored graphs for one epoch's `select_stored`. It raises if they cannot be read.
+
+        `dataset` is an `InMemoryDataset` or a `Subset` of one.
+        """
+        owner, ids = innermost_dataset(dataset), storage_ids(dataset)
+        if owner.slices is None:
+            raise CannotJoinError("the data set has only one graph")
+        fingerprint = storage_fingerprint(owner)
+        is_unchanged = fingerprint == self._storage_fingerprint
+        if self._stored is None or not (is_unchanged and np.array_equal(ids, self._stored.ids)):
+            self._stored = None
+            with _forbidding_draws(type(internals.joined_graphs(owner))):
+                stored = StoredGraphs(owner, ids, self._follow_batch, self._exclude_keys)
+                graphs = [stored.graph_at(position) for position in trial_positions]
+                self._compare(stored.select(trial_positions), graphs[0], self._collate_fn(graphs))
+            self._stored, self._storage_fingerprint = stored, fingerprint
+            self._cache_check = ItemCacheCheck(stored)
+        self._cache_check.run(owner)
+        return self._stored
+
+    def select_stored(self, stored: StoredGraphs, positions: np.ndarray) -> Selection:
+        """The selection of the stored graphs at `positions`. It may raise `CannotJoinError`."""
+        return self._complete(stored.select(positions), stored.first_graph)
 
 
-def _shifted(value: Tensor, increments: np.ndarray, sizes: np.ndarray, dim: int) -> Tensor:
-    """As adding each graph's increment to its own piece would give, type promotion included."""
-    shape = (1,) * (value.ndim - increments.ndim + 1) + increments.shape[1:]
-    if len(shape) == value.ndim and shape[dim] == 1 and value.dtype == torch.int64:
-        each = increments.reshape(-1, *shape).swapaxes(0, dim + 1)[0]
-        if all(own in (1, size) for own, size in zip(shape, value.shape, strict=True)):
-            array = value.numpy()
-            array += each.repeat(sizes, dim)
-            return value
-    pieces = zip(value.split(sizes.tolist(), dim), torch.from_numpy(increments), strict=True)
-    return torch.cat([piece + increment for piece, increment in pieces], dim)
+class _NestedCollater(Collater):  # type: ignore[misc]
+    """PyG's `Collater`, which takes tuples and dicts apart, with our way to join graphs."""
+
+    def __init__(self, original: Collater, join_graphs: Callable[[Any], object]) -> None:
+        super().__init__(original.dataset, original.follow_batch, original.exclude_keys)
+        self._join_graphs = join_graphs
+
+    def __call__(self, items: Any) -> object:
+        if is_single_graph(items[0]):
+            return self._join_graphs(items)
+        return super().__call__(items)  # it calls this method for each part of the items
 
 
-def _nested(by_slot: dict[Slot, Any]) -> dict[object, Any]:
-    found: dict[object, Any] = {}
-    for (key, name), value in by_slot.items():
-        (found if key is None else found.setdefault(key, {}))[name] = value
-    return found
+def describe_failure(error: Exception) -> str:
+    """Why a batch could not be joined, in words for `stats.reason`."""
+    if isinstance(error, CannotJoinError):
+        return str(error)
+    return f"joining the graphs raised {error!r}"
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, Tensor):
-        raw = (t.flatten().view(torch.uint8) if t.numel() else t.flatten() for t in (a, b))
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(*raw)
-    if isinstance(a, dict):
-        return _is_same(list(a.items()), list(b.items()))
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    return a is b or (isinstance(a, Number | str) and a == b)
+@contextmanager
+def _forbidding_draws(item_class: type) -> Iterator[None]:
+    """Hides the block from the global RNGs, and raises `CannotJoinError` if it draws from them.
+
+    Without an object per graph, or in place of workers, we call a graph's constructor at other
+    moments than the bare loader does. That gives the same batches only if it draws nothing.
+    """
+    if not has_own_version(item_class, "__init__"):
+        yield
+        return
+    unused = _rng.seeded(0)
+    private = _rng.PrivateGenerators(unused)
+    try:
+        with private.as_globals():
+            yield
+    except CannotJoinError:
+        if _rng.is_same(private.state, unused):  # otherwise the draws are the cause to name
+            raise
+    if not _rng.is_same(private.state, unused):
+        raise CannotJoinError("the graphs' constructor draws random numbers")

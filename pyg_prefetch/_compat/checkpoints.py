@@ -77,6 +77,8 @@ def state_to_save(
             warn(f"The checkpoint holds no position for this loader, which cannot resume: {source}")
         return {}
 
+    if is_unasked and source.kind == "collate":  # as in releases where it could not resume
+        return {}
     acts_as_bare_loader = is_unasked and not through_subclass
     if acts_as_bare_loader and not has_state(loader):
         return {}
@@ -99,7 +101,8 @@ def holds_no_position(wrapper: object, source: _state.Resumable | str, saved: ob
     asker, through_subclass = _find_request(wrapper)
     if asker is Asker.USER or _state.is_envelope(saved):
         return False
-    may_have_added_keys = through_subclass and isinstance(source, str)
+    got_nothing = isinstance(source, str) or source.kind == "collate"
+    may_have_added_keys = through_subclass and got_nothing
     return _is_empty(saved) or may_have_added_keys
 
 

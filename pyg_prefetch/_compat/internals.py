@@ -90,6 +90,33 @@ def contents_of_all(graphs: list[Any]) -> dict[Any, list[dict[str, Any]]]:
     return {key: [stores[key]._mapping for stores in stores_per_graph] for key in keys}
 
 
+def stores_of_all(graphs: list[Any]) -> dict[Any, list[Any]]:
+    """Returns each graph's store under each key, for graphs that have the same stores."""
+    if "_store" in graphs[0].__dict__:
+        return {None: [graph._store for graph in graphs]}
+    each = list(map(keyed_stores, graphs))
+    return {key: [stores[key] for stores in each] for key in each[0]}
+
+
+def set_node_counts(store: Any, counts: list[int]) -> None:
+    """Records in a joined store the `num_nodes` that each of its graphs states."""
+    store.__dict__["_num_nodes"] = counts
+
+
+def set_num_graphs(batch: Any, count: int) -> None:
+    """Changes the `num_graphs` of a `Batch`."""
+    keyed_stores(batch)[None].__dict__["_num_graphs"] = count
+
+
+def batch_records(batch: Any, key: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Returns a `Batch`'s live slices and offsets for the store `key`, both by attribute name."""
+    state = keyed_stores(batch)[None].__dict__
+    slices, offsets = state["_slice_dict"], state["_inc_dict"]
+    if key is None:
+        return slices, offsets
+    return slices.get(key, {}), offsets.get(key, {})
+
+
 def joined_graphs(dataset: Any) -> Any:
     """Returns the one graph in which an `InMemoryDataset` has joined all of its graphs.
 
@@ -158,13 +185,6 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
 def version(tensor: Tensor) -> int | None:
     """Returns a tensor's count of in-place edits, or None for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
-
-
-def versions(values: list[Any]) -> list[int]:
-    """Returns the count of in-place edits of each tensor among `values` that keeps one."""
-    return [
-        value._version for value in values if type(value) is Tensor and not value.is_inference()
-    ]
 
 
 def is_pytree(cls: type) -> bool:

@@ -1,145 +1,83 @@
 """The collate path gives PyG's own batches, or leaves them to PyG and says why."""
 
+import collections
 import itertools
 import os
 import random
+import re
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import our_threads, read, same, snapshot
-from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler, random_split
+from small_graphs import EXTRAS, Graphs, OwnDataset, Pairs, make_graph, molecules, run, with_noise
+from support import our_threads, read, same
+from torch.utils.data import (
+    ConcatDataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    random_split,
+)
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData, InMemoryDataset
+from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 
-from pyg_prefetch import PrefetchLoader, _plan
-from pyg_prefetch._collate import collator
-from pyg_prefetch._collate import graphs as pieces
+from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._collate import join, stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 
 
-class Graphs(InMemoryDataset):
-    def __init__(self, graphs, transform=None):
-        super().__init__(transform=transform)
-        self.data, self.slices = self.collate(graphs)
-
-
-class Pairs(Data):
-    """Its increments depend on the graph."""
-
-    def __inc__(self, key, value, *args, **kwargs):
-        assert threading.current_thread() is threading.main_thread()
-        if key == "pair_index":
-            return torch.tensor([[self.num_nodes], [len(self.other)]])
-        return len(self.other) if key == "pick" else super().__inc__(key, value, *args, **kwargs)
-
-    def __cat_dim__(self, key, value, *args, **kwargs):
-        return None if key == "summary" else super().__cat_dim__(key, value, *args, **kwargs)
-
-
-def edges(sources, targets, count):
-    return torch.stack([torch.randint(max(n, 1), (count,)) for n in (sources, targets)])
-
-
-EXTRAS = {
-    "y": lambda n, e: torch.randn(1, 2),
-    "scalar": lambda n, e: torch.tensor(n),
-    "label": lambda n, e: e,
-    "score": lambda n, e: n / 3,
-    "flag": lambda n, e: n > 2,
-    "name": lambda n, e: f"graph {n}",
-    "atoms": lambda n, e: list(range(n)),
-    "array": lambda n, e: np.arange(e),
-    "half": lambda n, e: torch.randn(n, 2, 2).bfloat16(),
-    "edge_attr": lambda n, e: torch.randn(e, 3),
-    "face": lambda n, e: torch.randint(max(n, 1), (3, e)).int(),
-    "root_index": lambda n, e: n // 2,
-    "refractive_index": lambda n, e: torch.rand(1),
-    "part_batch": lambda n, e: torch.arange(n + 1) // 2,
-    "nothing": lambda n, e: torch.ones(n, 0),
-    "num_nodes": lambda n, e: n + 1,
-}
-
-
-def make_graph(form, extras, n, e):
-    more = {name: EXTRAS[name](n, e) for name in extras if (form, name) != ("hetero", "face")}
-    if form == "hetero":
-        data = HeteroData()
-        data["a"].x, data["b"].pos = torch.randn(n, 2), torch.randn(n + 2, 1)
-        data["a", "b"].edge_index, data["b", "b"].edge_index = (
-            edges(n, n + 2, e),
-            edges(n + 2, 2, 1).int(),
-        )
-        for i, (name, value) in enumerate(more.items()):
-            store = data["a"] if name == "num_nodes" else [data, data["b"], data["a", "b"]][i % 3]
-            setattr(
-                store,
-                name,
-                value
-                if (name, i % 3) not in (("root_index", 2), ("refractive_index", 2))
-                else None,
-            )
-        return data
-    index = edges(n, n, e)
-    if form == "pairs":
-        own = {
-            "other": torch.ones(e),
-            "pair_index": index,
-            "pick": torch.tensor([e]),
-            "summary": torch.rand(2),
-        }
-        return Pairs(x=torch.randn(n, 2), edge_index=index, **own, **more)
-    return Data(edge_index=index, **({"x": torch.randn(n, 3)} if form == "plain" else {}), **more)
-
-
-def molecules(count=12, form="plain", extras=("y", "name")):
-    return [make_graph(form, extras, 2 + i % 4, i % 5) for i in range(count)]
-
-
-def everything(batch, device=None):
-    """With what `to_data_list` needs, and what it gives."""
-    hidden = [
-        {
-            k: v
-            for k, v in vars(s).items()
-            if k in ("_num_nodes", "_slice_dict", "_inc_dict", "_num_graphs")
-        }
-        for s in batch.stores
-    ]
-    return [snapshot(batch, device), snapshot(hidden)]
-
-
-def run(loader, device=None, epochs=2):
-    torch.manual_seed(0)
-    random.seed(0)
-    found = [everything(batch, device) for _ in range(epochs) for batch in loader]
-    return [found, torch.rand(1), random.random()]
-
-
-def assert_same_as_pyg(make, device, path="collate", **options):
+def assert_same_as_pyg(make, device, path="collate", reason="", **options):
+    """`reason` is part of what `stats` must say. Without one, PyG must have joined no batch."""
     wrapped = PrefetchLoader(make(), device, **options)
     assert same(run(wrapped, device), run(make()))
-    assert (wrapped.stats.path, bool(wrapped.stats.reason)) == (path, path != "collate"), (
-        wrapped.stats.reason
-    )
-    return wrapped
+    assert wrapped.stats.path == path
+    assert reason in wrapped.stats.reason if reason else wrapped.stats.reason == ""
 
+
+class Batched:
+    """A map-style data set of no known class, which reads a batch's items in one call."""
+
+    def __init__(self, graphs):
+        self.graphs = graphs
+
+    def __len__(self):
+        return len(self.graphs)
+
+    def __getitems__(self, indices):
+        return [with_noise(self.graphs[i]) for i in reversed(indices)]
+
+
+Labelled = collections.namedtuple("Labelled", ["graph", "label"])
+
+HOLDERS = {
+    "list": list,
+    "in memory": Graphs,
+    "random transform": lambda graphs: Graphs(graphs, with_noise),
+    "own class": OwnDataset,
+    "__getitems__": Batched,
+    "concatenated": lambda graphs: ConcatDataset([OwnDataset(graphs[:2]), graphs[2:]]),
+    "pairs of graphs": lambda graphs: list(zip(graphs, graphs[::-1], strict=True)),
+    "named tuples": lambda graphs: OwnDataset([Labelled(g, i / 2) for i, g in enumerate(graphs)]),
+    "dicts": lambda graphs: [{"views": [g, g], "id": "a", "y": torch.ones(2)} for g in graphs],
+}
 
 VIEWS = {
     "whole": lambda d: d,
-    "part": lambda d: d.shuffle()[:5] if isinstance(d, Graphs) else d[1:],
+    "part": lambda d: d.shuffle()[:5] if hasattr(d, "shuffle") else Subset(d, range(1, len(d))),
     "subset": lambda d: Subset(Subset(d, [-1, 2, 0, 2, 1]), np.array([3, 0, 1, 2])),
     "split": lambda d: random_split(d, [0.7, 0.3])[0],
 }
 
 
 @settings(
-    max_examples=100,
+    max_examples=150,
     derandomize=True,
     deadline=None,
     database=None,
@@ -153,7 +91,7 @@ VIEWS = {
         min_size=4,
         max_size=7,
     ),
-    holder=st.sampled_from([list, Graphs]),
+    holder=st.sampled_from(list(HOLDERS)),
     view=st.sampled_from(list(VIEWS)),
     options=st.fixed_dictionaries(
         {
@@ -173,7 +111,8 @@ def test_no_difference_from_pyg(device, form, extras, sizes, holder, view, optio
     def make():
         torch.manual_seed(1)
         return DataLoader(
-            VIEWS[view](holder([make_graph(form, extras, *size) for size in sizes])), **options
+            VIEWS[view](HOLDERS[holder]([make_graph(form, extras, *size) for size in sizes])),
+            **options,
         )
 
     assert_same_as_pyg(make, device)
@@ -217,12 +156,14 @@ def test_generators_advance_alike_and_no_worker_starts(options, monkeypatch):
 @pytest.mark.parametrize("holder", [list, Graphs])
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}, {"num_threads": 0}])
 def test_large_batches_are_cut_on_threads(device, holder, options, monkeypatch):
-    threads, cut = set(), collator.Collator.cut
-    monkeypatch.setattr(_plan, "WORTH_A_THREAD", 0)
-    monkeypatch.setattr(
-        collator.Collator, "cut", lambda *a: threads.add(threading.current_thread().name) or cut(*a)
-    )
-    graphs = [make_graph("plain", ["y"], 6000, 9000) for _ in range(7)]
+    threads, original = set(), stages.join_selection
+
+    def noting_the_thread(*args):
+        threads.add(threading.current_thread().name)
+        return original(*args)
+
+    monkeypatch.setattr(stages, "join_selection", noting_the_thread)
+    graphs = [make_graph("plain", ["y"], 6000, 40_000) for _ in range(7)]
     bare, loader = (DataLoader(holder(graphs), 2, shuffle=True, num_workers=n) for n in (0, 2))
     assert same(run(PrefetchLoader(loader, device, **options), device), run(bare))
     assert ("pyg_prefetch-worker" in threads) == ("num_threads" not in options)
@@ -234,13 +175,12 @@ def test_small_batches_start_no_thread_and_fill_no_cache(device):
     assert dataset._data_list is None
 
 
-@pytest.mark.parametrize("holder", [list, Graphs])
-def test_each_graph_is_asked_once(holder, monkeypatch):
+def test_each_stored_graph_is_asked_once(monkeypatch):
     asked, inc = [], Pairs.__inc__
     monkeypatch.setattr(
         Pairs, "__inc__", lambda self, key, *a: asked.append(key) or inc(self, key, *a)
     )
-    loader = PrefetchLoader(DataLoader(holder(molecules(40, "pairs")), 2), "cpu")
+    loader = PrefetchLoader(DataLoader(Graphs(molecules(40, "pairs")), 2), "cpu")
     list(loader), list(loader), list(loader)
     assert asked.count("pick") == 40 + 2  # and PyG asks for the trial batch
 
@@ -310,59 +250,177 @@ def with_each(name, make, holder=list):
     )
 
 
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (
-            lambda: DataLoader(Graphs(molecules(), lambda g: g.apply(torch.rand_like, "x")), 4),
-            "transform",
-        ),
-        (lambda: DataLoader(OwnGet(molecules()), 4), "OwnGet overrides get"),
-        (with_collate_fn, "collate_fn"),
-        (lambda: DataLoader(molecules(), 4, num_workers=1, worker_init_fn=id), "worker_init_fn"),
-        (lambda: DataLoader(molecules(4) + molecules(4, extras=["y"]), 4), "different attributes"),
-        (lambda: DataLoader(molecules(4) + molecules(4, "pairs"), 4), "different classes"),
-        (lambda: DataLoader(Graphs(molecules(1)), 4), "only one graph"),
-        (lambda: cached_then(lambda d: setattr(d._data, "x", d._data.x + 1)), "cached"),
-        (lambda: cached_then(lambda d: setattr(d._data_list[5], "name", "new")), "cached"),
-        (
-            lambda: cached_then(
-                lambda d: d._data_list[5]["a"].update({"x": d[5]["a"].x + 1}), "hetero"
-            ),
-            "cached",
-        ),
-        (lambda: with_each("more", lambda i: {"a": torch.ones(i)}, Graphs), "'more' is a dict"),
-        (lambda: with_each("more", lambda i: torch.ones(2, requires_grad=True)), "learned"),
-        (lambda: with_each("edge_index", lambda i: EdgeIndex([[0], [1]])), "EdgeIndex"),
-        (lambda: with_each("image", channels_last, Graphs), "'image' is not laid out"),
-        (lambda: DataLoader([Drawing(x=torch.rand(1)) for _ in range(8)], 4, True), "draws"),
-    ],
-)
-def test_what_could_differ_takes_the_ordinary_path(make, reason):
-    def seeded():
+def seeded(make):
+    def make_seeded():
         torch.manual_seed(1)
         return make()
 
-    assert reason in assert_same_as_pyg(seeded, torch.device("cpu"), "ordinary").stats.reason
+    return make_seeded
 
 
-def test_oddity_in_mid_epoch_is_left_to_pyg_from_then_on(device):
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(molecules())
+
+
+def drawing_graphs():
+    return [Drawing(x=torch.rand(1)) for _ in range(8)]
+
+
+def with_edge_index_objects():
+    return [graph.update({"edge_index": EdgeIndex([[0], [1]])}) for graph in molecules()]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (with_collate_fn, "collate_fn"),
+        (lambda: DataLoader(Stream(), 4), "IterableDataset"),
+        (lambda: DataLoader(molecules(), 4, num_workers=1, worker_init_fn=id), "worker_init_fn"),
+        (lambda: DataLoader(Graphs(molecules(), with_noise), 4, num_workers=1), "pack"),
+        (lambda: DataLoader(with_edge_index_objects(), 4, num_workers=1), "EdgeIndex"),
+        (lambda: DataLoader(drawing_graphs(), 4, True, num_workers=1), "draws"),
+    ],
+)
+def test_loaders_that_take_the_ordinary_path(make, reason):
+    assert_same_as_pyg(seeded(make), torch.device("cpu"), "ordinary", reason)
+
+
+def edit_cached_hetero_graph(dataset):
+    dataset._data_list[5]["a"].update({"x": dataset[5]["a"].x + 1})
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: DataLoader(OwnGet(molecules()), 4), ""),
+        (lambda: DataLoader(drawing_graphs(), 4, True), ""),
+        (lambda: DataLoader(Graphs(drawing_graphs()), 4, True), "draws"),
+        (lambda: DataLoader(molecules(2, extras=["y"]) + molecules(4), 4), "different attributes"),
+        (lambda: DataLoader([Data(y=1), Drawing(y=2)] * 2, 4), "different classes"),
+        (lambda: DataLoader(Graphs(molecules(1)), 4), "only one graph"),
+        (lambda: DataLoader(list(torch.eye(5)), 4), "hold no Data"),
+        (lambda: cached_then(lambda d: setattr(d._data, "x", d._data.x + 1)), "cached"),
+        (lambda: cached_then(lambda d: setattr(d._data_list[5], "name", "new")), "cached"),
+        (lambda: cached_then(edit_cached_hetero_graph, "hetero"), "cached"),
+        (lambda: with_each("more", lambda i: {"a": torch.ones(i)}, Graphs), "of type dict"),
+        (lambda: with_each("more", lambda i: torch.ones(2, requires_grad=True)), "learned"),
+        (lambda: DataLoader(with_edge_index_objects(), 4), "EdgeIndex"),
+        (lambda: with_each("image", channels_last, Graphs), "'image' is not laid out"),
+    ],
+)
+def test_odd_graphs_stay_on_the_path_and_stats_says_what_was_slow(make, reason):
+    assert_same_as_pyg(seeded(make), torch.device("cpu"), "collate", reason)
+
+
+def test_cat_dim_may_differ_between_batches(device):
     graphs = [Stacking(**g.to_dict(), square=torch.rand(2, 2)) for g in molecules(14)]
-    loader = DataLoader(graphs, batch_sampler=[[0, 1], [3, 2], [4, 5]])
-    wrapped = PrefetchLoader(loader, device)
-    for path in ("collate", "ordinary"):
-        assert same(run(wrapped, device, epochs=1), run(loader, epochs=1))
-        assert (wrapped.stats.path, "__cat_dim__" in wrapped.stats.reason) == (path, True)
+    batches = [[0, 1], [3, 2], [4, 5], [7, 6]]
+    assert_same_as_pyg(lambda: DataLoader(graphs, batch_sampler=batches), device)
 
 
-def test_cycle_changes_path_between_epochs(device):
-    dataset, paths = Graphs(molecules()), []
+@pytest.fixture
+def joined_by_pyg(monkeypatch):
+    """The size of each batch that PyG has joined."""
+    sizes, original = [], Batch.from_data_list
+
+    def noting_the_size(graphs, **options):
+        sizes.append(len(graphs))
+        return original(graphs, **options)
+
+    monkeypatch.setattr(Batch, "from_data_list", noting_the_size)
+    return sizes
+
+
+def test_only_the_odd_batch_goes_to_pyg(joined_by_pyg):
+    graphs = molecules(20)
+    graphs[9].odd = 1
+    loader = PrefetchLoader(DataLoader(OwnDataset(graphs), 4), "cpu")
+    list(loader)
+    assert joined_by_pyg == [4, 4]  # the first is compared
+    list(loader)
+    assert joined_by_pyg == [4, 4, 4]
+    assert "different attributes" in loader.stats.reason
+    del graphs[9].odd
+    list(loader)
+    assert (len(joined_by_pyg), loader.stats.reason) == (3, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("name", ["edge_attr", "edge_index"])
+def test_molecules_without_bonds_are_joined_by_us(device, dtype, name):
+    graphs = molecules(15, extras=["edge_attr"])
+    for graph in graphs:
+        graph.edge_attr = graph.edge_attr.to(dtype)
+        if graph.num_edges == 0:
+            graph[name] = torch.tensor([])
+    assert_same_as_pyg(lambda: DataLoader(graphs, 3, shuffle=True), device)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_each_item_is_read_once_in_order_and_on_one_thread(device, background):
+    threads = set()
+    dataset = OwnDataset(molecules(), lambda g: threads.add(threading.current_thread()) or g)
+    order = [5, 3, 3, 11, 0, 7, 1]
+    loader = PrefetchLoader(DataLoader(dataset, 2, sampler=order), device, background=background)
+    assert dataset.reads == []
+    assert len(list(loader)) == 4
+    assert dataset.reads == order
+    assert (threads == {threading.current_thread()}, len(threads)) == (not background, 1)
+
+
+class Refilling:
+    """Gives views of one buffer, which it fills anew for each batch."""
+
+    buffer = torch.empty(2, 50_000, 4)
+
+    def __len__(self):
+        return 12
+
+    def __getitems__(self, indices):
+        return [Data(x=rows.fill_(i)) for rows, i in zip(self.buffer, indices, strict=True)]
+
+
+@pytest.mark.parametrize("options", [{"depth": 3}, {"background": True}])
+def test_a_data_set_may_reuse_its_buffers(device, options):
+    assert_same_as_pyg(lambda: DataLoader(Refilling(), 2), device, **options)
+
+
+def test_keys_need_not_be_integers(device):
+    dataset = dict(zip("abcd", molecules(4), strict=True))
+    assert_same_as_pyg(lambda: DataLoader(dataset, 2, sampler="dbca"), device)
+
+
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_int32_indices_stay_int32_as_in_workers(holder):
+    graphs = molecules(form="hetero")
+    loader = DataLoader(holder(graphs), 4, num_workers=1)
+    assert next(iter(loader))["b", "b"].edge_index.dtype == torch.int32
+    assert_same_as_pyg(lambda: loader, torch.device("cpu"))
+
+
+def test_set_up_reads_only_the_subset():
+    """Slices that are out of range elsewhere would be refused, if they were looked at."""
+    dataset = Graphs(molecules(40))
+    dataset.slices["x"][20:30] = 10**9
+    for subset in (dataset[:8], Subset(dataset, [35, 2, -1]), Subset(dataset[30:], range(4))):
+        assert_same_as_pyg(lambda subset=subset: DataLoader(subset, 4), torch.device("cpu"))
+
+
+def test_stats_suggests_pack_where_reading_takes_the_time():
+    dataset = OwnDataset(molecules(), lambda graph: time.sleep(0.02) or graph)
+    loader = PrefetchLoader(DataLoader(dataset, 4), "cpu")
+    list(loader)
+    assert re.search(r"on source: try pack\(dataset\).*no random numbers", str(loader.stats))
+
+
+def test_cycle_sees_a_new_transform_at_the_next_epoch(device):
+    dataset, seen = Graphs(molecules()), []
     loader = PrefetchLoader(DataLoader(dataset, 4), device)
     for i, batch in zip(range(9), loader.cycle(), strict=False):
-        paths.append((loader.stats.path, "seen" in batch))
+        seen.append("seen" in batch)
         dataset.transform = (lambda graph: graph.update({"seen": 1})) if i < 3 else None
-    assert paths == [("collate", False)] * 3 + paths[3:6] + [("collate", False)] * 3
-    assert paths[3] == ("ordinary", True)
+    assert seen[:4] + seen[6:] == [False] * 3 + [True] + [False] * 3
 
 
 def test_pygs_errors_arrive_in_their_place():
@@ -376,11 +434,14 @@ def test_pygs_errors_arrive_in_their_place():
         list(PrefetchLoader(DataLoader(Graphs(molecules()), sampler=[12]), "cpu"))
 
 
-def test_a_planted_fault_is_caught_by_the_trial(monkeypatch):
-    cut = pieces._cut
-    monkeypatch.setattr(pieces, "_cut", lambda *args: cut(*args).flip(0))
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_a_planted_fault_is_caught_by_the_comparison(monkeypatch, holder):
+    original = join.running_totals
+    monkeypatch.setattr(join, "running_totals", lambda sizes: original(sizes) + 1)
     graphs = molecules()
-    assert_same_as_pyg(lambda: DataLoader(Graphs(graphs), 4), torch.device("cpu"), "ordinary")
+    assert_same_as_pyg(
+        lambda: DataLoader(holder(graphs), 4), torch.device("cpu"), reason="differed from PyG's"
+    )
 
 
 class Remembering(Data):
@@ -443,15 +504,3 @@ def test_objects_are_copied_as_workers_would():
     for batch in PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu"):
         batch.array[3][:] = -1
     assert graphs[3].array.tolist() == [0, 1, 2]
-
-
-def test_mended_list_returns_to_the_path():
-    graphs = molecules()
-    loader = PrefetchLoader(DataLoader(graphs, 4), "cpu")
-    list(loader)
-    graphs[5].odd, paths = 1, []
-    for _ in range(3):
-        list(loader)
-        paths.append(loader.stats.path)
-        graphs[5].odd = 1 if len(paths) < 2 else None
-    assert (paths, loader.stats.reason) == (["collate", "ordinary", "collate"], "")

@@ -66,6 +66,25 @@ def test_batch_description():
     assert internals.batch_state(ours)[0].keys() == internals.batch_state(theirs)[0].keys()
 
 
+def test_stores_of_all():
+    for make, key in ((graph, None), (hetero_graph, "paper")):
+        graphs = [make(), make()]
+        found = internals.stores_of_all(graphs)[key]
+        assert list(map(id, found)) == [id(g.node_stores[0]) for g in graphs]
+
+
+def test_batch_records_can_be_extended():
+    batch = Batch.from_data_list([Data(root_index=torch.tensor([1]), num_nodes=2)])
+    slices, offsets = internals.batch_records(batch, None)
+    slices["root_index"], offsets["root_index"] = torch.arange(3), torch.tensor([0, 2])
+    batch.root_index = torch.tensor([1, 4])
+    internals.set_node_counts(batch.stores[0], [2, 3])
+    internals.set_num_graphs(batch, 2)
+    assert [(g.num_nodes, int(g.root_index)) for g in batch.to_data_list()] == [(2, 1), (3, 2)]
+    typed = Batch.from_data_list([hetero_graph()] * 2)
+    assert internals.batch_records(typed, "paper")[0]["x"].tolist() == [0, 120, 240]
+
+
 def test_steps():
     for cls in (NodeLoader, LinkLoader):
         assert all(hasattr(cls, step) for step in internals.LOADER_STEPS)
@@ -88,7 +107,6 @@ def test_version():
     before = internals.version(tensor)
     tensor[0] = 2
     assert internals.version(tensor) > before
-    assert internals.versions([tensor, 3]) == [internals.version(tensor)]
     with torch.inference_mode():
         assert internals.version(torch.ones(1)) is None
 

@@ -1,0 +1,58 @@
+"""Selects a batch from graph objects, as any data set gives them."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._compat import internals
+from .._keys import Slot
+from .increments import ask_increments, ask_node_counts, derive_increments, derive_node_counts
+from .schema import AnyGraph, AttributeRule, CannotJoinError, Schema
+from .selection import ListedPieces, Pieces, Selection
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def select_from_graphs(schema: Schema, graphs: list[AnyGraph]) -> Selection:
+    """The selection of `graphs`. Raises `CannotJoinError` unless all of them fit `schema`."""
+    if set(map(type, graphs)) != {schema.graph_class}:
+        raise CannotJoinError("the graphs are of different classes")
+    contents = internals.contents_of_all(graphs)
+    for key, names in schema.names:
+        if set(map(tuple, contents.get(key, ()))) != {names}:
+            raise CannotJoinError("the graphs have different attributes")
+
+    pieces: dict[Slot, Pieces] = {}
+    one_each = np.ones(len(graphs), np.int64)
+    for rule in schema.rules:
+        key, name = rule.slot
+        values = [mapping[name] for mapping in contents[key]]
+        if rule.dtype is not None:
+            _check_tensors(rule, values)
+        if rule.method == "concatenate":
+            dim = rule.dim
+            sizes = np.array([value.shape[dim] for value in values], np.int64)
+            pieces[key, name] = ListedPieces(sizes, values)
+        else:
+            pieces[key, name] = ListedPieces(one_each, values)
+
+    if schema.node_count_sources is None:
+        node_counts = ask_node_counts(schema, graphs)
+    else:
+        node_counts = derive_node_counts(schema.node_count_sources, pieces)
+    if schema.node_indices is None:
+        increments = ask_increments(schema, graphs)
+    else:
+        increments = derive_increments(schema.node_indices, node_counts)
+    return Selection(schema, len(graphs), pieces, node_counts, increments)
+
+
+def _check_tensors(rule: AttributeRule, values: list[Any]) -> None:
+    """Raises `CannotJoinError` unless every graph's value is a tensor that `rule` can join."""
+    _, name = rule.slot
+    if set(map(type, values)) != {Tensor} or any(map(_requires_grad, values)):
+        raise CannotJoinError(f"the graphs' {name!r} is not always a tensor without a gradient")
+    if rule.method == "stack" and len({value.shape for value in values}) > 1:
+        raise CannotJoinError(f"the graphs' {name!r} differ in shape")

@@ -1,0 +1,140 @@
+"""Measures a joined batch, and finds out which of its attributes grow and shrink together.
+
+A `length` is a number that differs from graph to graph, such as that of the nodes. Attributes
+share a length if they are equally long in every graph that was measured, as `edge_index` and
+`edge_attr` are. Padding gives each length one fixed total. The other attributes are per graph.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch_geometric.data.storage import E_KEYS, N_KEYS
+
+from .._compat import internals
+from .._keys import Slot, slot_name
+from .._transfer.tree import is_dense
+from .schema import AnyGraph
+
+# The nodes of a store are measured as if they were an attribute of this name, PyG's vector of them.
+NODES = "batch"
+
+# How long each attribute is in each graph.
+SizesBySlot = dict[Slot, np.ndarray]
+
+
+class Measurement(NamedTuple):
+    """What one batch shows about its graphs."""
+
+    sizes: SizesBySlot
+    # By how much each graph but the last shifts the next, for the attributes that hold indices.
+    increments: dict[Slot, np.ndarray]
+
+
+class Lengths(NamedTuple):
+    """Which attributes share which length. A length is known by its number."""
+
+    members: list[list[Slot]]  # of each length
+    per_graph: dict[Slot, int]  # the other attributes, with the size that they have in every graph
+    # For each index attribute, the length that it points into: one for each element of its
+    # `__inc__`. It is -1 where the graphs have no attribute of that length.
+    targets: dict[Slot, np.ndarray]
+
+
+def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
+    """Where each graph begins in each attribute and among the nodes, and where the last ends."""
+    bounds = {}
+    for key, store in internals.keyed_stores(batch).items():
+        values = internals.contents(store)
+        slice_dict, _ = internals.batch_records(batch, key)
+        for name, value in values.items():
+            if name not in slice_dict:
+                continue
+            slices = slice_dict[name]
+            can_pad = is_dense(value) if isinstance(value, Tensor) else type(value) is list
+            if not (can_pad and isinstance(slices, Tensor)):
+                raise ValueError(
+                    f"pad=True cannot apply: the graphs' {slot_name((key, name))} is neither a "
+                    "dense tensor nor a plain object. Pass it in the loader's exclude_keys"
+                )
+            bounds[key, name] = slices.numpy(force=True)
+        if "ptr" in values:
+            bounds[key, NODES] = values["ptr"].numpy(force=True)
+    return bounds
+
+
+def measure_batch(batch: AnyGraph) -> Measurement:
+    """The sizes and increments of the graphs in a joined batch."""
+    sizes = {slot: np.diff(bounds) for slot, bounds in bounds_in(batch).items()}
+    stores, increments = internals.keyed_stores(batch), {}
+    for key, name in sizes:
+        _, inc_dict = internals.batch_records(batch, key)
+        offsets = inc_dict.get(name)
+        if name != NODES and offsets is not None and not stores[key][name].is_floating_point():
+            increments[key, name] = np.diff(offsets.numpy(force=True), axis=0)
+    return Measurement(sizes, increments)
+
+
+def find_lengths(measurements: list[Measurement]) -> Lengths:
+    """Sorts the attributes of the measured batches, which must be the same, into lengths."""
+    slots = list(measurements[0].sizes)
+    sizes = {slot: np.concatenate([m.sizes[slot] for m in measurements]) for slot in slots}
+    members: list[list[Slot]] = []
+
+    def add_to_its_length(slot: Slot) -> int:
+        for number, others in enumerate(members):
+            if slot in others:
+                return number
+            if np.array_equal(sizes[slot], sizes[others[0]]):
+                others.append(slot)
+                return number
+        members.append([slot])
+        return len(members) - 1
+
+    for slot in slots:
+        if _has_a_length(slot, sizes):
+            add_to_its_length(slot)
+
+    targets = {}
+    for slot in measurements[0].increments:
+        found = _find_targets(slot, measurements, [others[0] for others in members] + slots)
+        if found is not None:
+            numbers = [-1 if target is None else add_to_its_length(target) for target in found]
+            shape = measurements[0].increments[slot].shape[1:]
+            targets[slot] = np.array(numbers).reshape(shape)
+
+    with_a_length = {slot for others in members for slot in others}
+    per_graph = {slot: int(sizes[slot][0]) for slot in slots if slot not in with_a_length}
+    return Lengths(members, per_graph, targets)
+
+
+def _has_a_length(slot: Slot, sizes: SizesBySlot) -> bool:
+    """Whether an attribute varies in size, or goes with its store's nodes or edges."""
+    key, name = slot
+    own = sizes[slot]
+    if name in (NODES, "edge_index") or (own != own[0]).any():
+        return True
+    # One entry per graph is a label, unless its name says that it is of the only node or edge.
+    is_named_so = name in N_KEYS or name in E_KEYS or "node" in name or "edge" in name
+    if key is None and own[0] == 1 and not is_named_so:
+        return False
+    nodes_and_edges = [(key, NODES), (key, "edge_index")]
+    return any(np.array_equal(own, sizes[other]) for other in nodes_and_edges if other in sizes)
+
+
+def _find_targets(
+    slot: Slot, measurements: list[Measurement], candidates: list[Slot]
+) -> list[Slot | None] | None:
+    """What an attribute's indices point into, or None if it is never shifted and so holds none.
+
+    Each element of its `__inc__` points into the first candidate of which it is the size.
+    """
+    increments = np.concatenate([m.increments[slot] for m in measurements])
+    if not increments.any():
+        return None
+    sizes = {c: np.concatenate([m.sizes[c][:-1] for m in measurements]) for c in candidates}
+    targets: list[Slot | None] = []
+    for column in increments.reshape(len(increments), -1).T:
+        matches = [c for c in candidates if np.array_equal(sizes[c], column)]
+        targets.append(matches[0] if matches else None)
+    return targets

@@ -1,0 +1,163 @@
+"""Works out from one graph how PyG would join the attributes of graphs like it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.storage import N_KEYS, NodeStorage
+
+from .._compat import internals
+from .._keys import Slot, StoreKey, end_types
+
+AnyGraph: TypeAlias = Data | HeteroData
+
+# Tensors are concatenated or stacked, Python numbers become a tensor, and the rest become a list.
+JoinMethod: TypeAlias = Literal["concatenate", "stack", "numbers", "list"]
+
+
+class CannotJoinError(Exception):
+    """Raised when our batch might differ from PyG's. The message is shown in `stats.reason`."""
+
+
+class AttributeRule(NamedTuple):
+    """How the values of one attribute are joined."""
+
+    slot: Slot
+    method: JoinMethod
+    dim: int  # along which the values are joined. It may be negative
+    dtype: torch.dtype | None  # of the first graph's value, if that is a tensor
+    is_followed: bool  # whether it is in the loader's `follow_batch`
+
+
+class Schema(NamedTuple):
+    """How a batch is joined. As in PyG, the first graph of the batch decides."""
+
+    graph_class: type
+    # The attribute names of each store, excluded ones too. All graphs of a batch must have these.
+    names: tuple[tuple[StoreKey, tuple[str, ...]], ...]
+    rules: tuple[AttributeRule, ...]
+    # The stores that get a `batch` and a `ptr` vector.
+    node_stores: tuple[StoreKey, ...]
+    # The attribute that tells each of those stores' node count. None if the graphs must be asked.
+    node_count_sources: tuple[Slot, ...] | None
+    # The attributes that hold node indices. None if each graph's `__inc__` must be asked.
+    node_indices: tuple[Slot, ...] | None
+
+
+def is_single_graph(item: object) -> bool:
+    """Whether a data set's item is one `Data` or `HeteroData`, and not itself a `Batch`."""
+    return isinstance(item, (Data, HeteroData)) and not isinstance(item, Batch)
+
+
+def has_own_version(graph_class: type, name: str) -> bool:
+    """Whether a class has another method or property `name` than `Data` and `HeteroData` have."""
+    return getattr(graph_class, name) not in (getattr(Data, name), getattr(HeteroData, name))
+
+
+def is_ordinary_tensor(value: object) -> bool:
+    """Whether a value is a dense CPU tensor that needs no gradient and is of no subclass."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_quantized or value.is_nested)
+    )
+
+
+def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -> Schema:
+    """The schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
+    stores = internals.keyed_stores(graph)
+    names, rules, node_stores = [], [], []
+    for key, store in stores.items():
+        values = internals.contents(store)
+        names.append((key, tuple(values)))
+        for name, value in values.items():
+            if name in exclude_keys or name == "ptr":  # PyG never joins a `ptr`
+                continue
+            if is_ordinary_tensor(value):
+                method, dim = tensor_method(graph, store, name, value)
+                dtype = value.dtype
+            else:
+                method, dim, dtype = non_tensor_method(name, value), 0, None
+            rules.append(AttributeRule((key, name), method, dim, dtype, name in follow_batch))
+        if isinstance(store, NodeStorage) and store.can_infer_num_nodes:
+            node_stores.append(key)
+
+    sources = _node_count_sources(graph, node_stores, rules)
+    indices = None if sources is None else _node_indices(graph, node_stores, rules)
+    return Schema(type(graph), tuple(names), tuple(rules), tuple(node_stores), sources, indices)
+
+
+def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tuple[JoinMethod, int]:
+    """Whether PyG concatenates or stacks tensors like `value`, and along which dimension."""
+    dim = graph.__cat_dim__(name, value, store)
+    if dim is None or value.ndim == 0:
+        return "stack", 0
+    return "concatenate", int(dim)
+
+
+def non_tensor_method(name: str, value: object) -> JoinMethod:
+    """How PyG joins values like `value`, which is not an ordinary tensor.
+
+    Raises `CannotJoinError` for those that PyG treats specially, such as dicts and sparse tensors.
+    """
+    if isinstance(value, (int, float)):
+        return "numbers"
+    if type(value) is Tensor:
+        raise CannotJoinError(f"the graphs' {name!r} is learned, sparse or on a device")
+    first_element = value[0] if isinstance(value, (list, tuple)) and value else value
+    is_tensor_like = hasattr(first_element, "to")
+    if is_tensor_like or isinstance(value, Mapping):
+        raise CannotJoinError(f"the graphs' {name!r} is of type {type(value).__name__}")
+    return "list"
+
+
+def _node_count_sources(
+    graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
+) -> tuple[Slot, ...] | None:
+    """The attribute from which PyG infers each store's `num_nodes`, or None if we cannot tell."""
+    if has_own_version(type(graph), "__cat_dim__"):
+        return None
+    methods = {rule.slot: rule.method for rule in rules}
+    stores = internals.keyed_stores(graph)
+    sources = []
+    for key in node_stores:
+        names = internals.contents(stores[key])
+        # In the order in which PyG looks.
+        candidates = [name for name in names if name == "num_nodes"]
+        candidates += [name for name in names if name in N_KEYS]
+        candidates += [name for name in names if "node" in name]
+        if not candidates:
+            return None
+        source = candidates[0]
+        usable_method = "numbers" if source == "num_nodes" else "concatenate"
+        if methods.get((key, source)) != usable_method:
+            return None
+        sources.append((key, source))
+    return tuple(sources)
+
+
+def _node_indices(
+    graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
+) -> tuple[Slot, ...] | None:
+    """The attributes that PyG's `__inc__` shifts by node counts, or None if it does more."""
+    if has_own_version(type(graph), "__inc__") or has_own_version(type(graph), "num_nodes"):
+        return None
+    indices = []
+    for rule in rules:
+        key, name = rule.slot
+        if rule.method == "list":
+            continue
+        if "batch" in name:  # PyG shifts these by their own largest value
+            return None
+        if isinstance(graph, Data):
+            is_index = "index" in name or name == "face"
+        else:
+            is_index = "index" in name and isinstance(key, tuple)
+        if is_index:
+            if not set(end_types(key)) <= set(node_stores):
+                return None
+            indices.append(rule.slot)
+    return tuple(indices)
