@@ -150,7 +150,7 @@ def test_training_reaches_the_losses_of_the_cpu(sim, model_class):
 def test_planted_fault_is_reported(sim, fault, kind):
     with simacc.watch() as report:
         checksums(prefetch(make_loader(), f"{sim}:1", fault))
-    assert report.kinds == {kind}
+    assert report.problem_types == {kind}
 
 
 def test_stream_on_the_wrong_device_leaves_copies_on_the_default_stream(sim):
@@ -180,7 +180,7 @@ def test_overwriting_pinned_memory_needs_a_wait_on_the_host(sim, waiter, kinds, 
         elif waiter == "stream":
             copied.wait()
         pinned.fill_(7)
-    assert report.kinds == kinds
+    assert report.problem_types == kinds
     assert on_device.tolist() == [value] * 4
 
 
@@ -193,13 +193,13 @@ def test_pinned_view_may_be_dropped_during_its_copy(sim):
 def test_untracked_pinned_alias_is_reported(sim):
     with simacc.watch() as report:
         torch.from_numpy(torch.zeros(8).pin_memory().numpy()[2:]).to(sim, non_blocking=True)
-    assert report.kinds == {"pinned-untracked"}
+    assert report.problem_types == {"pinned-untracked"}
 
 
 def test_pyg_prefetcher_lacks_record_stream(pyg_loader):
     with simacc.watch() as report:
         checksums(pyg_loader)
-    assert report.kinds == {"reuse-after-free"}
+    assert report.problem_types == {"reuse-after-free"}
 
 
 def test_pyg_prefetcher_passes_once_record_stream_is_added(sim, pyg_loader):

@@ -379,7 +379,7 @@ def test_planted_faults_are_caught(sim, monkeypatch, fault, kind):
     with simacc.watch() as report:
         abandon(f"{sim}:1")
         gc.collect()
-    assert kind in report.kinds
+    assert kind in report.problem_types
 
 
 def test_launch_on_the_wrong_device_is_caught(sim, monkeypatch):

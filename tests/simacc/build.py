@@ -1,4 +1,4 @@
-"""Compiles the C++ half against the installed torch and caches the result."""
+"""Compiles the simulator's C++ code against the installed torch and caches the result."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 SOURCE_DIR = Path(__file__).with_name("csrc")
-TAIL_LINES = 20
+TAIL_LINES = 20  # of the compiler's output, shown if it fails
 
 
 class Unavailable(RuntimeError):
@@ -19,6 +19,7 @@ class Unavailable(RuntimeError):
 
 
 def check_platform():
+    """Raises `Unavailable` unless this is Linux, with a torch that has no GPU back end."""
     if sys.platform != "linux":
         raise Unavailable(f"simacc needs Linux, not {sys.platform}")
     if torch.backends.cuda.is_built() or torch.xpu._is_compiled():
@@ -26,6 +27,7 @@ def check_platform():
 
 
 def compiler_arguments():
+    """Returns the flags that compile and link a shared library against the installed torch."""
     abi = int(torch._C._GLIBCXX_USE_CXX11_ABI)
     arguments = ["-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
     # A wheel keeps headers and libraries in the package, conda in the prefix.
@@ -35,7 +37,7 @@ def compiler_arguments():
 
 
 def library_path():
-    """Names the library after its flags and every source file, so that no stale one is loaded."""
+    """Returns where the library is cached. Its name changes with the flags and the sources."""
     digest = hashlib.sha256(repr(compiler_arguments()).encode())
     for source in sorted([*SOURCE_DIR.glob("*.cpp"), *SOURCE_DIR.glob("*.h")]):
         digest.update(source.name.encode() + b"\0" + source.read_bytes())

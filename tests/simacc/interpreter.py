@@ -4,10 +4,13 @@ Left alone, the interpreter copies every argument to the host and back, which sy
 hides races. `TRITON_INTERPRET=1` must be set before Triton is imported.
 """
 
+import collections
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
+from unittest import mock
 
 import torch
 from triton.runtime import interpreter
@@ -15,65 +18,95 @@ from triton.runtime import interpreter
 from .native import library
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
-_patched = {}
+_patched_modules = {}  # those in which the current launch has patched Triton's language
 
 
-def _alias(tensor):
-    """A host tensor on the same memory, which keeps nothing alive."""
+def _host_alias(tensor):
+    """Returns a host tensor on the same memory as `tensor`. It keeps nothing alive."""
     storage = tensor.untyped_storage()
     raw = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     flat = torch.frombuffer(raw, dtype=tensor.dtype)
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _is_array(arg):
+def _has_elements(arg):
     return torch.is_tensor(arg) and arg.numel() > 0
 
 
-def _before(self, args, kwargs):
+def _before_launch(executor, args, kwargs):
+    """Checks a launch's tensors, reports a read of each, and gives the interpreter host aliases."""
     assert not any(map(torch.is_tensor, kwargs.values())), "pass tensors by position"
-    (device,) = {arg.device for arg in args if _is_array(arg) and not arg.is_cpu}
+    (device,) = {arg.device for arg in args if _has_elements(arg) and not arg.is_cpu}
     assert library().sim_current_device() == device.index, "Triton uses the current device"
     for arg in args:
-        if _is_array(arg) and arg.is_cpu:
+        if _has_elements(arg) and arg.is_cpu:
             assert arg.is_pinned(), "a kernel cannot read pageable memory"
-            # A read that torch cannot trace to its block, as it cannot a kernel's.
-            _alias(arg).flatten().view(torch.uint8)[1:].to(device, non_blocking=True)
-    self.before = [arg.clone() if _is_array(arg) and not arg.is_cpu else None for arg in args]
-    return [_alias(arg) if _is_array(arg) else arg for arg in args], kwargs
+            # torch cannot trace this copy to its pinned block, just as it cannot a kernel's read.
+            _host_alias(arg).flatten().view(torch.uint8)[1:].to(device, non_blocking=True)
+    # Cloning is the read. The clones also show afterwards what the kernel has written.
+    executor.clones = [a.clone() if _has_elements(a) and not a.is_cpu else None for a in args]
+    return [_host_alias(arg) if _has_elements(arg) else arg for arg in args], kwargs
 
 
-def _after(self, args, aliases, *_):
-    for arg, alias, old in zip(args, aliases, self.before, strict=True):
-        if old is not None and not torch.equal(alias, _alias(old)):
-            arg.copy_(arg.clone())  # a write on this stream
-    self.before = None
+def _after_launch(executor, args, aliases, *_):
+    """Reports a write on the current stream to each tensor that the kernel has changed."""
+    for arg, alias, clone in zip(args, aliases, executor.clones, strict=True):
+        if clone is not None and not torch.equal(alias, _host_alias(clone)):
+            arg.copy_(arg.clone())
+    executor.clones = None
 
 
 @functools.cache
 def install():
-    entry = interpreter.InterpretedFunction, "run"
-    if not hasattr(*entry):  # Triton 3.3, which comes with the oldest torch
-        entry = interpreter.GridExecutor, "__call__"
-    run, patch = getattr(*entry), interpreter._patch_lang
+    """Patches Triton's interpreter for the rest of the process."""
+    owner, method = interpreter.InterpretedFunction, "run"
+    if not hasattr(owner, method):  # Triton 3.3, which comes with the oldest torch
+        owner, method = interpreter.GridExecutor, "__call__"
+    run, patch_language = getattr(owner, method), interpreter._patch_lang
 
-    def patch_once(function):
-        """The interpreter would patch the language again for every call inside a kernel."""
-        if function.__module__ not in _patched:
-            _patched[function.__module__] = patch(function)
-        return _patched[function.__module__]
+    def patch_language_once(function):
+        # For speed: the interpreter would patch it again for every call inside a kernel.
+        if function.__module__ not in _patched_modules:
+            _patched_modules[function.__module__] = patch_language(function)
+        return _patched_modules[function.__module__]
 
     def launch(*args, **kwargs):
-        counter = sys.getprofile()  # on a GPU none of these calls are made
+        # Benchmarks count calls with a profiler, and on a GPU none of the interpreter's are made.
+        profiler = sys.getprofile()
         sys.setprofile(None)
         try:
             with _lock:
-                _patched.clear()
+                _patched_modules.clear()
                 return run(*args, **kwargs)
         finally:
-            sys.setprofile(counter)
+            sys.setprofile(profiler)
 
-    interpreter.GridExecutor._init_args_hst = _before
-    interpreter.GridExecutor._restore_args_dev = _after
-    interpreter._patch_lang = patch_once
-    setattr(*entry, launch)
+    interpreter.GridExecutor._init_args_hst = _before_launch
+    interpreter.GridExecutor._restore_args_dev = _after_launch
+    interpreter._patch_lang = patch_language_once
+    setattr(owner, method, launch)
+
+
+@contextlib.contextmanager
+def reversed_programs():
+    """Runs the programs of each launch from last to first, since a GPU promises no order.
+
+    Yields a dict that gets, for each kernel's name, the most programs that one launch has had.
+    """
+    builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
+    set_program, execute = builder.set_grid_idx, executor.__call__
+    most_programs = collections.defaultdict(int)
+
+    def set_mirrored_program(self, x, y, z):
+        set_program(self, self.grid_dim[0] - 1 - x, y, z)
+
+    def count_and_execute(self, *args, **kwargs):
+        name = self.fn.__name__
+        most_programs[name] = max(most_programs[name], self.grid[0])
+        return execute(self, *args, **kwargs)
+
+    with (
+        mock.patch.object(builder, "set_grid_idx", set_mirrored_program),
+        mock.patch.object(executor, "__call__", count_and_execute),
+    ):
+        yield most_programs

@@ -6,7 +6,7 @@ from .native import library
 
 
 def live_bytes():
-    """Returns the bytes allocated now."""
+    """Returns the bytes of device memory and of pinned memory that are allocated now."""
     count = library().sim_live_bytes
     return {"device": count(False), "pinned": count(True)}
 

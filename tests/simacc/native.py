@@ -27,6 +27,7 @@ _library = None
 
 
 def load():
+    """Builds the library if need be, loads it, and declares its functions' types."""
     global _library
     if _library is not None:
         raise RuntimeError("simacc can be installed only once per process")
@@ -44,6 +45,7 @@ def load():
 
 
 def library():
+    """Returns the library that `load()` has loaded."""
     if _library is None:
         raise RuntimeError("call simacc.install() first")
     return _library

@@ -15,27 +15,28 @@ from .native import DEVICE_COUNT, library, load
 TOTAL_MEMORY = 16 << 30
 
 
-def install(kind="cuda"):
+def install(device_type="cuda"):
     """Installs the simulator and returns `torch.cuda` or `torch.xpu`.
 
     Call it once per process, before the first backward pass. It cannot be undone. If it raises
     `Unavailable`, torch is left as it was.
     """
-    if kind not in ("cuda", "xpu"):
-        raise RuntimeError(f"install() takes 'cuda' or 'xpu', not {kind!r}")
+    if device_type not in ("cuda", "xpu"):
+        raise RuntimeError(f"install() takes 'cuda' or 'xpu', not {device_type!r}")
     native = load()
     importlib.import_module("torch._dynamo")  # Its import fails once torch is patched.
-    native.sim_install(kind == "xpu")
-    module = getattr(torch, kind)
+    native.sim_install(device_type == "xpu")
+    module = getattr(torch, device_type)
     module._initialized = True
-    for name, function in bindings(kind).items():
-        setattr(torch._C, f"_{kind}_{name}", function)
-    for name, value in module_attributes(kind).items():
+    for name, function in bindings(device_type).items():
+        setattr(torch._C, f"_{device_type}_{name}", function)
+    for name, value in module_attributes(device_type).items():
         setattr(module, name, value)
     return module
 
 
 def exchange_device(index):
+    """Makes a device current and returns the previous one. A negative index changes nothing."""
     if index < 0:
         return -1
     previous = library().sim_current_device()
@@ -43,17 +44,17 @@ def exchange_device(index):
     return previous
 
 
-def bindings(kind):
-    """Returns the `torch._C._<kind>_*` functions that a CPU-only build lacks."""
+def bindings(device_type):
+    """Returns the `torch._C._<device_type>_*` functions that a CPU-only build lacks."""
     native = library()
-    device_type = torch.Stream(torch.device(kind, 0)).device_type
+    device_type_code = torch.Stream(torch.device(device_type, 0)).device_type
 
     def set_device(index):
         if index < 0:
             return
         previous = exchange_device(index)
         # CUDA 12 opens a context on the device it switches to.
-        if kind == "cuda" and previous != index:
+        if device_type == "cuda" and previous != index:
             native.sim_touch_device(index)
 
     def get_stream(index):
@@ -74,18 +75,18 @@ def bindings(kind):
         "setDevice": set_device,
         "getDeviceCount": lambda: DEVICE_COUNT,
         "getCurrentStream": get_stream,
-        "getDefaultStream": lambda index: (0, index, device_type),
+        "getDefaultStream": lambda index: (0, index, device_type_code),
         "setStream": set_stream,
         "synchronize": synchronize,
         "emptyCache": lambda: None,
     }
 
 
-def module_attributes(kind):
-    """Returns the members of `torch.<kind>` that would otherwise need a driver."""
+def module_attributes(device_type):
+    """Returns the members of `torch.<device_type>` that would otherwise need a driver."""
     return {
-        "Stream": stream_class(kind),
-        "Event": event_class(kind),
+        "Stream": stream_class(device_type),
+        "Event": event_class(device_type),
         "_exchange_device": exchange_device,
         "_maybe_exchange_device": exchange_device,
         "_is_in_bad_fork": lambda: library().sim_in_bad_fork(),
@@ -100,24 +101,27 @@ def module_attributes(kind):
 
 
 def get_device_properties(device=None):
+    """Describes a simulated device as a GPU of compute capability 8.0."""
     return SimpleNamespace(
         name="simacc", total_memory=TOTAL_MEMORY, has_fp64=True, major=8, minor=0
     )
 
 
 def mem_get_info(device=None):
+    """Returns the free and the total bytes of device memory."""
     return TOTAL_MEMORY - live_bytes()["device"], TOTAL_MEMORY
 
 
-def stream_class(kind):
-    module = getattr(torch, kind)
+def stream_class(device_type):
+    """Returns a replacement for `torch.<device_type>.Stream`, built on `torch.Stream`."""
+    module = getattr(torch, device_type)
 
     class Stream(torch.Stream):
         def __new__(cls, device=None, priority=0, **ids):
             if ids:
                 return super().__new__(cls, **ids)
             index = module._get_device_index(device, optional=True)
-            return super().__new__(cls, torch.device(kind, index), priority=priority)
+            return super().__new__(cls, torch.device(device_type, index), priority=priority)
 
         def wait_event(self, event):
             event.wait(self)
@@ -133,12 +137,13 @@ def stream_class(kind):
     return Stream
 
 
-def event_class(kind):
-    module = getattr(torch, kind)
+def event_class(device_type):
+    """Returns a replacement for `torch.<device_type>.Event`, built on `torch.Event`."""
+    module = getattr(torch, device_type)
 
     class Event(torch.Event):
         def __new__(cls, enable_timing=False):
-            return super().__new__(cls, kind, enable_timing=enable_timing)
+            return super().__new__(cls, device_type, enable_timing=enable_timing)
 
         def record(self, stream=None):
             super().record(module.current_stream() if stream is None else stream)
@@ -151,4 +156,4 @@ def event_class(kind):
         def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
             return super().__new__(cls, enable_timing)
 
-    return CudaEvent if kind == "cuda" else Event
+    return CudaEvent if device_type == "cuda" else Event
