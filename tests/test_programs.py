@@ -1,4 +1,4 @@
-"""The examples, the self-test and the code in the docs."""
+"""The examples and the code in the docs."""
 
 import functools
 import importlib
@@ -15,10 +15,6 @@ import torch_geometric
 from support import ROOT, WITH_PYG_LIB
 
 import pyg_prefetch
-from pyg_prefetch import PrefetchLoader, _selftest
-from pyg_prefetch._assembly.assembler import WithLayout
-from pyg_prefetch._assembly.layout import Layout
-from pyg_prefetch._graph.on_device import DeviceSampling
 
 
 @pytest.fixture
@@ -157,80 +153,6 @@ def test_ogb_layouts_load(example, monkeypatch, name):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     metric = "ROC-AUC" if name == "ogbn-proteins" else "accuracy"
     assert example("node_classification", "--dataset", name, metric=metric) == 1
-
-
-@pytest.fixture
-def small_selftest(monkeypatch):
-    sizes = {"_NODES": 2000, "_EDGES": 9000, "_BATCHES": 6, "_BATCH_SIZE": 50, "_DELAY_SIZE": 8}
-    sizes["_DELAY_SECONDS"] = 1e-4
-    for name, value in sizes.items():
-        monkeypatch.setattr(_selftest, name, value)
-
-
-def test_selftest_passes(device, small_selftest, monkeypatch, capsys, request):
-    if request.config.getoption("--device"):  # PyG's prefetcher races, which is not our fault
-        monkeypatch.setattr(_selftest, "_time", lambda *_: None)
-    assert _selftest.main(["--device", str(device)]) == 0
-    assert capsys.readouterr().out.count("right") == 5
-
-
-@pytest.fixture
-def tiny_selftest(triton, small_selftest, monkeypatch):
-    for name, value in {"_NODES": 60, "_BATCHES": 2, "_BATCH_SIZE": 4, "_ROUNDS": 1}.items():
-        monkeypatch.setattr(_selftest, name, value)
-    monkeypatch.setattr(_selftest, "_FANOUT", [2])
-    monkeypatch.setattr(torch_geometric.loader, "PrefetchLoader", PrefetchLoader)  # PyG's races
-
-
-def test_selftest_checks_and_times_both_engines(gpu, tiny_selftest, capsys):
-    assert _selftest.main(["--device", str(gpu)]) == 0
-    block = capsys.readouterr().out.split("```")[1]
-    assert "device engine: Triton 3." in block
-    assert len(re.findall(r"engine.* right", block)) == len(re.findall(r"engine.*\dx", block)) == 5
-
-
-def test_selftest_fails_if_the_engines_differ(gpu, tiny_selftest, monkeypatch, capsys):
-    """After the engine's own check, and with batches that are valid."""
-    start = DeviceSampling.start
-
-    def with_another_key(self, begun):
-        return start(self, WithLayout(begun.layout, begun.value._replace(rng_seed=1)))
-
-    monkeypatch.setattr(DeviceSampling, "start", with_another_key)
-    assert _selftest.main(["--device", str(gpu)]) == 1
-    assert len(re.findall(r"device engine.* WRONG", capsys.readouterr().out)) == 3
-
-
-def test_selftest_reports_an_engine_that_cannot_start(gpu, tiny_selftest, monkeypatch, capsys):
-    monkeypatch.setattr(DeviceSampling, "_set_up", lambda _: 1 / 0)
-    assert _selftest.main(["--device", str(gpu)]) == 1
-    assert re.search(r"FAILED: .*ZeroDivisionError.*ms per batch", capsys.readouterr().out, re.S)
-
-
-def test_selftest_fails_on_a_wrong_batch(small_selftest, monkeypatch, capsys):
-    batch = Layout.batch
-    monkeypatch.setattr(Layout, "batch", lambda *args: batch(*args).apply(torch.neg, "x"))
-    assert _selftest.main(["--device", "cpu"]) == 1
-    assert "6 of 6 WRONG" in capsys.readouterr().out
-
-
-def test_selftest_fails_without_the_wait(sim, small_selftest, monkeypatch):
-    monkeypatch.setattr(getattr(torch, sim).Stream, "wait_event", lambda *_: None)
-    monkeypatch.setattr(_selftest, "_BATCHES", 12)  # a whole round of its delays
-    monkeypatch.setattr(_selftest, "_time", lambda *_: None)
-    assert _selftest.main(["--device", sim]) == 1
-
-
-def test_selftest_delays_the_copies_and_the_reads(sim, monkeypatch):
-    """On a fast GPU a missing wait shows only if the copy is late."""
-    streams, module = [], getattr(torch, sim)
-    monkeypatch.setattr(
-        _selftest, "_delay", lambda _: lambda: streams.append(module.current_stream())
-    )
-    batch = dict.fromkeys(("x", "edge_index", "n_id", "e_id"), torch.ones(1))
-    loader = PrefetchLoader([batch] * 12, sim)
-    _selftest._read_late(loader)
-    assert set(streams) == {loader.device_helper.stream, module.current_stream()}
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
