@@ -138,5 +138,5 @@ def add(stats: Stats, amounts: Iterable[tuple[str, object]]) -> None:
         totals[name] += amount
 
 
-def padding_counts(size: int, padded: int, entries: int) -> list[tuple[str, object]]:
+def padding_counts(size: object, padded: int, entries: int) -> list[tuple[str, object]]:
     return [("_sizes", [size]), ("_padded", padded), ("_entries", entries)]

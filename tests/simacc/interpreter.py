@@ -33,8 +33,8 @@ def _has_elements(arg):
     return torch.is_tensor(arg) and arg.numel() > 0
 
 
-def _before_launch(executor, args, kwargs):
-    """Checks a launch's tensors, reports a read of each, and gives the interpreter host aliases."""
+def _before(executor, args, kwargs):
+    """Runs before a launch: checks its tensors, reports a read of each, and returns host aliases."""
     assert not any(map(torch.is_tensor, kwargs.values())), "pass tensors by position"
     (device,) = {arg.device for arg in args if _has_elements(arg) and not arg.is_cpu}
     assert library().sim_current_device() == device.index, "Triton uses the current device"
@@ -48,8 +48,8 @@ def _before_launch(executor, args, kwargs):
     return [_host_alias(arg) if _has_elements(arg) else arg for arg in args], kwargs
 
 
-def _after_launch(executor, args, aliases, *_):
-    """Reports a write on the current stream to each tensor that the kernel has changed."""
+def _after(executor, args, aliases, *_):
+    """Runs after a launch: reports a write on the current stream to each tensor that changed."""
     for arg, alias, clone in zip(args, aliases, executor.clones, strict=True):
         if clone is not None and not torch.equal(alias, _host_alias(clone)):
             arg.copy_(arg.clone())
@@ -81,8 +81,8 @@ def install():
         finally:
             sys.setprofile(profiler)
 
-    interpreter.GridExecutor._init_args_hst = _before_launch
-    interpreter.GridExecutor._restore_args_dev = _after_launch
+    interpreter.GridExecutor._init_args_hst = _before
+    interpreter.GridExecutor._restore_args_dev = _after
     interpreter._patch_lang = patch_language_once
     setattr(owner, method, launch)
 
