@@ -1,6 +1,7 @@
 """Feed PyTorch Geometric models with batches that are already on the GPU."""
 
 from . import _pickles  # noqa: F401
+from ._collate.pack import pack
 from ._features.cache import FeatureCache
 from ._loader import PrefetchLoader
 from ._samplers.neighbor import NeighborSampler
@@ -16,5 +17,6 @@ __all__ = [
     "NeighborLoader",
     "NeighborSampler",
     "PrefetchLoader",
+    "pack",
     "register_type",
 ]

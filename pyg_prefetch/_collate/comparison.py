@@ -1,12 +1,15 @@
-"""Compares one of our batches with PyG's own, bit for bit."""
+"""Compares batches and values bit for bit."""
 
+from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._compat import internals
+from .._transfer.tree import Tree
 from .schema import AnyGraph, CannotJoinError
 
 
@@ -16,7 +19,28 @@ def check_against_pyg(ours: AnyGraph, expected: AnyGraph) -> None:
         raise CannotJoinError("a batch that was made both ways differed from PyG's own")
 
 
-def have_same_bits(a: Tensor, b: Tensor) -> bool:
+def have_equal_contents(a: Any, b: Any) -> bool:
+    """Whether two values hold equal tensors, arrays, numbers and strings.
+
+    Objects of other classes count as equal, since they may have no way to be compared.
+    """
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        parts_of_a, parts_of_b = Tree(a).tensors, Tree(b).tensors  # a sparse tensor has several
+        return a.shape == b.shape and all(map(_have_same_bits, parts_of_a, parts_of_b))
+    if isinstance(a, np.ndarray) and a.dtype != object:
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(have_equal_contents(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(have_equal_contents, a, b))
+    if isinstance(a, (Number, str, bytes)):
+        return repr(a) == repr(b)  # so that NaN equals NaN
+    return True
+
+
+def _have_same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two dense tensors have the same dtype, shape and bits, so that NaN equals NaN."""
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
@@ -27,7 +51,7 @@ def have_same_bits(a: Tensor, b: Tensor) -> bool:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     """The elements of a tensor that is not empty, as one row of bytes."""
-    elements = tensor.contiguous()
+    elements = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A single element counts as contiguous whatever its stride, which `view` would refuse.
     return elements.as_strided((elements.numel(),), (1,)).view(torch.uint8)
 
@@ -39,7 +63,7 @@ def _is_exact_copy(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, Tensor):
-        return have_same_bits(a, b)
+        return _have_same_bits(a, b)
     if isinstance(a, dict):
         return _is_exact_copy(list(a.items()), list(b.items()))
     if isinstance(a, (list, tuple)):

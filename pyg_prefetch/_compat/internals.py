@@ -7,7 +7,8 @@ has changed.
 import copy
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -128,6 +129,44 @@ def joined_graphs(dataset: Any) -> Any:
 def cached_graphs(dataset: Any) -> list[Any]:
     """Returns an `InMemoryDataset`'s cache of graphs, with None for those not yet read."""
     return vars(dataset).get("_data_list") or []
+
+
+class _UnfilledCache:
+    """Stands in for an `InMemoryDataset`'s cache: it serves what that holds, and takes no more."""
+
+    def __init__(self, cache: list[Any] | None) -> None:
+        self._cache = cache
+
+    def __getitem__(self, index: int) -> Any:
+        return None if self._cache is None else self._cache[index]
+
+    def __setitem__(self, index: int, graph: Any) -> None:
+        pass
+
+
+@contextmanager
+def without_caching_graphs(dataset: Any) -> Iterator[None]:
+    """Keeps an `InMemoryDataset` from caching an object for each graph that the block reads."""
+    state = vars(dataset)
+    cache = state.get("_data_list")
+    state["_data_list"] = _UnfilledCache(cache)
+    try:
+        yield
+    finally:
+        state["_data_list"] = cache
+
+
+_STORE_INTERNALS = frozenset(("_mapping", "_parent", "_key", "_cached_attr"))
+
+
+def private_attributes(graph: Any) -> dict[Any, Any]:
+    """Returns what the user has set on a graph under names like `_id`, by store key and name."""
+    return {
+        (key, name): value
+        for key, store in keyed_stores(graph).items()
+        for name, value in store.__dict__.items()
+        if name not in _STORE_INTERNALS
+    }
 
 
 def node_counts_in(store: Any) -> list[int]:

@@ -57,6 +57,23 @@ def test_in_memory_dataset():
     assert [g and g.y.item() for g in internals.cached_graphs(dataset)] == [None, 2]
 
 
+def test_without_caching_graphs():
+    dataset = InMemoryDataset()
+    dataset.data, dataset.slices = dataset.collate([Data(y=torch.ones(1)) for _ in range(2)])
+    dataset[0]
+    internals.cached_graphs(dataset)[0].y = 5
+    with internals.without_caching_graphs(dataset):
+        assert [graph.y for graph in dataset] == [5, 1]
+    assert internals.cached_graphs(dataset)[1] is None
+
+
+def test_private_attributes():
+    for data in (graph(), hetero_graph()):
+        data.node_stores[0].is_node_attr("x")  # which fills a cache of PyG's
+        data._note = 1
+        assert internals.private_attributes(data) == {(None, "_note"): 1}
+
+
 def test_batch_description():
     theirs = Batch.from_data_list([Data(y=torch.ones(1), num_nodes=n) for n in (2, 3)])
     ours = internals.blank_batch(Data())

@@ -1,0 +1,196 @@
+"""`pack`: reads any data set of graphs once, into an `InMemoryDataset`."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
+from torch_geometric.data import InMemoryDataset
+from torch_geometric.data.data import BaseData
+from tqdm import tqdm
+
+from .. import _rng
+from .._compat import internals
+from .._compat.callers import warn
+from .._keys import slot_name
+from .comparison import have_equal_contents
+from .items import read_items
+from .packer import Packer
+from .schema import AnyGraph
+
+_MOST_ITEMS_PER_CHUNK = 256
+_LEAST_CHUNKS_PER_WORKER = 32  # so that large graphs are shared out evenly, a few at a time
+_ITEMS_READ_AGAIN = 16  # enough to notice a transform that changes only every other graph
+_SECOND_READ_RNG_SEED = 0x5EC0D  # any that the user is unlikely to have chosen
+
+
+def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDataset:
+    """Reads every graph of `dataset` once, with its transform, and stores them all in memory.
+
+    A `PrefetchLoader` cuts batches straight out of the result, without an object per graph. A few
+    items are read a second time, to warn if a random augmentation would be frozen.
+
+    Args:
+        dataset: Any data set or iterable of `Data` or `HeteroData` with the same attributes.
+        num_workers: Processes that read the items. With 0, this process reads them.
+        log: Whether to show a progress bar.
+
+    Returns:
+        An `InMemoryDataset` with no transform.
+    """
+    if isinstance(num_workers, bool) or not isinstance(num_workers, Integral):
+        raise TypeError(f"num_workers must be an integer, got {num_workers!r}")
+    if num_workers < 0:
+        raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
+    if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
+        raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
+    if num_workers and not _is_indexed(dataset):
+        raise ValueError(
+            f"pack cannot share out a {type(dataset).__name__} among workers, as it has no "
+            "indices. Pass num_workers=0"
+        )
+
+    with ExitStack() as stack:
+        for inner in _in_memory_datasets_within(dataset):
+            stack.enter_context(internals.without_caching_graphs(inner))
+        length = len(dataset) if _is_indexed(dataset) else None
+        progress = stack.enter_context(tqdm(desc="Packing", total=length, disable=not log))
+        packer = None
+        for chunk in _packed_chunks(dataset, int(num_workers)):
+            if packer is None:
+                packer = chunk
+            else:
+                packer.extend(chunk)
+            progress.update(packer.count - progress.n)
+        if packer is None:
+            raise ValueError("pack needs at least one graph, but the data set is empty")
+        packed = packer.take_dataset()
+        if _is_indexed(dataset):
+            _warn_if_random(dataset, packed)
+    return packed
+
+
+def _is_indexed(dataset: object) -> bool:
+    """Whether a data set is map-style: it has a length, and gives items by index."""
+    has_items = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+
+
+def _in_memory_datasets_within(dataset: object) -> list[InMemoryDataset]:
+    """The data set and those that it wraps, as far as they are `InMemoryDataset`s.
+
+    Each would otherwise keep an object for every graph that is read from it.
+    """
+    seen, pending = {id(dataset): dataset}, [dataset]
+    while pending:
+        outer = pending.pop()
+        inner = list(getattr(outer, "__dict__", {}).values())
+        if isinstance(outer, ConcatDataset):
+            inner += outer.datasets
+        for candidate in inner:
+            if isinstance(candidate, Dataset) and id(candidate) not in seen:
+                seen[id(candidate)] = candidate
+                pending.append(candidate)
+    return [found for found in seen.values() if isinstance(found, InMemoryDataset)]
+
+
+def _packed_chunks(dataset: Any, num_workers: int) -> Iterator[Packer]:
+    """Yields the data set's items in order, a few hundred at a time, and packed."""
+    if not _is_indexed(dataset):
+        items = iter(dataset)
+        for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
+            chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
+            if chunk is None:
+                return
+            yield chunk
+    chunks = _Chunks(dataset, num_workers)
+    if num_workers == 0:
+        yield from map(chunks.__getitem__, range(len(chunks)))
+    else:
+        yield from DataLoader(
+            chunks, batch_size=None, num_workers=num_workers, generator=torch.Generator()
+        )
+
+
+class _Chunks(Dataset[Packer]):
+    """A data set whose items are packed runs of another's items, for workers to make."""
+
+    def __init__(self, dataset: Any, num_workers: int) -> None:
+        self._dataset, self._length = dataset, len(dataset)
+        even_share = self._length // (_LEAST_CHUNKS_PER_WORKER * max(1, num_workers))
+        self._chunk_size = max(1, min(even_share, _MOST_ITEMS_PER_CHUNK))
+
+    def __len__(self) -> int:
+        return len(range(0, self._length, self._chunk_size))
+
+    def __getitem__(self, number: int) -> Packer:
+        start = number * self._chunk_size
+        indices = list(range(start, min(start + self._chunk_size, self._length)))
+        if getattr(self._dataset, "__getitems__", None):
+            items = self._dataset.__getitems__(indices)
+        else:  # one at a time, as the data set may reuse a buffer for the next
+            items = (self._dataset[index] for index in indices)
+        chunk = _pack_items(start, items)
+        if chunk is None or chunk.count != len(indices):
+            raise ValueError(
+                f"pack asked __getitems__ for the {len(indices)} items from {start} on, but got "
+                f"{chunk.count if chunk else 0}. It must return one graph per index"
+            )
+        return chunk
+
+
+def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:
+    """Packs consecutive items. Returns None if there are none."""
+    packer = None
+    for item in items:
+        if packer is None:
+            packer = Packer(first_index, item)
+        else:
+            packer.append(item)
+    return packer
+
+
+def _warn_if_random(dataset: Any, packed: InMemoryDataset) -> None:
+    """Reads a few items again, from RNGs of their own, and warns if one differs from `packed`."""
+    indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
+    private = _rng.PrivateGenerators(_rng.seeded(_SECOND_READ_RNG_SEED))
+    for index in indices:
+        with private.as_globals(), internals.without_caching_graphs(packed):
+            (again,) = read_items(dataset, [index])
+            difference = _first_difference(packed[index], again)
+        if difference:
+            warn(
+                f"Reading item {index} twice gave different graphs, in {difference}. pack keeps "
+                "the first, so a random augmentation would be frozen. Pack the data set without "
+                "it, and then set it as the result's transform, or apply it to the whole batch"
+            )
+            return
+
+
+def _first_difference(packed: AnyGraph, again: AnyGraph) -> str:
+    """Names an attribute in which a graph read again differs from the packed one, or gives ""."""
+    packed_stores = internals.keyed_stores(packed)
+    for key, store in internals.keyed_stores(again).items():
+        stored_values = internals.contents(packed_stores[key]) if key in packed_stores else {}
+        values = internals.contents(store)
+        for name in {**values, **stored_values}:
+            if not _is_stored_as(values.get(name), stored_values.get(name)):
+                return slot_name((key, name))
+    return ""
+
+
+def _is_stored_as(value: Any, stored: Any) -> bool:
+    """Whether packing `value` gives `stored`, which makes scalars and empty tensors uniform."""
+    if type(stored) is Tensor and isinstance(value, (int, float)):
+        value = torch.tensor(value, dtype=stored.dtype, device="cpu")
+    if type(stored) is Tensor and type(value) is Tensor:
+        if value.numel() == stored.numel() == 0:
+            return True
+        if value.ndim == 0 and stored.numel() == 1:
+            value = value.reshape(stored.shape)
+    return have_equal_contents(value, stored)
