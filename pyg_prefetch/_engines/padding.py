@@ -5,7 +5,7 @@ last few nodes of a hop are *spare*: they are padding in every batch. Padding ed
 spare nodes of their own hop to those of the hop before, as real edges do. So `trim_to_layer` still
 works, and edges stay sorted by target.
 
-Every padded tensor is joined from *pieces*: slices of the sample's ids, and slices of constant
+A padded tensor is joined from *pieces*: slices of the sample's ids, and slices of constant
 arrays. Slicing launches nothing on a GPU, so the launches do not grow with the number of hops.
 """
 
@@ -116,10 +116,19 @@ class ShapePadder:
         for key, hops in edge_hops.items():
             total, filler = self._num_edges[key], self._edge_fillers[key]
             self._plan_ids(recipes, (key, "edge"), sample.edge_ids[key], filler, hops, total)
-            self._plan_edge_index(recipes, key, sample.edge_index[key], new_positions, hops)
             edge_spans[key] = self._plan_gaps(recipes, (key, "edge"), hops, total)
 
-        made = _join_on_host(recipes, allocate) if self._is_host else self._join_on_gpu(recipes)
+        if self._is_host:
+            made = _join_on_host(recipes, allocate)
+            for key, hops in edge_hops.items():
+                name, edge_index = (key, "edge_index"), sample.edge_index[key]
+                made[name] = allocate(("padded", name), (2, self._num_edges[key]), edge_index.dtype)
+                self._write_edge_index(made[name], key, edge_index, new_positions, hops)
+        else:
+            for key, hops in edge_hops.items():
+                self._plan_edge_index(recipes, key, sample.edge_index[key], new_positions, hops)
+            made = self._join_on_gpu(recipes)
+
         padding = Padding(shape.size, nodes={}, edges={})
         padded = Sample({}, {}, {}, {}, {}, sample.metadata, {}, {}, padding)
         for key, spans in node_spans.items():
@@ -181,6 +190,35 @@ class ShapePadder:
             recipes[key, f"{level} gaps"] = self._dtype, (num_positions,), positions
         return spans
 
+    def _padding_ends(self, edge_type: EdgeType, hop: int, gap: int) -> tuple[Array, Array]:
+        """Returns the sources and the targets of the `gap` padding edges of one hop."""
+        sources, targets = self._padding_edges[edge_type][hop]
+        # A stride spreads even a short gap over the spare targets, and keeps their order.
+        stride = self._shape.edges[edge_type][hop] // gap if gap else 1
+        return sources[:gap], targets[: gap * stride : stride]
+
+    def _write_edge_index(
+        self,
+        out: Tensor,
+        edge_type: EdgeType,
+        edge_index: Tensor,
+        new_positions: dict[NodeType, Array],
+        hops: list[_Hop],
+    ) -> None:
+        """Fills `out`, on the host, with an `edge_index` that follows the moved nodes.
+
+        It looks positions up straight into `out`, since a pass over memory is what costs here.
+        """
+        old, new = edge_index.numpy(), out.numpy()
+        for hop, (start, end, new_start, gap) in enumerate(hops):
+            gap_start = new_start + end - start
+            padding_ends = self._padding_ends(edge_type, hop, gap)
+            for row, node_type in enumerate(end_types(edge_type)):
+                real = new[row, new_start:gap_start]
+                # In its default mode, `take` would first write to a buffer.
+                new_positions[node_type].take(old[row, start:end], out=real, mode="clip")
+                new[row, gap_start : gap_start + gap] = padding_ends[row]
+
     def _plan_edge_index(
         self,
         recipes: _Recipes,
@@ -189,13 +227,9 @@ class ShapePadder:
         new_positions: dict[NodeType, Array],
         hops: list[_Hop],
     ) -> None:
-        """Adds the recipe for an `edge_index` that follows the moved nodes, and has padding."""
+        """Adds the recipe, on a GPU, for an `edge_index` that follows the moved nodes."""
         src, dst = end_types(edge_type)
-        if self._is_host:
-            old = edge_index.numpy()
-            sources = new_positions[src].take(old[0], mode="clip")  # the fastest mode
-            targets = new_positions[dst].take(old[1], mode="clip")
-        elif src == dst:  # one launch for both rows
+        if src == dst:  # one launch for both rows
             both = new_positions[src].index_select(0, edge_index.flatten())
             sources, targets = both[: edge_index.shape[1]], both[edge_index.shape[1] :]
         else:
@@ -204,11 +238,9 @@ class ShapePadder:
 
         first_row, second_row = list[Array](), list[Array]()
         for hop, (start, end, _, gap) in enumerate(hops):
-            spare_sources, spare_targets = self._padding_edges[edge_type][hop]
-            # A stride spreads even a short gap over the spare targets, and keeps their order.
-            stride = (end - start + gap) // gap if gap else 1
-            first_row += [sources[start:end], spare_sources[:gap]]
-            second_row += [targets[start:end], spare_targets[: gap * stride : stride]]
+            padding_sources, padding_targets = self._padding_ends(edge_type, hop, gap)
+            first_row += [sources[start:end], padding_sources]
+            second_row += [targets[start:end], padding_targets]
         shape = 2, self._num_edges[edge_type]
         recipes[edge_type, "edge_index"] = edge_index.dtype, shape, first_row + second_row
 
@@ -244,7 +276,7 @@ def _join_on_host(recipes: _Recipes, allocate: Allocate) -> dict[_Name, Tensor]:
     for name, (dtype, shape, pieces) in recipes.items():
         made[name] = allocate(("padded", name), shape, dtype)
         if pieces:
-            np.concatenate(pieces, out=made[name].numpy().reshape(-1), casting="unsafe")
+            np.concatenate(pieces, out=made[name].numpy(), casting="unsafe")
     return made
 
 

@@ -34,7 +34,7 @@ def _has_elements(arg):
 
 
 def _before(executor, args, kwargs):
-    """Runs before a launch: checks its tensors, reports a read of each, and returns host aliases."""
+    """Runs before a launch: checks its tensors, reports a read of each, and gives host aliases."""
     assert not any(map(torch.is_tensor, kwargs.values())), "pass tensors by position"
     (device,) = {arg.device for arg in args if _has_elements(arg) and not arg.is_cpu}
     assert library().sim_current_device() == device.index, "Triton uses the current device"
