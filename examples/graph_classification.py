@@ -1,4 +1,4 @@
-"""Tells rings from stars, collating the graphs on a background thread."""
+"""Tells rings from stars. The only change from plain PyG is the wrapper around each loader."""
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from pyg_prefetch import PrefetchLoader
 
 
 def make_graph(is_star: bool) -> Data:
+    """A star or a ring of 8 to 29 nodes, whose features tell nothing."""
     nodes = torch.arange(int(torch.randint(8, 30, ())))
     others = torch.zeros_like(nodes) if is_star else nodes.roll(1)
     edge_index = to_undirected(torch.stack([nodes, others]))
@@ -21,8 +22,8 @@ def make_graph(is_star: bool) -> Data:
 def main() -> None:
     torch.manual_seed(0)
     graphs = [make_graph(i % 2 == 0) for i in range(1000)]
-    train = PrefetchLoader(DataLoader(graphs[:800], batch_size=32, shuffle=True), background=True)
-    test = PrefetchLoader(DataLoader(graphs[800:], batch_size=100), background=True)
+    train = PrefetchLoader(DataLoader(graphs[:800], batch_size=32, shuffle=True))
+    test = PrefetchLoader(DataLoader(graphs[800:], batch_size=100))
     model = GIN(4, 32, 2, 2).to(train.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 

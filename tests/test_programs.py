@@ -78,7 +78,9 @@ def test_sampling_modes_train_as_well_as_pyg_lib(printed, monkeypatch, name, met
         assert figure(printed(name), f"test {metric}") == pytest.approx(ours, abs=0.08)
 
 
-def test_padded_example_is_traced_once(example, monkeypatch):
+@pytest.fixture
+def traces(monkeypatch):
+    """The graphs that `torch.compile` has traced. It then runs them without compiling."""
     graphs, compile_ = [], torch.compile
 
     def count(module, inputs):
@@ -86,8 +88,18 @@ def test_padded_example_is_traced_once(example, monkeypatch):
         return module
 
     monkeypatch.setattr(torch, "compile", lambda m, mode, **k: compile_(m, backend=count, **k))
+    return graphs
+
+
+def test_padded_example_is_traced_once(example, traces):
     assert example("fixed_shapes") >= 0.75
-    assert len(graphs) == 1
+    assert len(traces) == 1
+
+
+def test_molecules_example_learns_and_is_traced_once(printed, traces):
+    output = printed("molecules", "--compile", "--epochs=8")
+    assert figure(output, "test RMSE") < 0.6 * figure(output, "RMSE of a constant")
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize(

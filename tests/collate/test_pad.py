@@ -14,6 +14,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINEConv, global_add_pool, global_max_pool, global_mean_pool
+from torch_geometric.utils import to_dense_batch
 
 from pyg_prefetch import PrefetchLoader
 
@@ -243,6 +244,14 @@ def test_outputs_and_gradients_equal_those_without_padding():
             torch.autograd.grad(loss, [*model.parameters()]),
             torch.autograd.grad(F.mse_loss(expected, bare.y), [*model.parameters()]),
         )
+
+
+def test_the_guides_way_through_to_dense_batch_keeps_the_real_nodes():
+    for batch in padded(skewed_molecules(11)):
+        most = int(batch.ptr.diff()[batch.pad_graph_mask].max())
+        dense, _ = to_dense_batch(batch.x, batch.batch, 0, most, batch.num_graphs)
+        position = torch.arange(batch.num_nodes) - batch.ptr[batch.batch]
+        assert torch.equal(dense[batch.batch, position.clamp(max=most - 1)], batch.x)
 
 
 def test_a_model_that_takes_the_batch_is_traced_once():
