@@ -97,7 +97,7 @@ def test_padded_example_is_traced_once(example, traces):
 
 
 def test_molecules_example_learns_and_is_traced_once(printed, traces):
-    output = printed("molecules", "--compile", "--epochs=8")
+    output = printed("molecules", "--compile")
     assert figure(output, "test RMSE") < 0.6 * figure(output, "RMSE of a constant")
     assert len(traces) == 1
 
