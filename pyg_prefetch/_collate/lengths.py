@@ -40,9 +40,22 @@ class Lengths(NamedTuple):
     # `__inc__`. It is -1 where the graphs have no attribute of that length.
     targets: dict[Slot, np.ndarray]
 
+    def describe(self, bounds: dict[Slot, np.ndarray]) -> bool:
+        """Whether a batch whose graphs lie at `bounds` has these attributes, sized this way."""
+        slots = {slot for members in self.members for slot in members}
+        if bounds.keys() != slots | self.per_graph.keys():
+            return False
+        for members in self.members:
+            if len({bounds[slot].tobytes() for slot in members}) > 1:
+                return False
+        for slot, size in self.per_graph.items():
+            if (bounds[slot][1:] - bounds[slot][:-1] != size).any():
+                return False
+        return True
+
 
 def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
-    """Where each graph begins in each attribute and among the nodes, and where the last ends."""
+    """Returns where each graph begins, and the last ends, in each attribute and among the nodes."""
     bounds = {}
     for key, store in internals.keyed_stores(batch).items():
         values = internals.contents(store)
@@ -64,7 +77,7 @@ def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
 
 
 def measure_batch(batch: AnyGraph) -> Measurement:
-    """The sizes and increments of the graphs in a joined batch."""
+    """Reads the sizes and increments of a joined batch's graphs off its records."""
     sizes = {slot: np.diff(bounds) for slot, bounds in bounds_in(batch).items()}
     stores, increments = internals.keyed_stores(batch), {}
     for key, name in sizes:
@@ -82,6 +95,7 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
     members: list[list[Slot]] = []
 
     def add_to_its_length(slot: Slot) -> int:
+        """Puts an attribute with those of equal sizes, and returns the number of their length."""
         for number, others in enumerate(members):
             if slot in others:
                 return number
@@ -97,7 +111,9 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
 
     targets = {}
     for slot in measurements[0].increments:
-        found = _find_targets(slot, measurements, [others[0] for others in members] + slots)
+        # An attribute that is pointed into gets a length, even if its size is constant.
+        candidates = [others[0] for others in members] + slots
+        found = _find_targets(slot, measurements, candidates)
         if found is not None:
             numbers = [-1 if target is None else add_to_its_length(target) for target in found]
             shape = measurements[0].increments[slot].shape[1:]
@@ -106,6 +122,17 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
     with_a_length = {slot for others in members for slot in others}
     per_graph = {slot: int(sizes[slot][0]) for slot in slots if slot not in with_a_length}
     return Lengths(members, per_graph, targets)
+
+
+def indexed_by(lengths: Lengths) -> list[list[int]]:
+    """Returns for each length the lengths of the attributes whose indices point into it."""
+    pointing_into: list[list[int]] = [[] for _ in lengths.members]
+    for number, members in enumerate(lengths.members):
+        for slot in members:
+            for target in np.ravel(lengths.targets.get(slot, [])).tolist():
+                if target >= 0:
+                    pointing_into[target].append(number)
+    return pointing_into
 
 
 def _has_a_length(slot: Slot, sizes: SizesBySlot) -> bool:
@@ -125,9 +152,10 @@ def _has_a_length(slot: Slot, sizes: SizesBySlot) -> bool:
 def _find_targets(
     slot: Slot, measurements: list[Measurement], candidates: list[Slot]
 ) -> list[Slot | None] | None:
-    """What an attribute's indices point into, or None if it is never shifted and so holds none.
+    """Finds the attributes that an attribute's indices point into. Returns None if it has none.
 
-    Each element of its `__inc__` points into the first candidate of which it is the size.
+    Indices are shifted by the size of what they point into. So for each element of the attribute's
+    `__inc__`, the target is the first candidate that has that size in every graph, or else None.
     """
     increments = np.concatenate([m.increments[slot] for m in measurements])
     if not increments.any():

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
@@ -19,7 +18,7 @@ from .._compat import internals
 from .._compat.callers import warn
 from .._keys import slot_name
 from .comparison import have_equal_contents
-from .items import read_items
+from .items import read_items, without_filling_caches
 from .packer import Packer
 from .schema import AnyGraph
 
@@ -55,11 +54,9 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
             "indices. Pass num_workers=0"
         )
 
-    with ExitStack() as stack:
-        for inner in _in_memory_datasets_within(dataset):
-            stack.enter_context(internals.without_caching_graphs(inner))
-        length = len(dataset) if _is_indexed(dataset) else None
-        progress = stack.enter_context(tqdm(desc="Packing", total=length, disable=not log))
+    length = len(dataset) if _is_indexed(dataset) else None
+    progress = tqdm(desc="Packing", total=length, disable=not log)
+    with progress, without_filling_caches(dataset):
         packer = None
         for chunk in _packed_chunks(dataset, int(num_workers)):
             if packer is None:
@@ -79,24 +76,6 @@ def _is_indexed(dataset: object) -> bool:
     """Whether a data set is map-style: it has a length, and gives items by index."""
     has_items = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     return has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-
-
-def _in_memory_datasets_within(dataset: object) -> list[InMemoryDataset]:
-    """The data set and those that it wraps, as far as they are `InMemoryDataset`s.
-
-    Each would otherwise keep an object for every graph that is read from it.
-    """
-    seen, pending = {id(dataset): dataset}, [dataset]
-    while pending:
-        outer = pending.pop()
-        inner = list(getattr(outer, "__dict__", {}).values())
-        if isinstance(outer, ConcatDataset):
-            inner += outer.datasets
-        for candidate in inner:
-            if isinstance(candidate, Dataset) and id(candidate) not in seen:
-                seen[id(candidate)] = candidate
-                pending.append(candidate)
-    return [found for found in seen.values() if isinstance(found, InMemoryDataset)]
 
 
 def _packed_chunks(dataset: Any, num_workers: int) -> Iterator[Packer]:
@@ -160,7 +139,7 @@ def _warn_if_random(dataset: Any, packed: InMemoryDataset) -> None:
     indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
     private = _rng.PrivateGenerators(_rng.seeded(_SECOND_READ_RNG_SEED))
     for index in indices:
-        with private.as_globals(), internals.without_caching_graphs(packed):
+        with private.as_globals(), without_filling_caches(packed):
             (again,) = read_items(dataset, [index])
             difference = _first_difference(packed[index], again)
         if difference:

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from small_graphs import Graphs, OwnDataset, edges, make_graph, molecules, run, with_noise
 from support import read, same
+from torch.utils.data import Subset, SubsetRandomSampler
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader
@@ -193,6 +194,36 @@ def test_an_attribute_added_between_epochs_is_padded():
     for graph in graphs:
         graph.charge = torch.ones(graph.num_nodes)
     assert all(torch.equal(batch.charge.bool(), batch.pad_node_mask) for batch in loader)
+
+
+def test_graphs_may_have_a_batch_vector_of_their_own():
+    graphs = [g.update({"batch": torch.zeros(g.num_nodes).long()}) for g in molecules(6)]
+    for batch in padded(graphs):
+        assert len(batch.to_data_list()) == 5
+        assert torch.equal(batch.batch < 4, batch.pad_node_mask)
+
+
+@pytest.mark.parametrize("make_sampler", [list, SubsetRandomSampler])
+def test_trial_batches_read_only_what_the_sampler_may(make_sampler):
+    dataset = dict(zip("abcdef", molecules(6), strict=True))
+    loader = padded(dataset, 2, sampler=make_sampler("fcba"))
+    assert len({shapes(batch) for batch in loader}) == 1
+
+
+def test_trial_batches_fill_no_cache():
+    dataset = Graphs(molecules())
+    assert len(list(padded(Subset(dataset, range(8))))) == 2
+    assert dataset._data_list is None
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_tiny_data_sets(count):
+    assert [batch.num_graphs for batch in padded(molecules(count))] == [5] * count
+
+
+def test_graphs_that_are_sorted_by_size_get_one_shape():
+    graphs = sorted(skewed_molecules(1200), key=lambda graph: graph.num_nodes)
+    assert len({shapes(batch) for batch in padded(graphs, 16)}) == 1
 
 
 def test_choosing_the_sizes_leaves_the_rngs_alone():

@@ -1,0 +1,165 @@
+"""`SizeSurvey`: learns from trial batches how a loader's batches are to be padded."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import SequentialSampler, SubsetRandomSampler
+
+from .. import _rng
+from .._compat import internals
+from .._compat.dataloaders import length_of
+from .._keys import Slot, slot_name
+from .items import read_items, without_filling_caches
+from .lengths import Lengths, Measurement, find_lengths, indexed_by, measure_batch
+from .schema import AnyGraph, is_single_graph
+from .totals import TotalsLadder
+
+_TRIAL_BATCHES = 16
+_LEAST_TRIAL_GRAPHS = 256
+
+
+class TensorForm(NamedTuple):
+    """The shape that a joined tensor had in some batch, and the dimension in which it varies."""
+
+    shape: tuple[int, ...]
+    dim: int
+
+
+class PaddingPlan(NamedTuple):
+    """All that is needed to pad a batch whose attributes behave like the surveyed ones."""
+
+    lengths: Lengths
+    ladder: TotalsLadder
+    forms: dict[Slot, TensorForm]
+
+
+class SizeSurvey:
+    """Measures trial batches of a loader, and any later batch that contradicts them."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._measurements: list[Measurement] = []
+        self._forms: dict[Slot, TensorForm] = {}
+        self._plan: PaddingPlan | None = None
+        self._read_trial_batches()
+
+    def plan_for(self, batch: AnyGraph, bounds: dict[Slot, np.ndarray]) -> PaddingPlan:
+        """Returns the plan by which to pad `batch`, whose graphs lie at `bounds`.
+
+        That is nearly always the plan made from the trial batches. It is made again if this batch
+        has other attributes, or sizes that do not go together as theirs did.
+        """
+        if self._plan is not None and bounds.keys() != self._measurements[0].sizes.keys():
+            self._read_trial_batches()  # the user may have changed the graphs or their transform
+        if self._plan is None or not self._plan.lengths.describe(bounds):
+            self._measure(batch)
+            self._plan = self._make_plan()
+        return self._plan
+
+    def _read_trial_batches(self) -> None:
+        """Starts the survey afresh. A random transform draws from private RNGs meanwhile."""
+        loader = self._loader
+        self._measurements, self._forms, self._plan = [], {}, None
+        private = _rng.PrivateGenerators(_rng.seeded(0))
+        with private.as_globals(), without_filling_caches(loader.dataset):
+            for indices in _trial_indices(loader):
+                items = read_items(loader.dataset, indices)
+                for item in items:
+                    check_can_be_padded(item)
+                self._measure(loader.collate_fn(items))
+        if self._measurements:
+            self._plan = self._make_plan()
+
+    def _measure(self, batch: AnyGraph) -> None:
+        """Adds a batch to the survey. It must have the attributes of those before it."""
+        measurement = measure_batch(batch)
+        if self._measurements:
+            _check_same_attributes(set(measurement.sizes), set(self._measurements[0].sizes))
+        self._measurements.append(measurement)
+        stores = internals.keyed_stores(batch)
+        for key, name in measurement.sizes:
+            value = stores[key][name]
+            # An empty tensor may be `torch.tensor([])`, so any other shows the form better.
+            if isinstance(value, Tensor) and (value.numel() or (key, name) not in self._forms):
+                dim = batch.__cat_dim__(name, value, stores[key]) or 0
+                self._forms[key, name] = TensorForm(tuple(value.shape), dim % value.ndim)
+
+    def _make_plan(self) -> PaddingPlan:
+        """Works out the lengths, and their ladder of totals, from the batches measured so far."""
+        lengths = find_lengths(self._measurements)
+        trials = []
+        for measurement in self._measurements:
+            columns = [measurement.sizes[members[0]] for members in lengths.members]
+            trials.append(np.array(columns).T if columns else np.zeros((1, 0), np.int64))
+        graphs_per_batch = min(
+            self._loader.batch_sampler.batch_size, len(_all_indices(self._loader))
+        )
+        ladder = TotalsLadder(trials, graphs_per_batch, indexed_by(lengths))
+        return PaddingPlan(lengths, ladder, self._forms)
+
+
+def check_can_be_padded(item: object) -> None:
+    """Raises `ValueError` unless a data set's item is a single graph."""
+    if not is_single_graph(item):
+        raise ValueError(
+            f"pad=True cannot apply: the data set's items are of type {type(item).__name__}, and "
+            "only single graphs are padded. Put all of an item's values into one Data or HeteroData"
+        )
+
+
+def _check_same_attributes(these: set[Slot], those: set[Slot]) -> None:
+    """Raises `ValueError`, naming the attributes that only one of two batches has."""
+    if these != those:
+        names = ", ".join(sorted(slot_name(slot) for slot in these ^ those))
+        raise ValueError(
+            f"pad=True cannot apply: only some graphs have {names}, so batches cannot have one "
+            "shape. Give it to every graph, or pass it in the loader's exclude_keys"
+        )
+
+
+def _all_indices(loader: Any) -> Sequence[Any]:
+    """Returns the indices that a loader's batches are made of, without running its sampler."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, SubsetRandomSampler):
+        return sampler.indices
+    if _is_index_list(sampler):
+        listed: Sequence[Any] = sampler
+        return listed
+    length = length_of(loader.dataset)
+    if length is None:
+        raise ValueError(
+            "pad=True cannot apply: the data set has no length, so no trial batches can be chosen "
+            "from it. Give it a __len__"
+        )
+    return range(length)
+
+
+def _is_index_list(sampler: Any) -> bool:
+    """Whether an index sampler is simply the indices, in the order in which they are read."""
+    return isinstance(sampler, (Sequence, np.ndarray, Tensor))
+
+
+def _trial_indices(loader: Any) -> list[list[Any]]:
+    """Returns the indices of each trial batch: random ones, or real ones if they are unshuffled."""
+    indices = _all_indices(loader)
+    length = len(indices)
+    if length == 0:
+        return []
+    # Only two graphs in a row show by how much an index is shifted.
+    size = max(2, loader.batch_sampler.batch_size)
+    count = max(_TRIAL_BATCHES, math.ceil(_LEAST_TRIAL_GRAPHS / size))
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if length == 1:
+        batches = [[0, 0]]
+    elif type(sampler) is SequentialSampler or _is_index_list(sampler):
+        # These are spread from the first batch to the last, as the graphs may be sorted by size.
+        last_full_batch = max(0, length // size - 1)
+        numbers = np.unique(np.linspace(0, last_full_batch, count).round().astype(int)).tolist()
+        batches = [list(range(n * size, min((n + 1) * size, length))) for n in numbers]
+    else:
+        chosen = np.random.default_rng(0).choice(length, min(length, count * size), replace=False)
+        batches = [chosen[start : start + size].tolist() for start in range(0, len(chosen), size)]
+    return [[indices[position] for position in batch] for batch in batches]
