@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_geometric.data.storage import E_KEYS, N_KEYS
 
 from .._compat import internals
-from .._keys import Slot, slot_name
+from .._keys import Slot, end_types, slot_name
 from .._transfer.tree import is_dense
 from .schema import AnyGraph
 
@@ -27,7 +27,8 @@ class Measurement(NamedTuple):
     """What one batch shows about its graphs."""
 
     sizes: SizesBySlot
-    # By how much each graph but the last shifts the next, for the attributes that hold indices.
+    # By how much each graph shifts the next, for the attributes that may hold indices. A batch
+    # does not record that of its last graph, so there may be one fewer of these than of the sizes.
     increments: dict[Slot, np.ndarray]
 
 
@@ -76,9 +77,9 @@ def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
     return bounds
 
 
-def measure_batch(batch: AnyGraph) -> Measurement:
-    """Reads the sizes and increments of a joined batch's graphs off its records."""
-    sizes = {slot: np.diff(bounds) for slot, bounds in bounds_in(batch).items()}
+def measure_batch(batch: AnyGraph, num_graphs: int) -> Measurement:
+    """Reads the sizes and increments of a joined batch's first `num_graphs` off its records."""
+    sizes = {slot: np.diff(bounds)[:num_graphs] for slot, bounds in bounds_in(batch).items()}
     stores, increments = internals.keyed_stores(batch), {}
     for key, name in sizes:
         _, inc_dict = internals.batch_records(batch, key)
@@ -155,14 +156,24 @@ def _find_targets(
     """Finds the attributes that an attribute's indices point into. Returns None if it has none.
 
     Indices are shifted by the size of what they point into. So for each element of the attribute's
-    `__inc__`, the target is the first candidate that has that size in every graph, or else None.
+    `__inc__`, the target is a candidate that has that size in every graph, or else None. Among
+    several, the nodes that PyG would take it to point into come first.
     """
     increments = np.concatenate([m.increments[slot] for m in measurements])
     if not increments.any():
         return None
-    sizes = {c: np.concatenate([m.sizes[c][:-1] for m in measurements]) for c in candidates}
+    sizes = {}  # of the graphs whose increments are known
+    for candidate in candidates:
+        known = [m.sizes[candidate][: len(m.increments[slot])] for m in measurements]
+        sizes[candidate] = np.concatenate(known)
+    key, _ = slot
     targets: list[Slot | None] = []
-    for column in increments.reshape(len(increments), -1).T:
+    for row, column in enumerate(increments.reshape(len(increments), -1).T):
         matches = [c for c in candidates if np.array_equal(sizes[c], column)]
-        targets.append(matches[0] if matches else None)
+        node_type = end_types(key)[min(row, 1)] if isinstance(key, tuple) else key
+        usual_target = (node_type, NODES)
+        if usual_target in matches:
+            targets.append(usual_target)
+        else:
+            targets.append(matches[0] if matches else None)
     return targets

@@ -55,7 +55,7 @@ class SizeSurvey:
         if self._plan is not None and bounds.keys() != self._measurements[0].sizes.keys():
             self._read_trial_batches()  # the user may have changed the graphs or their transform
         if self._plan is None or not self._plan.lengths.describe(bounds):
-            self._measure(batch)
+            self._measure(batch, batch.num_graphs)
             self._plan = self._make_plan()
         return self._plan
 
@@ -69,13 +69,14 @@ class SizeSurvey:
                 items = read_items(loader.dataset, indices)
                 for item in items:
                     check_can_be_padded(item)
-                self._measure(loader.collate_fn(items))
+                # A graph's increments show only in the graph after it, so one more is appended.
+                self._measure(loader.collate_fn([*items, items[0]]), len(items))
         if self._measurements:
             self._plan = self._make_plan()
 
-    def _measure(self, batch: AnyGraph) -> None:
-        """Adds a batch to the survey. It must have the attributes of those before it."""
-        measurement = measure_batch(batch)
+    def _measure(self, batch: AnyGraph, num_graphs: int) -> None:
+        """Adds the first `num_graphs` of a batch to the survey. They need the usual attributes."""
+        measurement = measure_batch(batch, num_graphs)
         if self._measurements:
             _check_same_attributes(set(measurement.sizes), set(self._measurements[0].sizes))
         self._measurements.append(measurement)
@@ -148,13 +149,10 @@ def _trial_indices(loader: Any) -> list[list[Any]]:
     length = len(indices)
     if length == 0:
         return []
-    # Only two graphs in a row show by how much an index is shifted.
-    size = max(2, loader.batch_sampler.batch_size)
+    size = loader.batch_sampler.batch_size
     count = max(_TRIAL_BATCHES, math.ceil(_LEAST_TRIAL_GRAPHS / size))
     sampler = getattr(loader.batch_sampler, "sampler", None)
-    if length == 1:
-        batches = [[0, 0]]
-    elif type(sampler) is SequentialSampler or _is_index_list(sampler):
+    if type(sampler) is SequentialSampler or _is_index_list(sampler):
         # These are spread from the first batch to the last, as the graphs may be sorted by size.
         last_full_batch = max(0, length // size - 1)
         numbers = np.unique(np.linspace(0, last_full_batch, count).round().astype(int)).tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from small_graphs import Graphs, OwnDataset, edges, make_graph, molecules, run, with_noise
 from support import read, same
@@ -55,6 +55,15 @@ EXTRAS += ["root_index", "part_batch", "nothing", "num_nodes"]
     batch_size=st.integers(1, 4),
     follow_batch=st.lists(st.sampled_from(["x", "edge_index", "name", "y"]), max_size=2),
 )
+# The nodes are as many as the edges, in all graphs but the last.
+@example(
+    form="plain",
+    extras=["num_nodes"],
+    sizes=[(2, 3), (1, 0)],
+    holder=list,
+    batch_size=2,
+    follow_batch=[],
+)
 def test_real_graphs_are_kept_and_shapes_are_fixed(
     device, form, extras, sizes, holder, batch_size, follow_batch
 ):
@@ -78,8 +87,8 @@ def test_real_graphs_are_kept_and_shapes_are_fixed(
             for end, index in zip(ends, store.edge_index, strict=True):
                 assert torch.equal(end.pad_node_mask[index], store.pad_edge_mask)
     assert len(set(map(shapes, batches))) == loader.stats.shapes
-    if batch_size > 1:  # the trial batches are then the loader's own, but for a short last one
-        assert len(set(map(shapes, batches[: len(sizes) // batch_size]))) <= 1
+    # The trial batches are the loader's own, apart from a short last one.
+    assert len(set(map(shapes, batches[: len(sizes) // batch_size]))) <= 1
 
 
 def test_what_the_added_graphs_hold(device):
