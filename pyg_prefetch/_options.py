@@ -10,15 +10,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Options:
-    """An option added after 0.1.0 has a default, which pickles from before it fall back on."""
+    """The options of one wrapper, checked. See `PrefetchLoader` for what they mean.
 
-    depth: int | None
-    num_threads: int | None
-    background: bool
-    timeout: float | None
-    transform: Callable[[Any], object] | None
-    keep_on_host: frozenset[str]
-    fast_sampling: bool | None
+    A pickle from before an option was added falls back on its default.
+    """
+
+    depth: int | None = None
+    num_threads: int | None = None
+    background: bool = False
+    timeout: float | None = None
+    transform: Callable[[Any], object] | None = None
+    keep_on_host: frozenset[str] = frozenset()
+    fast_sampling: bool | None = None
     engine: str | None = None
     pad: bool = False
 
@@ -44,11 +47,12 @@ class Options:
 
     @property
     def patience(self) -> float | None:
-        """`timeout` as locks accept it."""
+        """`timeout` as a float that is no larger than locks accept."""
         return None if self.timeout is None else float(min(self.timeout, threading.TIMEOUT_MAX / 2))
 
 
 def key_set(keys: str | Iterable[str]) -> frozenset[str]:
+    """The argument `keep_on_host`, which may be one key or several, as a set."""
     found = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
     if not all(isinstance(key, str) for key in found):
         raise TypeError(f"keep_on_host must hold strings, got {keys!r}")
@@ -56,6 +60,7 @@ def key_set(keys: str | Iterable[str]) -> frozenset[str]:
 
 
 def _check_count(name: str, value: object, least: int) -> None:
+    """Raises unless the option `name` is None, or an integer of at least `least`."""
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, Integral):

@@ -1,0 +1,374 @@
+"""How an epoch runs. `decide` is the only place that chooses, and it is a pure function.
+
+The paths in `_paths/` turn its `Decision` into stages, and choose nothing themselves.
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from ._facts import CollateFacts, Facts, SamplerFacts
+from ._refusal import Refusal
+
+WORTH_A_THREAD = 1 << 20  # bytes. Copying fewer takes less time than handing them to a thread
+_WORTH_A_THREAD_FROM_CPU_CACHE = 16 << 20  # the same, for the rows of a small graph
+_MOST_THREADS = 8  # past this, memory bandwidth is the limit, and each adds a batch in flight
+
+_SWAP_IN_BUILT_IN = "Pass fast_sampling=True"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The way that one epoch takes, and why it takes no faster one."""
+
+    path: Literal["ordinary", "collate", "graph"]
+    sampler: Literal["", "built-in", "PyG", "custom"] = ""
+    engine: Literal["", "host", "device"] = ""
+    swaps_sampler: bool = False  # whether the built-in sampler stands in for PyG's
+    draws_tasks: bool = False  # whether the wrapper draws the seeds, and an RNG seed per batch
+    starts_workers: bool = False  # whether the loader's `num_workers` are started
+    is_direct: bool = False  # whether rows go to the device with no whole batch on the host
+    samples_on_caller: bool = False  # whether a hook of the user's keeps sampling off the pool
+    joins_on_pool: bool = False  # whether the collate path copies its batches on threads
+    uses_cache: bool = False
+    pads: bool = False
+    leaves_gather_to_torch: bool = False  # whose own threads then share each batch's work
+
+    threads: int = 0
+    depth: int = 1  # the most batches in flight, beyond the one in use. These three share it:
+    making_depth: int = 0  # being sampled, gathered or collated
+    sending_depth: int = 0  # whole on the host, and on their way to the device
+    background_depth: int = 0  # read ahead by the thread of `background=True`
+
+    path_refusal: Refusal | None = None  # why not a faster path
+    device_refusal: Refusal | None = None  # why not the device engine, if that was a candidate
+    resume_refusal: Refusal | None = None
+    cache_refusal: Refusal | None = None  # why a `feature_cache` that was given has no effect
+    warnings: tuple[tuple[str, str], ...] = ()  # the option that each is about, and its text
+
+    @property
+    def reason(self) -> str:
+        """Why not a faster path or, on the graph path, why not the device engine."""
+        refusal = self.device_refusal if self.path == "graph" else self.path_refusal
+        return "" if refusal is None else str(refusal)
+
+    def __str__(self) -> str:
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return "\n".join(f"{name}: {value}" for name, value in values if value)
+
+
+def decide(facts: Facts) -> Decision:
+    """Chooses how an epoch runs. Raises if the user insists on an option that cannot apply."""
+    if facts.sampler is not None:
+        decision = _for_sampling_loader(facts, facts.sampler)
+    else:
+        decision = _for_other_loader(facts)
+    if facts.options.pad:
+        if (refusal := _pad_refusal(facts, decision)) is not None:
+            raise ValueError(f"pad=True cannot apply: {refusal}")
+        decision = replace(decision, pads=True)
+    decision = _with_engine(facts, decision)
+    return _with_cache(facts, decision) if facts.loader.has_cache else decision
+
+
+def _allowed_threads(facts: Facts) -> int:
+    if facts.options.num_threads is not None:
+        return facts.options.num_threads
+    return max(1, min(int(facts.device.cores), _MOST_THREADS))
+
+
+# The ordinary path and the collate path
+
+
+def _for_other_loader(facts: Facts) -> Decision:
+    refusal: Refusal | None = Refusal(f"{facts.loader.class_name} is not a PyG node or link loader")
+    if facts.options.fast_sampling:
+        raise ValueError(f"fast_sampling=True cannot apply: {refusal}")
+    if facts.collate is not None:
+        refusal = _collate_refusal(facts, facts.collate)
+        if refusal is None:
+            return _collate_path(facts, facts.collate)
+    return _ordinary_path(facts, refusal)
+
+
+def _collate_refusal(facts: Facts, collate: CollateFacts) -> Refusal | None:
+    if collate.customisation:
+        return Refusal(collate.customisation)
+    if facts.loader.num_workers and collate.items_from == "code":
+        cause = "the loader's workers run the data set's code or its transform"
+        return Refusal(cause, "Use pack(dataset), or num_workers=0")
+    return None if facts.obstacle is None else facts.obstacle.refusal
+
+
+def _ordinary_path(facts: Facts, path_refusal: Refusal | None) -> Decision:
+    resume_refusal = None
+    if not facts.loader.has_state:
+        resume_refusal = Refusal(
+            f"{facts.loader.class_name} has no state_dict, and takes the ordinary path "
+            f"({path_refusal})",
+            "Use torchdata's StatefulDataLoader, or a node or link loader with fast_sampling=True",
+        )
+    depth = facts.options.depth or 1
+    decision = Decision(
+        "ordinary",
+        starts_workers=facts.loader.num_workers > 0,
+        threads=_allowed_threads(facts),
+        depth=depth,
+        path_refusal=path_refusal,
+        resume_refusal=resume_refusal,
+    )
+    return _with_whole_batches_ahead(facts, decision, depth)
+
+
+def _with_whole_batches_ahead(facts: Facts, decision: Decision, count: int) -> Decision:
+    """Lets `count` whole host batches be ahead of the step, where there is something to overlap."""
+    if facts.options.background:
+        return replace(decision, background_depth=count)
+    if facts.device.has_streams:
+        return replace(decision, sending_depth=count)
+    return decision
+
+
+def _collate_path(facts: Facts, collate: CollateFacts) -> Decision:
+    options, threads = facts.options, _allowed_threads(facts)
+    decision = Decision("collate", threads=threads, depth=options.depth or 1)
+    # On the CPU, threads only stand in for the workers that the loader asks for.
+    wants_threads = facts.device.has_streams or facts.loader.num_workers > 0
+    if not (wants_threads and collate.estimated_batch_bytes >= WORTH_A_THREAD):
+        return _with_whole_batches_ahead(facts, decision, decision.depth)
+    whole_batches = 1 if options.background or facts.device.has_streams else 0
+    depth = options.depth or max(1, min(threads, facts.loader.num_workers)) + whole_batches
+    decision = replace(
+        decision, joins_on_pool=True, depth=depth, making_depth=depth - whole_batches
+    )
+    return _with_whole_batches_ahead(facts, decision, whole_batches)
+
+
+# The graph path
+
+
+def _for_sampling_loader(facts: Facts, sampler: SamplerFacts) -> Decision:
+    swaps_sampler = _swaps_sampler(facts, sampler)
+    # In workers, a sampler of the user's own choosing has to keep drawing from their RNGs.
+    stays_in_workers = sampler.is_users_choice and facts.loader.num_workers > 0
+    draws_tasks = swaps_sampler or sampler.is_built_in
+    if stays_in_workers and not facts.options.fast_sampling:
+        draws_tasks = False
+
+    refusal = sampler.path_refusal
+    if refusal is None and not draws_tasks and sampler.filters_in_workers:
+        if sampler.has_transform:
+            refusal = Refusal("the loader's transform needs the features in its workers")
+        elif facts.graph.is_behind_user_code:
+            refusal = Refusal("the loader's workers read the FeatureStore")
+    if refusal is None:
+        decision = _host_engine(facts, sampler, draws_tasks)
+    else:
+        decision = _ordinary_path(facts, refusal)
+    name = "built-in" if swaps_sampler else sampler.name
+    return replace(decision, sampler=name, swaps_sampler=swaps_sampler)
+
+
+def _swaps_sampler(facts: Facts, sampler: SamplerFacts) -> bool:
+    """Whether the built-in sampler stands in. Unasked, it never replaces one that works."""
+    fast_sampling = facts.options.fast_sampling
+    is_wanted = not sampler.has_back_end if fast_sampling is None else fast_sampling
+    if sampler.is_built_in or not is_wanted:
+        return False
+    if sampler.swap_refusal is None:
+        return True
+    if fast_sampling:
+        raise ValueError(f"fast_sampling=True cannot apply: {sampler.swap_refusal}")
+    raise ImportError(f"No installed package can sample for this loader: {sampler.swap_refusal}")
+
+
+def _host_engine(facts: Facts, sampler: SamplerFacts, draws_tasks: bool) -> Decision:
+    options, has_streams = facts.options, facts.device.has_streams
+    starts_workers = facts.loader.num_workers > 0
+    if draws_tasks and not sampler.is_users_choice:
+        # Threads sample faster than workers, so those start only to run code of the user's.
+        starts_workers = _workers_prepare_seeds(facts, sampler) or (
+            starts_workers and sampler.has_hook
+        )
+    is_light = not starts_workers and _gains_nothing_from_threads(facts, sampler)
+    threads = 0 if is_light else _allowed_threads(facts)
+    if draws_tasks:
+        depth = options.depth or max(1, threads)
+    else:  # without workers, the caller's thread samples more slowly than one thread gathers
+        depth = options.depth or max(1, min(threads, facts.loader.num_workers))
+
+    is_direct = _direct_refusal(facts, sampler) is None
+    whole_batches = 1 if options.background or (has_streams and not is_direct) else 0
+    making_depth = depth - whole_batches
+    if not (threads or has_streams) or _must_keep_order(sampler, draws_tasks, starts_workers):
+        making_depth = 0
+    resume_refusal = None
+    if not draws_tasks:
+        remedy = _SWAP_IN_BUILT_IN if sampler.swap_refusal is None else ""
+        resume_refusal = Refusal("its sampler draws from RNGs that cannot be saved", remedy)
+    decision = Decision(
+        "graph",
+        engine="host",
+        draws_tasks=draws_tasks,
+        starts_workers=starts_workers,
+        is_direct=is_direct,
+        samples_on_caller=sampler.has_hook,
+        leaves_gather_to_torch=is_light and not options.background,
+        threads=threads,
+        depth=depth,
+        making_depth=making_depth,
+        resume_refusal=resume_refusal,
+    )
+    return _with_whole_batches_ahead(facts, decision, whole_batches)
+
+
+def _workers_prepare_seeds(facts: Facts, sampler: SamplerFacts) -> bool:
+    """Whether the loader's workers would run code of the user's before any sampling."""
+    has_code = facts.loader.has_worker_init_fn or sampler.has_own_negatives
+    return facts.loader.num_workers > 0 and has_code
+
+
+def _gains_nothing_from_threads(facts: Facts, sampler: SamplerFacts) -> bool:
+    """Whether a batch for the CPU takes about as long to make as to hand to a thread."""
+    if facts.device.type != "cpu" or facts.options.num_threads is not None:
+        return False
+    if facts.graph.is_behind_user_code:
+        return False
+    least = _WORTH_A_THREAD_FROM_CPU_CACHE if facts.graph.is_small else WORTH_A_THREAD
+    return sampler.estimated_batch_bytes < least
+
+
+def _must_keep_order(sampler: SamplerFacts, draws_tasks: bool, starts_workers: bool) -> bool:
+    """Whether sampling ahead would deal the user's code other random numbers."""
+    has_hook_here = sampler.has_hook and not sampler.filters_in_workers
+    if draws_tasks:
+        return has_hook_here or (sampler.has_own_negatives and not starts_workers)
+    # PyG's sampler draws from the same global RNG as the transform does.
+    return sampler.has_transform and (has_hook_here or not starts_workers)
+
+
+def _direct_refusal(facts: Facts, sampler: SamplerFacts) -> Refusal | None:
+    """Why each batch has to be whole on the host before it is moved."""
+    if sampler.has_transform:
+        return Refusal(
+            "the loader's transform needs the batch on the host",
+            "Pass it to the wrapper instead, which applies it on the device",
+        )
+    if facts.loader.has_own_transfer:
+        return Refusal("the wrapper's own non_blocking_transfer needs the batch on the host")
+    if facts.device.has_streams or facts.graph.is_behind_user_code:
+        return facts.graph.direct_refusal
+    if facts.device.type != "cpu":
+        return Refusal(f"{facts.device.type} has no streams")
+    return None
+
+
+def _tasks_refusal(facts: Facts, decision: Decision) -> Refusal | None:
+    """Why the wrapper does not draw the tasks, which padding and the device engine both need."""
+    sampler = facts.sampler
+    if decision.draws_tasks:
+        return None
+    if sampler is None:
+        return Refusal("it needs one of PyG's node or link loaders")
+    if sampler.path_refusal is not None:
+        return Refusal(sampler.path_refusal.cause, "It needs PyG's unchanged loader")
+    if sampler.is_built_in:
+        remedy = f"{_SWAP_IN_BUILT_IN}, or num_workers=0"
+        return Refusal("the loader's workers run its sampler", remedy)
+    return sampler.swap_refusal or Refusal("it needs the built-in sampler", _SWAP_IN_BUILT_IN)
+
+
+def _pad_refusal(facts: Facts, decision: Decision) -> Refusal | None:
+    if facts.sampler is not None:
+        refusal = facts.sampler.pad_refusal or facts.graph.pad_refusal
+        return refusal or _tasks_refusal(facts, decision)
+    if facts.collate is None:
+        return Refusal("it needs PyG's DataLoader, or one of PyG's node or link loaders")
+    if (refusal := decision.path_refusal) is not None:
+        return Refusal(f"the loader takes the ordinary path, as {refusal.cause}", refusal.remedy)
+    if facts.collate.batch_size is None:
+        return Refusal("the loader's batch_sampler has no batch_size to fix the number of graphs")
+    return None
+
+
+# The device engine
+
+
+def _with_engine(facts: Facts, on_host: Decision) -> Decision:
+    """The decision for the device engine if it applies, and otherwise `on_host` with the reason."""
+    wanted = facts.options.engine
+    if wanted == "device" and not facts.device.has_streams:
+        warning = f"engine='device' needs a GPU, so on {facts.device.type} the host samples"
+        return replace(on_host, warnings=(("engine", warning),))
+    if wanted == "host" or not facts.device.has_streams:
+        return on_host
+
+    refusal = _device_refusal(facts, on_host)
+    if refusal is None and facts.sampler is not None:
+        return _device_engine(facts, facts.sampler, on_host)
+    has_failed = facts.obstacle is not None and facts.obstacle.is_failure
+    if wanted == "device":
+        error_type = RuntimeError if has_failed else ValueError
+        raise error_type(f"engine='device' cannot apply: {refusal}")
+    warnings = (("engine", f"The host engine takes over: {refusal}"),) if has_failed else ()
+    return replace(on_host, device_refusal=refusal, warnings=warnings)
+
+
+def _device_refusal(facts: Facts, on_host: Decision) -> Refusal | None:
+    """Why not the device engine. What has no remedy comes first, so that no remedy is in vain."""
+    sampler, device = facts.sampler, facts.device
+    if sampler is None or sampler.path_refusal is not None:
+        return _tasks_refusal(facts, on_host)
+    if refusal := sampler.device_refusal or facts.graph.direct_refusal:
+        return refusal
+    if sampler.has_hook:
+        return Refusal("the loader's transform_sampler_output needs the sample on the host")
+    if refusal := _direct_refusal(facts, sampler) or facts.graph.device_refusal:
+        return refusal
+    if refusal := _tasks_refusal(facts, on_host):
+        return refusal
+    if not device.has_triton:
+        return Refusal("it needs Triton, which comes with torch's GPU builds on Linux")
+    if facts.options.engine is None and device.is_rocm:
+        return Refusal("it has never run on ROCm, where its cached gather does not compile")
+    if facts.options.engine is None and device.type != "cuda":
+        cause = f"it has never run on {device.type.upper()}"
+        return Refusal(cause, "Pass engine='device' to try it")
+    return None if facts.obstacle is None else facts.obstacle.refusal
+
+
+def _device_engine(facts: Facts, sampler: SamplerFacts, on_host: Decision) -> Decision:
+    background_depth = 1 if facts.options.background else 0
+    depth = facts.options.depth or 2 + background_depth  # one being sampled, and one gathered
+    starts_workers = _workers_prepare_seeds(facts, sampler)
+    making_depth = depth - background_depth
+    if _must_keep_order(sampler, True, starts_workers):
+        making_depth = 0
+    return replace(
+        on_host,
+        engine="device",
+        starts_workers=starts_workers,
+        threads=0,
+        depth=depth,
+        making_depth=making_depth,
+        background_depth=background_depth,
+    )
+
+
+# The feature cache
+
+
+def _with_cache(facts: Facts, decision: Decision) -> Decision:
+    sampler = facts.sampler
+    if sampler is None or decision.path != "graph":
+        cause = f"the loader takes the {decision.path} path"
+        refusal: Refusal | None = Refusal(
+            f"{cause} ({decision.reason})" if decision.reason else cause
+        )
+    elif facts.device.type == "cpu" and not sampler.has_transform:
+        return decision  # no warning, so that a script for the GPU runs quietly in CI
+    else:
+        refusal = _direct_refusal(facts, sampler) or facts.graph.cache_refusal
+    if refusal is None:
+        return replace(decision, uses_cache=True)
+    warning = "feature_cache", f"feature_cache has no effect: {refusal}"
+    return replace(decision, cache_refusal=refusal, warnings=(*decision.warnings, warning))
