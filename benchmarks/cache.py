@@ -20,9 +20,8 @@ from torch_geometric.loader import NeighborLoader
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._features import resident
 from pyg_prefetch._features.cache import contents_of
-from pyg_prefetch._features.column import Column
-from pyg_prefetch._graph.loaders import GraphLoader
-from pyg_prefetch._graph.ranking import CacheClient
+from pyg_prefetch._features.host import HostFeature
+from pyg_prefetch._paths.context import LoaderClient
 from pyg_prefetch._transfer import memory
 
 # Takes the place of the transfer through which the cache fills its table.
@@ -38,9 +37,9 @@ def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
     return [batch.n_id for _, batch in zip(range(count), loader.cycle(), strict=False)]
 
 
-def host_work(cache: FeatureCache, column: Column, batches: list[torch.Tensor]) -> Any:
+def host_work(cache: FeatureCache, column: HostFeature, batches: list[torch.Tensor]) -> Any:
     """Returns a timer of the host's work on features, the hit rate, and the bytes per batch."""
-    rows = contents_of(cache).rows_of(column)
+    rows = contents_of(cache).rows_of(column, column.place())
     allocate = partial(memory.Recycler().allocate, 2)
 
     def hits_and_bytes(ids: torch.Tensor) -> tuple[int, int]:
@@ -64,7 +63,7 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
     batches = node_ids(uncached, 30)
     epoch_seconds = per_batch(uncached, torch.device("cpu"))() * len(bare) / 1e3
     start = time.perf_counter()
-    CacheClient(GraphLoader(bare), frozenset()).visits()
+    LoaderClient(bare, frozenset()).visits()
     ranking_seconds = time.perf_counter() - start
     print(f"\n{title}: ranking {ranking_seconds:.2f} s, an epoch {epoch_seconds:.2f} s")
 
@@ -83,7 +82,7 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
         with mock.patch.object(resident, "_always_pinned", memory.plain):
             contents_of(cache).update(NO_DEVICE)
         loader.close()
-        timers[percent], rate, sent = host_work(cache, Column("x", data.x), batches)
+        timers[percent], rate, sent = host_work(cache, HostFeature("x", data.x), batches)
         figures[percent] = rate, sent
     for percent, ms in interleave(timers, 3).items():
         rate, sent = figures[percent]

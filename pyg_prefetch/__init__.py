@@ -4,8 +4,8 @@ from . import _pickles  # noqa: F401
 from ._collate.pack import pack
 from ._features.cache import FeatureCache
 from ._loader import PrefetchLoader
+from ._samplers.loader_classes import LinkNeighborLoader, NeighborLoader
 from ._samplers.neighbor import NeighborSampler
-from ._samplers.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 
@@ -20,3 +20,8 @@ __all__ = [
     "pack",
     "register_type",
 ]
+
+# New pickles name these classes as `pyg_prefetch.X`, so their modules are free to move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
@@ -10,69 +10,65 @@ from time import perf_counter
 from typing import Any
 
 from ._compat.dataloaders import length_of, only_next
-from ._compat.internals import profiler
+from ._paths.choose import open_epoch
+from ._paths.context import Context
+from ._paths.path import Destination
 from ._pipeline.background import wait_until_unread
 from ._pipeline.cores import unbind_thread
-from ._pipeline.item import Item, Route
-from ._pipeline.pipeline import Pipeline, Run
-from ._pipeline.steps import DeclinedError
-from ._plan import Plan, Request, default_threads
-from ._stats import Stats
+from ._pipeline.pipeline import Item, Pipeline, RoutedEpoch
+from ._stats import Stats, add, start_counts
 from ._transfer.thread_modes import ThreadModes
 from ._transfer.transfer import Transfer
 
 
 @dataclass
 class Progress:
-    """What a loader's iterators have delivered last."""
+    """The `stats` and the position that go with the last batch that a wrapper has delivered."""
 
     stats: Stats | None = None
-    position: object = None
+    position: object = None  # None between epochs
 
 
 class Iteration(Iterator[Any]):
+    """One `for` loop over a wrapper: a single epoch, or with `forever` one after the other."""
+
     def __init__(
-        self,
-        request: Request,
-        planner: Callable[[Request], Plan],
-        progress: Progress,
-        forever: bool,
+        self, context: Context, destination: Destination, progress: Progress, forever: bool
     ) -> None:
-        loader, options, transfer, kept = request[:4]
-        wait_until_unread(loader, options.patience)
+        began = perf_counter()
+        loader, timeout, transfer = context.loader, context.options.patience, destination.transfer
+        wait_until_unread(loader, timeout)
         transfer.open()
         if forever:
-            kept.counter.set(kept.counter.number)
-        plan, first = _open(request, planner, follows=False)
-        epoch, route = first
-        runs = _forever(first, request, planner) if forever else iter([first])
+            context.counter.set(context.counter.number)
+        path, first = open_epoch(context, destination, follows=False)
+        epochs = _endless_epochs(first, context, destination) if forever else iter([first])
 
-        self._progress, self._stats = progress, route.stats
-        progress.stats, progress.position = route.stats, epoch.start
-        self._began: float | None = None
-        self._items: Iterator[Item] | None = None
-        self._pipeline = Pipeline(
-            default_threads(request), partial(_enter, transfer), options.patience
-        )
-        self._stop = weakref.finalize(self, _stop, self._pipeline, transfer, os.getpid())
-        if plan.background_depth:
-            length, within = length_of(loader) if forever else None, ThreadModes(transfer).run
-            depth = plan.background_depth
-            self._items = self._pipeline.in_background(runs, loader, depth, length, within)
+        self._progress, self._stats = progress, first.route.stats
+        progress.stats, progress.position = self._stats, first.epoch.start
+        self._epoch_began: float | None = None
+        self._items: Iterator[Item] | None = None  # None once it is closed
+        self._pipeline = Pipeline(path.decision.threads, partial(_enter_thread, transfer), timeout)
+        self._finalizer = weakref.finalize(self, _stop, self._pipeline, transfer, os.getpid())
+        if depth := path.decision.background_depth:
+            length = length_of(loader) if forever else None
+            within = ThreadModes(transfer).run
+            self._items = self._pipeline.in_background(epochs, loader, depth, length, within)
         else:
-            self._items = self._pipeline.here(runs)
+            self._items = self._pipeline.here(epochs)
+        add(self._stats, start_counts(perf_counter() - began))
 
     def __next__(self) -> Any:
         items = self._items
         if items is None:
             raise StopIteration
         start = perf_counter()
-        if self._began is None:
-            self._began = start
+        if self._epoch_began is None:  # `iter` counts, but not the time between it and this call
+            self._epoch_began = start - self._stats.epoch_seconds
         try:
             item = next(items, None)
-            if item is not None and item.route.hand_over:
-                item.run(item.route.hand_over)
+            if item is not None and item.route.at_hand_over:
+                item.run(item.route.at_hand_over)
         except BaseException as error:
             if self._pipeline.patience.ran_out(error):
                 raise  # the batch is still on its way, and the next call waits again
@@ -81,17 +77,19 @@ class Iteration(Iterator[Any]):
             items = item = None  # the traceback must not keep the loader's workers alive
             self.close()
             raise
-        if item is not None and item.route.stats is not self._stats:
-            self._stats.epoch_seconds = start - self._began
-            self._stats, self._began = item.route.stats, start
-        stats, throttled = self._stats, self._stats.throttle_seconds
+
+        if item is not None and item.route.stats is not self._stats:  # the next epoch of a cycle
+            self._stats.epoch_seconds = start - self._epoch_began
+            self._stats, self._epoch_began = item.route.stats, start
+        stats, throttled_before = self._stats, self._stats.throttle_seconds
         if item is not None:
-            item.settle()
+            item.count_as_delivered()
         end = perf_counter()
-        stats.wait_seconds += end - start - (stats.throttle_seconds - throttled)
-        stats.epoch_seconds = end - self._began
+        stats.wait_seconds += end - start - (stats.throttle_seconds - throttled_before)
+        stats.epoch_seconds = end - self._epoch_began
+
         if item is None:
-            if self._items is not None:
+            if self._items is not None:  # the epoch has ended, and was not cut short by `close`
                 self._progress.position = None
             self.close()
             raise StopIteration
@@ -100,38 +98,30 @@ class Iteration(Iterator[Any]):
         return batch
 
     def close(self) -> None:
-        """Stops the work in flight. Safe to call again, and from any thread."""
+        """Stops the work in flight. It is safe to call again, and from any thread."""
         items, self._items = self._items, None
         # Not by calling the finalizer, which must still run if Ctrl-C cuts this short.
-        if pending := self._stop.peek():
-            _stop(*pending[2])
-            self._stop.detach()
+        if pending := self._finalizer.peek():
+            _, stop, arguments, _ = pending
+            stop(*arguments)
+            self._finalizer.detach()
         del items  # only now, so that the loader's iterator is finalised on this thread
 
 
-def _open(request: Request, planner: Callable[[Request], Plan], follows: bool) -> tuple[Plan, Run]:
-    """Some obstacles show only on trying. The plan is then made again, knowing of them."""
+def _endless_epochs(
+    routed: RoutedEpoch, context: Context, destination: Destination
+) -> Iterator[RoutedEpoch]:
+    """Yields `routed`, and then opens one epoch after another."""
     while True:
-        plan = planner(request)
-        try:
-            for prepare in plan.setup:
-                prepare()
-        except DeclinedError as error:
-            request = request._replace(declined=str(error))
-        else:
-            return plan, (plan.source(follows), Route(plan.steps, plan.stats, profiler))
-
-
-def _forever(run: Run, request: Request, planner: Callable[[Request], Plan]) -> Iterator[Run]:
-    counter = request.kept.counter
-    while True:
-        run[0].values = _not_empty(run[0].values, run[0].resumed)
-        yield run
-        counter.set(counter.number + 1)
-        run = _open(request, planner, follows=True)[1]
+        epoch = routed.epoch
+        epoch.values = _not_empty(epoch.values, may_be_empty=epoch.resumed)
+        yield routed
+        context.counter.set(context.counter.number + 1)
+        _, routed = open_epoch(context, destination, follows=True)
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:
+    """Yields `values`, and raises if there are none, since `cycle()` would then spin for ever."""
     for value in only_next(values):
         may_be_empty = True
         yield value
@@ -142,12 +132,14 @@ def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]
         )
 
 
-def _enter(transfer: Transfer) -> None:
+def _enter_thread(transfer: Transfer) -> None:
+    """Prepares one of our threads for its work."""
     unbind_thread()
     transfer.enter_thread()
 
 
 def _stop(pipeline: Pipeline, transfer: Transfer, pid: int) -> None:
-    if pid == os.getpid():  # a fork copies no threads, and cannot use the device
+    """Ends an iteration's threads and copies, unless this is a fork, which has neither."""
+    if pid == os.getpid():
         pipeline.stop()
         transfer.close()

@@ -1,31 +1,35 @@
-"""`PrefetchLoader`: options and wiring."""
+"""`PrefetchLoader`, the wrapper that users see."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
 
 from . import _state
 from ._compat import checkpoints, frameworks, ranks
-from ._compat.callers import warn
 from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
 from ._features.cache import FeatureCache
-from ._graph.attributes import features_device
+from ._graph.view import features_device
 from ._iteration import Iteration, Progress
-from ._kept import Kept
+from ._memo import Identity, Memos
 from ._options import Options, key_set
+from ._paths.choose import announce, choose_path
+from ._paths.context import Context
+from ._paths.path import Destination, deliver_one
 from ._pipeline.background import wait_until_unread
 from ._pipeline.weak import WeakList
-from ._plan import Plan, Request, make_plan
+from ._refusal import Refusal
+from ._samplers.find import find_sampler
 from ._stats import Stats
 from ._transfer.device import DeviceHelper, DeviceLike
-from ._transfer.streams import StreamTransfer
+from ._transfer.streams import Pace, StreamTransfer
 from ._transfer.transfer import Transfer
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 
-_TRANSIENT = ("_kept", "_progress", "_iterations")
+_TRANSIENT = ("_context", "_progress", "_iterations")
 
 
 class PrefetchLoader(Forwarding):
@@ -46,14 +50,14 @@ class PrefetchLoader(Forwarding):
         fast_sampling: Use the built-in sampler; None means only if PyG has no back end.
         feature_cache: Device memory for the hottest features: a size or a `FeatureCache`.
         engine: Where the built-in sampler samples and gathers; by default the GPU if it can.
-        pad: Give every sampled batch the same shapes, as CUDA graphs need.
+        pad: Give every batch of graphs the same shapes, as CUDA graphs need.
     """
 
     loader: Iterable[Any]
     device_helper: DeviceHelper
     _options: Options
     _cache: FeatureCache | None
-    _kept: Kept
+    _context: Context
     _progress: Progress
     _iterations: WeakList[Iteration]
 
@@ -80,7 +84,7 @@ class PrefetchLoader(Forwarding):
         original = frameworks.being_rebuilt(type(self), loader) if injected else None
         if original is not None:
             # Lightning passes only what a subclass's own signature names.
-            vars(self).update({**original.__getstate__(), **vars(self)})
+            vars(self).update({**original._lasting_vars(), **vars(self)})
         else:
             keep = key_set(keep_on_host)
             options = Options(
@@ -103,54 +107,53 @@ class PrefetchLoader(Forwarding):
         )
 
     def _replace_loader(self, loader: Iterable[Any]) -> None:
+        """Serves an assignment to `wrapper.loader`."""
         self.close()
         vars(self)["loader"] = loader
         self._attach()
 
-    def _attach(self, is_whole: bool = True) -> None:
+    def _attach(self, is_loader_ready: bool = True) -> None:
+        """Makes all that a wrapper has for its present loader, and a pickle does not hold."""
         record_arguments(self, self._options)
         mirror(self)
-        self._kept = Kept(self.loader, self._cache, self._options.keep_on_host)
+        self._context = Context(self.loader, self._options, self._cache)
         self._iterations, self._progress = WeakList(), Progress()
-        if is_whole:
-            self._plan_ahead()
+        if is_loader_ready:
+            self._decide_ahead()
 
-    def _plan_ahead(self) -> Stats:
-        """So that an option that cannot apply is an error at once."""
-        stats = self._progress.stats = self._plan(self._request()).stats
+    def _decide_ahead(self) -> Stats:
+        """Decides before any epoch, so that an option that cannot apply is an error at once."""
+        stats = announce(choose_path(self._context, self._destination()))
         stats.engine = ""  # none has run
+        self._progress.stats = stats
         return stats
 
-    def _request(self) -> Request:
+    def _destination(self, pace: Pace | None = None) -> Destination:
         # Code written for PyG's class overrides this method to move its own types.
         move = self.non_blocking_transfer
         is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
         self._follow_features()
-        transfer = self._transfer()
-        return Request(self.loader, self._options, transfer, self._kept, None if is_ours else move)
+        return Destination(self._transfer(pace), None if is_ours else move)
 
     def _follow_features(self) -> None:
-        """PyG's multi-GPU examples move the features to the rank's GPU and never set a device."""
-        helper = self.device_helper
-        if vars(self)["device"] is None and self._kept.graph and ranks.is_one_of_several():
-            home = features_device(self._kept.graph.loader.data, helper.device.type)
-            if home is not None and helper.is_gpu:
-                is_set = helper.module.current_device() != 0
-                helper.device = torch.device(home.type) if is_set else home
+        """With no `device` given, makes one rank of several use the GPU that has its features.
 
-    def _transfer(self) -> Transfer:
+        PyG's multi-GPU examples move the features to the rank's GPU, and never set a device.
+        """
+        helper = self.device_helper
+        if vars(self)["device"] is not None or not (helper.is_gpu and ranks.is_one_of_several()):
+            return
+        sampler = find_sampler(self.loader, Memos())
+        home = None if sampler is None else features_device(sampler.loader.data, helper.device.type)
+        if home is not None:
+            has_set_a_device = helper.module.current_device() != 0
+            helper.device = torch.device(home.type) if has_set_a_device else home
+
+    def _transfer(self, pace: Pace | None = None) -> Transfer:
         helper, keep = self.device_helper, self._options.keep_on_host
         if helper.is_gpu:
-            return StreamTransfer(helper, keep, self._kept.device)
+            return StreamTransfer(helper, keep, pace or self._context.pace)
         return Transfer(helper.device, keep)
-
-    def _plan(self, request: Request) -> Plan:
-        plan, warned = make_plan(request), request.kept.warned
-        for topic, message in plan.warnings.items():
-            if topic not in warned:
-                warned.add(topic)
-                warn(message)
-        return plan
 
     @property
     def device(self) -> torch.device:
@@ -160,7 +163,7 @@ class PrefetchLoader(Forwarding):
     @property
     def stats(self) -> Stats:
         """Figures for the epoch under way, or the last one."""
-        return self._progress.stats or self._plan_ahead()
+        return self._progress.stats or self._decide_ahead()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._start(forever=False)
@@ -171,7 +174,7 @@ class PrefetchLoader(Forwarding):
 
     def _start(self, forever: bool) -> Iteration:
         frameworks.warn_if_unsharded(self.loader)
-        iteration = Iteration(self._request(), self._plan, self._progress, forever)
+        iteration = Iteration(self._context, self._destination(), self._progress, forever)
         self._iterations.add(iteration)
         return iteration
 
@@ -179,16 +182,19 @@ class PrefetchLoader(Forwarding):
         """The batch that calling the loader gives, on the device. It is no part of an epoch."""
         if not callable(self.loader):
             raise TypeError(f"The wrapped {type(self.loader).__name__} is not callable")
-        request = self._request()
-        batches = [self._plan(request).call(index)]
-        options = Options(
-            1, 0, False, None, self._options.transform, self._options.keep_on_host, None
+        # With a pace of its own, the call does not wait for the steps of an epoch under way.
+        destination = self._destination(Pace())
+        destination.transfer.open()
+        stamp = _stamp_of(self.loader), destination.transfer.device
+        batch_of = self._context.memos.get(
+            "call", stamp, partial(self._batch_function, destination)
         )
-        single = Request(
-            batches, options, request.transfer, Kept(batches, None, frozenset()), request.mover
-        )
-        (batch,) = Iteration(single, make_plan, Progress(), forever=False)
-        return batch
+        return deliver_one(self._options, destination, batch_of(index))
+
+    def _batch_function(self, destination: Destination) -> Callable[[Any], object]:
+        path = choose_path(self._context, destination)
+        announce(path)
+        return path.batch_function()
 
     def non_blocking_transfer(self, batch: Any) -> Any:
         """A copy of `batch` on the device, with its copies queued on the current stream."""
@@ -202,7 +208,7 @@ class PrefetchLoader(Forwarding):
         """Ends every iteration under way and frees what is kept between epochs."""
         for iteration in self._iterations:
             iteration.close()
-        self._kept.close()
+        self._context.close()
         if self._cache is not None and self._cache is not vars(self)["feature_cache"]:
             self._cache.clear()
 
@@ -214,25 +220,31 @@ class PrefetchLoader(Forwarding):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered."""
-        source, position = make_plan(self._request()).resumable, self._progress.position
-        return checkpoints.state_to_save(self, self.loader, source, position)
+        return checkpoints.state_to_save(
+            self, self.loader, self._resumable, self._progress.position
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the position in `state_dict`."""
-        source = make_plan(self._request()).resumable
+        source, counter = self._resumable(), self._context.counter
         if checkpoints.holds_no_position(self, source, state_dict):
             return
-        saved = checkpoints.state_to_load(self, state_dict, self._kept.counter.number)
-        if isinstance(source, str):
+        saved = checkpoints.state_to_load(self, state_dict, counter.number)
+        if isinstance(source, Refusal):
             raise TypeError(f"This loader cannot resume: {source}")
         _state.check(source, saved)
         for iteration in self._iterations:
             iteration.close()
         wait_until_unread(self.loader, self._options.patience)
         source.load(saved["state"])
-        self._kept.counter.set(saved["epoch"])
+        counter.set(saved["epoch"])
         self._progress.position = None
         checkpoints.after_load(self, saved)
+
+    def _resumable(self) -> _state.Resumable | Refusal:
+        """What saves and loads this loader's position, or why nothing can."""
+        path = choose_path(self._context, self._destination())
+        return path.decision.resume_refusal or path.resumable()
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -243,19 +255,40 @@ class PrefetchLoader(Forwarding):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.loader})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _lasting_vars(self) -> dict[str, Any]:
+        """The attributes that a copy gets. It has no epoch under way."""
         return {name: value for name, value in own_state(self).items() if name not in _TRANSIENT}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # With the options as a dict, a pickle names no class that is private.
+        return {**self._lasting_vars(), "_options": dict(vars(self._options))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach(is_whole=False)  # a loader that refers to its wrapper is still being restored
+        if isinstance(state["_options"], dict):  # releases up to 0.2.0 stored the object
+            vars(self)["_options"] = Options(**state["_options"])
+        # A loader that refers to its wrapper is still being restored.
+        self._attach(is_loader_ready=False)
+
+
+def _stamp_of(loader: object) -> Identity:
+    """A stamp of a loader's attributes, and of those of its sampler and its seeds."""
+    sampler = find_sampler(loader, Memos())
+    parts = [loader] if sampler is None else sampler.settings_holders()
+    return Identity(
+        loader, *(value for part in parts for value in getattr(part, "__dict__", {}).values())
+    )
 
 
 def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:
-    """A copy of `wrapper`, with all that a subclass has added, around another loader."""
+    """A copy of `wrapper`, with all that a subclass has added, around another loader.
+
+    `changes` are arguments of the constructor that get other values.
+    """
     clone = type(wrapper).__new__(type(wrapper))
-    vars(clone).update(wrapper.__getstate__(), loader=loader)
-    device, cache = (changes.pop(name, vars(wrapper)[name]) for name in ("device", "feature_cache"))
+    vars(clone).update(wrapper._lasting_vars(), loader=loader)
+    device = changes.pop("device", vars(wrapper)["device"])
+    cache = changes.pop("feature_cache", vars(wrapper)["feature_cache"])
     if "keep_on_host" in changes:
         changes["keep_on_host"] = key_set(changes["keep_on_host"])
     clone._configure(replace(wrapper._options, **changes), device, cache)

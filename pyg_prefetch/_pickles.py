@@ -5,8 +5,8 @@ from types import ModuleType
 
 from ._features.cache import FeatureCache
 from ._graph.topology import Topology
+from ._samplers.loader_classes import LinkNeighborLoader, NeighborLoader
 from ._samplers.neighbor import NeighborSampler
-from ._samplers.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from ._transfer.device import DeviceHelper
 
 # The modules that are gone, and what stands for each of their members today.

@@ -1,4 +1,4 @@
-"""Saves, and stands in for, the global random generators of torch, Python and NumPy."""
+"""Saves the global RNGs of torch, Python and NumPy, and lets private ones stand in for them."""
 
 import random
 from collections.abc import Iterator
@@ -10,54 +10,69 @@ import torch
 
 from ._state import reading
 
-State = dict[str, Any]  # of types that `torch.load(weights_only=True)` accepts
+RngState = dict[str, Any]  # of all three, in types that `torch.load(weights_only=True)` accepts
+
+
+def draw_rng_seeds(count: int, generator: torch.Generator | None = None) -> np.ndarray:
+    """Draws as torch's `DataLoader` does for an epoch. One call for many equals many for one."""
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
 
 
 def capture(
-    own: Any = torch.default_generator, python: Any = random, numpy: Any = np.random
-) -> State:
-    arrays = numpy.get_state(legacy=False)
-    arrays["state"] = {k: np.asarray(v).tolist() for k, v in arrays["state"].items()}
-    return {"torch": own.get_state(), "python": python.getstate(), "numpy": arrays}
+    torch_rng: Any = torch.default_generator, python_rng: Any = random, numpy_rng: Any = np.random
+) -> RngState:
+    """The present state of three RNGs, which by default are the global ones."""
+    numpy_state = numpy_rng.get_state(legacy=False)
+    arrays = numpy_state["state"].items()
+    numpy_state["state"] = {name: np.asarray(array).tolist() for name, array in arrays}
+    return {"torch": torch_rng.get_state(), "python": python_rng.getstate(), "numpy": numpy_state}
 
 
-def _bits() -> Any:
+def seeded(rng_seed: int) -> RngState:
+    """The state that the three global RNGs would have after being seeded with `rng_seed`."""
+    algorithm, low_bits = _numpy_algorithm(), rng_seed % 2**32
+    numpy_seed = low_bits if algorithm is np.random.MT19937 else algorithm(low_bits)
+    torch_rng = torch.Generator().manual_seed(rng_seed)
+    return capture(torch_rng, random.Random(rng_seed), np.random.RandomState(numpy_seed))
+
+
+def _numpy_algorithm() -> Any:
+    """The class of NumPy's global bit generator, which the user may have replaced."""
     return type(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
-def seeded(seed: int) -> State:
-    bits, low = _bits(), seed % 2**32
-    numpy = np.random.RandomState(low if bits is np.random.MT19937 else bits(low))
-    return capture(torch.Generator().manual_seed(seed), random.Random(seed), numpy)
+def is_same(first: RngState, second: RngState) -> bool:
+    """Whether none of the three RNGs has drawn between two states."""
+    if not torch.equal(first["torch"], second["torch"]):
+        return False
+    return all(first[name] == second[name] for name in ("python", "numpy"))
 
 
-def is_same(a: State, b: State) -> bool:
-    return torch.equal(a["torch"], b["torch"]) and all(a[k] == b[k] for k in ("python", "numpy"))
-
-
-def check(state: State, path: str) -> None:
-    """Tries `state` on generators of its own."""
+def check(state: RngState, path: str) -> None:
+    """Raises if a saved `state` cannot be restored. `path` says where it lies in the state dict."""
     with reading(f"{path}.torch"):
         torch.Generator().set_state(state["torch"].cpu())
     with reading(f"{path}.python"):
         random.Random(0).setstate(state["python"])
     with reading(f"{path}.numpy"):
-        np.random.RandomState(_bits()(0)).set_state(state["numpy"])
+        np.random.RandomState(_numpy_algorithm()(0)).set_state(state["numpy"])
 
 
-def _restore(state: State) -> None:
+def _restore(state: RngState) -> None:
     torch.set_rng_state(state["torch"].cpu())
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
 
 
 class PrivateGenerators:
-    def __init__(self, state: State) -> None:
+    """Three RNGs of our own, from which code can draw without moving the user's."""
+
+    def __init__(self, state: RngState) -> None:
         self.state = state
 
     @contextmanager
     def as_globals(self) -> Iterator[None]:
-        """For code that takes no generator. Other threads see the swap too, so it is rare."""
+        """Swaps them in, for code that takes no generator. Other threads see the swap too."""
         outer = capture()
         try:
             _restore(self.state)
@@ -72,6 +87,7 @@ class PrivateGenerators:
 
     @contextmanager
     def as_argument(self) -> Iterator[torch.Generator]:
+        """Lends the one for torch, for code that takes a generator."""
         generator = torch.Generator().set_state(self.state["torch"].cpu())
         yield generator
         self.state = {**self.state, "torch": generator.get_state()}

@@ -19,9 +19,9 @@ from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
 from . import DeviceHelper, NeighborLoader, PrefetchLoader, __version__
-from ._graph import on_device
 from ._keys import StoreKey, end_types
 from ._pipeline.cores import usable_cores
+from ._transfer import device as devices
 
 _NODES, _EDGES, _FEATURES, _FANOUT = 100_000, 1_500_000, 64, [10, 10]
 _BATCHES, _BATCH_SIZE, _TIMED_EPOCHS = 24, 512, 4
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
     stock = _neighbor_loader(graph, pyg.NeighborLoader if _pyg_back_end() else NeighborLoader)
     cases = _path_cases(graph, stock, helper.device)
     cases |= _host_engine_cases(graph, hetero_graph, helper.device)
-    if helper.is_gpu and on_device.has_triton():
+    if helper.is_gpu and devices.has_triton():
         cases |= _device_engine_cases(graph, hetero_graph, helper.device)
     failed = _check_cases(cases)
 
@@ -95,7 +95,7 @@ def _print_environment(helper: DeviceHelper) -> None:
     )
     if not helper.is_gpu:
         print("device engine: not run, as it needs a GPU")
-    elif not on_device.has_triton():
+    elif not devices.has_triton():
         print("device engine: not run, as it needs Triton")
     else:
         import triton

@@ -1,31 +1,33 @@
-"""Where an epoch's time went, and what to do about it."""
+"""`loader.stats`: where an epoch's time went, and what to do about it."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_HARMLESS_WAIT = 0.05
+_HARMLESS_WAIT = 0.05  # as a share of the epoch
+_TIMERS = ("source", "sampling", "gathering", "staging", "transform")
+
+Counts = list[tuple[str, Any]]  # amounts to add to the fields of those names
 
 
 class Advice(NamedTuple):
-    """What the plan knows that the figures do not show."""
+    """What the decision knows, and the figures do not show."""
 
     on_gpu: bool = False
-    tips: tuple[str, ...] = ()  # they would help, whichever stage is the slowest
-    reads_items: bool = False  # whether the collate path runs the data set's code for each item
+    remedies: Mapping[str, list[str]] = {}  # by timer, each completing the words "try ..."
 
 
 @dataclass
 class Stats:
     """Totals over the batches delivered in one epoch.
 
-    Times are on the host's clock, so taking them never synchronises the device. The stages add
-    up the time of all threads and may exceed `epoch_seconds`.
+    Times are on the host's clock, so taking them never synchronises the device. Those of the
+    stages add up all threads, and so may exceed `epoch_seconds`.
     """
 
     path: str = "ordinary"  # or "graph" or "collate"
     reason: str = ""  # why not a faster path, or on a GPU why not the device engine
-    sampler: str = ""  # of a node or link loader: "built-in", "PyG" or "custom"
+    sampler: str = ""  # of a loader that samples: "built-in", "PyG" or "custom"
     background: bool = False
     threads: int = 0
     batches: int = 0
@@ -44,99 +46,107 @@ class Stats:
     advice: InitVar[Advice | None] = None
 
     def __post_init__(self, advice: Advice | None) -> None:
-        self._known = advice or Advice()
-        self._sizes: list[int] = []
+        self._advice = advice or Advice()
+        self._start_seconds = 0.0  # in `iter`
+        self._sizes: list[Hashable] = []  # the shape of each padded batch
         self._padded = self._entries = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__post_init__(None)  # for what a pickle from an earlier release lacks
+        vars(self).update(state)
 
     @property
     def shapes(self) -> int:
-        """How many different ones padded batches had."""
+        """The number of different shapes that padded batches have had."""
         return len(set(self._sizes))
 
     @property
     def padding_share(self) -> float:
-        """Of all nodes and edges."""
+        """The share of padding among all nodes and edges."""
         return self._padded / self._entries if self._entries else 0.0
 
     @property
     def wait_share(self) -> float:
+        """The share of the epoch that the loop has spent waiting for us."""
         return self.wait_seconds / self.epoch_seconds if self.epoch_seconds else 0.0
 
     @property
     def cache_hit_rate(self) -> float:
+        """The share of node feature rows that came from the cache."""
         return self.cache_hits / self.cache_lookups if self.cache_lookups else 0.0
 
     def as_dict(self) -> dict[str, float]:
         """The numbers, flat, for experiment loggers."""
-        names = [f.name for f in fields(self) if f.type in (int, float)]
+        names = [field.name for field in fields(self) if field.type in (int, float)]
         names += ["wait_share", "cache_hit_rate", "shapes", "padding_share"]
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
-        route = self.reason or "graphs joined in a few calls per attribute"
-        if self.path == "graph":
-            route = f"{self.sampler} sampler" + f", {self.engine} engine" * bool(self.engine)
-            route += f", on {self.threads} threads" * bool(self.threads)
-        lines = [f"{self.path} path: {route}"]
+        lines = [f"{self.path} path: {self._describe_path()}"]
         if self.path == "graph" and self.reason:
             lines.append(f"not the device engine: {self.reason}")
         if not self.batches:
-            return f"{lines[0]}\nno batches yet"
-        totals = f"{self.batches} batches in {self.epoch_seconds:.2f} s"
-        totals += f", {self.bytes_sent / 1e6:.1f} MB sent"
-        if self.cache_lookups:
-            totals += f", {self.cache_hit_rate:.0%} cache hits"
-        if self.shapes:
-            totals += f", {self.padding_share:.0%} padding in {self.shapes} shape(s)"
-        stages = {"waited": self.wait_seconds, "throttled": self.throttle_seconds, **self._stages()}
-        each = (f"{k} {1e3 * v / self.batches:.2f}" for k, v in stages.items() if v)
-        return "\n".join([*lines, totals, f"ms per batch: {', '.join(each)}", self._advice()])
-
-    def _stages(self) -> dict[str, float]:
-        names = ("source", "sampling", "gathering", "staging", "transform")
-        return {name: getattr(self, f"{name}_seconds") for name in names}
-
-    def _advice(self) -> str:
-        waited = f"waited {self.wait_share:.0%} of the epoch"
-        on_gpu, tips = self._known.on_gpu, self._known.tips
-        if self.wait_share < _HARMLESS_WAIT:
-            if not on_gpu:
-                return f"{waited}: loading is not the bottleneck"
-            caveat = "loading may still slow a step that is bound by Python, on any thread"
-            return f"{waited}, but {caveat}" + f": try {', and '.join(tips)}" * bool(tips)
-        stages = self._stages()
-        stage = max(stages, key=lambda name: stages[name])
-        remedies = {
-            "source": "try more num_workers in the loader"
-            if self.background
-            else "try background=True, or more num_workers in the loader",
-            "sampling": "try more num_threads if cores are free, or a smaller fan-out",
-            "gathering": "try more num_threads if cores are free, or features of a smaller dtype",
-            "staging": "send less, with keep_on_host or a smaller dtype that transform casts",
-            "transform": "make it cheaper" if self.background else "try background=True",
+            return "\n".join([*lines, "no batches yet"])
+        seconds = {
+            "waited": self.wait_seconds,
+            "throttled": self.throttle_seconds,
+            **self._timers(),
         }
-        if self.engine == "device":
-            remedies["source"] = "try a cheaper index sampler, or fewer negatives"
-            remedies["sampling"] = "try a smaller fan-out"
-            remedies["gathering"] = "keep the features on the GPU, or try a larger feature_cache"
-        if self.path == "collate":
-            remedies["source"] = remedies["gathering"] = "try a larger batch_size, or fewer keys"
-        if self._known.reads_items:
-            remedies["source"] = (
-                "try pack(dataset), which reads each item only once, "
-                "if the data set and its transform draw no random numbers"
-            )
-        remedy = f"try {', and '.join(tips)}" if tips and stage != "transform" else remedies[stage]
-        if tips and stage == "source":
-            remedy = f"{remedies[stage]}; or {remedy}"
-        return f"{waited}, mostly on {stage}: {remedy}"
+        times = [
+            f"{name} {1e3 * each / self.batches:.2f}" for name, each in seconds.items() if each
+        ]
+        lines += self._describe_totals(), f"ms per batch: {', '.join(times)}", self._advise()
+        return "\n".join(lines)
+
+    def _describe_path(self) -> str:
+        if self.path != "graph":
+            return self.reason or "graphs joined in a few calls per attribute"
+        parts = [f"{self.sampler} sampler"]
+        if self.engine:
+            parts.append(f"{self.engine} engine")
+        if self.threads:
+            parts.append(f"on {self.threads} threads")
+        return ", ".join(parts)
+
+    def _describe_totals(self) -> str:
+        parts = [f"{self.batches} batches in {self.epoch_seconds:.2f} s"]
+        parts.append(f"{self.bytes_sent / 1e6:.1f} MB sent")
+        if self.cache_lookups:
+            parts.append(f"{self.cache_hit_rate:.0%} cache hits")
+        if self.shapes:
+            parts.append(f"{self.padding_share:.0%} padding in {self.shapes} shape(s)")
+        return ", ".join(parts)
+
+    def _timers(self) -> dict[str, float]:
+        timers = {timer: getattr(self, f"{timer}_seconds") for timer in _TIMERS}
+        return {**timers, "start": self._start_seconds}
+
+    def _advise(self) -> str:
+        """One line that names the slowest part, and what would speed it up."""
+        waited, timers = f"waited {self.wait_share:.0%} of the epoch", self._timers()
+        slowest = max(timers, key=lambda timer: timers[timer])
+        remedies = self._advice.remedies.get(slowest)
+        suggestion = f": try {', or '.join(remedies)}" if remedies else ""
+        if self.wait_share >= _HARMLESS_WAIT:
+            subject = "the start of the epoch" if slowest == "start" else slowest
+            return f"{waited}, mostly on {subject}{suggestion}"
+        if self._advice.on_gpu:
+            return f"{waited}, but loading may still slow a step that is bound by Python"
+        return f"{waited}: loading is not the bottleneck"
 
 
-def add(stats: Stats, amounts: Iterable[tuple[str, object]]) -> None:
+def add(stats: Stats, counts: Iterable[tuple[str, object]]) -> None:
+    """Adds each amount in `counts` to the field of its name."""
     totals = stats.__dict__
-    for name, amount in amounts:
+    for name, amount in counts:
         totals[name] += amount
 
 
-def padding_counts(size: object, padded: int, entries: int) -> list[tuple[str, object]]:
-    return [("_sizes", [size]), ("_padded", padded), ("_entries", entries)]
+def start_counts(seconds: float) -> Counts:
+    """What to add for the time that `iter` has taken."""
+    return [("_start_seconds", seconds), ("wait_seconds", seconds), ("epoch_seconds", seconds)]
+
+
+def padding_counts(shape: Hashable, padded: int, entries: int) -> Counts:
+    """What to add for a batch of `entries` nodes and edges, of which `padded` are padding."""
+    return [("_sizes", [shape]), ("_padded", padded), ("_entries", entries)]

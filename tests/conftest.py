@@ -36,6 +36,8 @@ def pytest_configure(config):
             simacc.install(kind)
         except simacc.Unavailable as error:
             pytest.exit(f"simulator unavailable: {error}", returncode=77)
+        if importlib.util.find_spec("triton") is not None:
+            importlib.import_module("simacc.interpreter").install()
 
 
 def pytest_generate_tests(metafunc):
@@ -101,32 +103,30 @@ def seeded_and_no_thread_left():
     assert not any(thread.is_alive() for thread in left)
 
 
-@pytest.fixture(autouse=True)
-def small_graphs_count_as_large(request, monkeypatch):
-    """Otherwise the tests' tiny graphs would never reach the threads on the CPU."""
+@pytest.fixture
+def threads_for_tiny_batches(request, monkeypatch):
+    """By default, batches as small as the tests' never reach the threads on the CPU."""
     if not request.node.get_closest_marker("small_graphs"):
-        monkeypatch.setattr("pyg_prefetch._graph.attributes.SMALL_EDGES", 0)
+        monkeypatch.setattr("pyg_prefetch._decision._gains_nothing_from_threads", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)
 def cores(request, monkeypatch):
     if count := request.config.getoption("--cores"):
-        monkeypatch.setattr("pyg_prefetch._plan.usable_cores", lambda: count)
-
-
-@pytest.fixture(autouse=True)
-def triton_only_where_asked(request, monkeypatch):
-    """Its interpreter is slow, so the simulator's other tests keep to the host engine."""
-    if simulated(request.config) and "triton" not in request.fixturenames:
-        monkeypatch.setattr("pyg_prefetch._graph.on_device.has_triton", lambda: False)
+        monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: count)
 
 
 @pytest.fixture
-def triton(request, unavailable):
+def host_engine_on_the_simulator(request, monkeypatch):
+    """For tests of the host engine, and those with too many batches for Triton's interpreter."""
+    if simulated(request.config) and "triton" not in request.fixturenames:
+        monkeypatch.setattr("pyg_prefetch._transfer.device.has_triton", lambda: False)
+
+
+@pytest.fixture
+def triton(unavailable):
     if importlib.util.find_spec("triton") is None:
         unavailable("needs Triton")
-    if simulated(request.config):
-        importlib.import_module("simacc.interpreter").install()
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch import _rng as generators
 
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
+
 
 def through_a_file(state):
     file = io.BytesIO()

@@ -7,7 +7,7 @@ from support import graph, needs_pyg_lib, numbered
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._pipeline import item
+from pyg_prefetch._pipeline import pipeline
 
 
 class Clock:
@@ -15,7 +15,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        for module in (item, _iteration):
+        for module in (pipeline, _iteration):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
     def spend(self, seconds, result=None):
@@ -67,7 +67,11 @@ def test_counts_are_per_epoch_and_ignore_the_look_ahead(device, background):
 
 def test_graph_stages_in_a_flat_dict(device):
     loader = PrefetchLoader(
-        NeighborLoader(graph(), [2], batch_size=50), device, fast_sampling=True, engine="host"
+        NeighborLoader(graph(), [2], batch_size=50),
+        device,
+        fast_sampling=True,
+        engine="host",
+        num_threads=2,
     )
     list(loader)
     flat = json.loads(json.dumps(loader.stats.as_dict()))
@@ -88,12 +92,11 @@ def test_stages_appear_in_profiles(threads):
     assert names >= {f"pyg_prefetch.{s}" for s in ("source", "sampling", "gathering", "staging")}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_little_waiting_on_a_gpu_is_not_called_free(gpu, workers):
-    inner = NeighborLoader(graph(), [2], batch_size=100, num_workers=workers)
+def test_little_waiting_on_a_gpu_is_not_called_free(gpu):
+    inner = NeighborLoader(graph(), [2], batch_size=100)
     list(loader := PrefetchLoader(inner, gpu, fast_sampling=True))
     loader.stats.wait_seconds = 0
     *_, reason, _, _, advice = str(loader.stats).splitlines()
     assert reason == f"not the device engine: {loader.stats.reason}"
-    assert ("may still slow" in advice, advice.endswith("the device engine")) == (True, True)
-    assert ("num_workers=0" in advice) == bool(workers)
+    assert "may still slow" in advice
+    assert "try" not in advice  # least of all the engine that the line above has ruled out

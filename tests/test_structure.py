@@ -37,7 +37,7 @@ def test_imports_run_one_way():
 
 def test_pipeline_needs_no_torch():
     assert [n for n in MODULES if n.startswith("_pipeline") and "torch" in reached(n)] == []
-    assert "torch" in reached("_plan")
+    assert "torch" in reached("_loader")
 
 
 @pytest.mark.parametrize("name", sorted(MODULES.keys() - {"_compat.internals"}))

@@ -1,212 +1,194 @@
-"""The steps from a sample to a batch: gather, send, finish."""
+"""The stages that turn a task into a batch: begin, sample, gather, send, finish.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+Each takes the batch's `Draft`, and all but the last pass it on.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 from torch import Tensor
 
+from .._engines.engine import Engine
 from .._engines.padding import zero_gaps
-from .._engines.pyg import Output
-from .._features.dense import dense
-from .._features.feature import Feature, Kind, Rows
-from .._features.live import live
-from .._graph.loaders import GraphLoader
+from .._features.feature import Rows
+from .._graph.attribute import Values, is_kept
 from .._graph.sample import Sample
-from .._graph.sampling import EdgeOrder, PygSampling
 from .._keys import Slot
 from .._stats import padding_counts
-from .._transfer.memory import Allocate, plain
-from .._transfer.streams import StreamTransfer
+from .._transfer.memory import Allocate
+from .._transfer.streams import Parcel, StreamTransfer
 from .._transfer.transfer import Shipment
-from .adjacency import adjacency
-from .layout import Layout
+from .layout import Column, Layout
 
-T = TypeVar("T")
-U = TypeVar("U")
 Pad = Callable[[Allocate, Sample], Sample]
 
 
-@dataclass(slots=True)
-class WithLayout(Generic[T]):
-    """A batch in the making, with the graph as it stood when the batch was begun."""
+class Draft:
+    """One batch in the making, with the layout that was current when it was begun."""
 
-    layout: Layout
-    value: T
+    __slots__ = ("fields", "late", "layout", "rows", "sample", "work")
 
-
-class Draft(NamedTuple):
-    layout: Layout
     sample: Sample
-    fields: dict[Slot, object]
-    rows: dict[Feature, Rows]
+    fields: Values
+    rows: list[tuple[Column, Rows]]
+    late: dict[Slot, Callable[[], object]]  # makes the values that are moved at hand-over
+
+    def __init__(self, layout: Layout, work: object) -> None:
+        self.layout = layout
+        self.work: Any = work  # the task, and later what the engine's `start` gave for it
+
+    def finish(self, transfer: StreamTransfer | None = None) -> object:
+        """The batch. It runs at hand-over, on the user's thread and stream.
+
+        Without a `transfer` it is what the bare loader gives. With the one that has sent the
+        draft, whatever could not be sent ahead is moved now.
+        """
+        values: Values = {}
+        padding = self.sample.padding
+        for (attribute, feature), rows in self.rows:
+            value = feature.finish(rows)
+            if (
+                feature.is_late
+                and transfer is not None
+                and not is_kept(attribute.slot, transfer.keep)
+            ):
+                value = transfer.move_late(value)
+            if padding is not None:
+                gaps = padding.nodes if attribute.level == "node" else padding.edges
+                value = zero_gaps(value, attribute.dim, gaps[attribute.slot[0]])  # type: ignore[arg-type]
+            values[attribute.slot] = value
+        values |= self.fields
+        for slot in self.late:
+            values[slot] = self.late[slot]()
+            if transfer is not None and not is_kept(slot, transfer.keep):
+                values[slot] = transfer.move_late(values[slot])
+        if transfer is None:
+            for slot, device in self.layout.edge_index_devices.items():
+                values[slot] = values[slot].to(device)
+        return self.layout.batch(values, self.sample)
 
 
-class Builder:
-    """Each attribute is read by the first of `kinds` that takes it."""
+class Assembler:
+    """Makes one loader's batches. It reads the graph's memory only under the layout's guard."""
 
-    layout: Layout
+    def __init__(
+        self,
+        make_layout: Callable[[], Layout],
+        engine: Engine[Any],
+        allocate: Allocate,
+        pad: Pad | None = None,
+    ) -> None:
+        self._make_layout, self._engine = make_layout, engine
+        self._allocate, self._pad = allocate, pad
+        self.layout = make_layout()
 
-    def __init__(self, graph: GraphLoader, kinds: Sequence[Kind], allocate: Allocate) -> None:
-        self._graph, self._kinds, self._allocate = graph, kinds, allocate
+    def begin(self, work: object) -> Draft:
+        """Starts a draft. It runs where the user's code does, which may have changed the graph."""
+        if not self.layout.graph.shows(self.layout.loader.data):
+            self.layout = self._make_layout()
+        return Draft(self.layout, work)
 
-    def open(self) -> None:
-        self.layout = Layout(self._graph, self._kinds)
+    def sample(self, draft: Draft) -> Draft:
+        """Has the engine sample the draft's task, from start to finish."""
+        with draft.layout.guard.lock():
+            draft.sample = self._engine.finish(self._engine.start(draft.work))
+        return draft
 
-    def begin(self, value: T) -> WithLayout[T]:
-        """On the thread that runs the user's code, since that may have changed the graph."""
-        if not self.layout.is_current():
-            self.open()
-        return WithLayout(self.layout, value)
+    def finish_sampling(self, draft: Draft) -> Draft:
+        """Has the engine finish what was started earlier, perhaps in a worker process."""
+        with draft.layout.guard.lock():
+            draft.sample = self._engine.finish(draft.work)
+        draft.work = None
+        return draft
 
-    def gather(self, begun: WithLayout[Sample]) -> Draft:
-        layout, sample = begun.layout, begun.value
-        fields, rows = layout.fields(sample), {}
+    def gather(self, draft: Draft) -> Draft:
+        """Pads the sample if need be, and has every feature read its rows."""
+        layout, sample, allocate = draft.layout, draft.sample, self._allocate
+        if self._pad is not None:
+            sample = self._pad(allocate, sample)
+        draft.late = {}
+        for adjacency in layout.adjacencies:
+            ordered = adjacency.sort(sample)
+            draft.late[adjacency.edge_type, "adj_t"] = partial(adjacency.of_batch, ordered)
+            if layout.follows_adjacency or not adjacency.can_pyg_filter:
+                sample = ordered
+
+        fields, rows = layout.constants | layout.fields(sample), []
+        for slot in layout.late_constants:
+            if slot not in fields:
+                draft.late[slot] = partial(layout.late_constants.get, slot)
         with layout.guard.lock():
-            for feature in layout.features:
-                slot, level = feature.attribute[:2]
-                if level == "edge" and slot[0] not in sample.edge_ids:
-                    fields[slot] = fields.get(slot)  # the sampler could not say which edges
-                elif slot not in fields:
-                    rows[feature] = feature.read(sample, self._allocate)
-        if sample.padding is not None:
-            rows = {feature: _zeroed(feature, read, sample) for feature, read in rows.items()}
-        return Draft(layout, sample, fields, rows)
+            for column in layout.columns:
+                slot = column.attribute.slot
+                ids = sample.node_ids if column.attribute.level == "node" else sample.edge_ids
+                if slot in fields:  # the sample has an attribute of that name, which wins
+                    continue
+                if slot[0] in ids:
+                    rows += [(column, column.feature.read(ids[slot[0]], allocate))]
+                else:  # the sampler could not say which edges it has taken
+                    fields[slot] = None
+        draft.sample, draft.fields, draft.rows = sample, fields, rows
+        return draft
+
+    def make_batch(self, task: object) -> object:
+        """Runs all the stages on this thread, and gives the batch as the bare loader would."""
+        return self.gather(self.sample(self.begin(task))).finish()
 
 
-def _zeroed(feature: Feature, rows: Rows, sample: Sample) -> Rows:
-    """Padding is zeroed wherever its rows first exist."""
-    if feature.is_late:
-        return rows
-    if (merge := rows.merge) is not None:
-        return rows._replace(merge=lambda parts: _zero(feature, merge(parts), sample))
-    return rows._replace(tensors=[_zero(feature, rows.tensors[0], sample)])
-
-
-def _zero(feature: Feature, rows: Any, sample: Sample) -> Any:
-    (key, _), level, _, dim, _ = feature.attribute
-    if sample.padding is None or level == "graph":
-        return rows
-    gaps = sample.padding.nodes if level == "node" else sample.padding.edges
-    return zero_gaps(rows, dim, gaps[key])
-
-
-def counts_of(draft: Draft) -> list[tuple[str, Any]]:
-    """The padding, for `stats`."""
-    if (padding := draft.sample.padding) is None:
-        return []
-    gaps = [*padding.nodes.values(), *padding.edges.values()]
-    padded = sum(length for each in gaps for _, length in each.spans)
-    return padding_counts(padding.size, padded, sum(each.mask.shape[0] for each in gaps))
-
-
-def guarded(function: Callable[[T], U]) -> Callable[[WithLayout[T]], WithLayout[U]]:
-    """`function` as a step that reads the graph's memory."""
-
-    def step(begun: WithLayout[T]) -> WithLayout[U]:
-        with begun.layout.guard.lock():
-            return WithLayout(begun.layout, function(begun.value))
-
-    return step
-
-
-def finish(draft: Draft) -> object:
-    """The batch as the bare loader gives it."""
-    values = _values(draft)
-    for slot, home in draft.layout.homes.items():
-        if home.type != "cpu" and isinstance(edge_index := values.get(slot), Tensor):
-            values[slot] = edge_index.to(home)
-    return draft.layout.batch(values, draft.sample)
-
-
-def unpadded(allocate: Allocate, sample: Sample) -> Sample:
-    return sample
-
-
-class Filter:
-    """What the loader's `filter_fn` does, also for a graph that PyG's own cannot index."""
-
-    def __init__(self, graph: GraphLoader, sampler: Any, pad: Pad = unpadded) -> None:
-        self._loader, self._pad = graph.loader, pad
-        self._order = EdgeOrder(graph, lambda: sampler, plain)
-        self._builder = Builder(graph, [adjacency, dense, live], plain)
-        self._order.open()
-        self._builder.open()
-
-    def __call__(self, out: Output) -> object:
-        hook, transform = self._loader.transform_sampler_output, self._loader.transform
-        sample = self._pad(plain, self._order.of_output(hook(out) if hook else out))
-        batch = finish(self._builder.gather(self._builder.begin(sample)))
-        return batch if transform is None else transform(batch)
-
-
-def batch_of(graph: GraphLoader, get_sampler: Callable[[], Any], pad: Pad, indices: Any) -> object:
-    """What calling the loader gives."""
-    graph.check()
-    sampler = get_sampler()
-    return Filter(graph, sampler, pad)(PygSampling(graph, sampler, None)(indices))
-
-
-def stay(draft: Draft) -> Shipment:
-    return Shipment(partial(finish, draft), counts=counts_of(draft))
+def leave_on_host(draft: Draft) -> Shipment:
+    """The shipment of a draft that needs no sending, as its device is the CPU."""
+    return Shipment(draft.finish, counts=counts_of_padding(draft.sample))
 
 
 def send(transfer: StreamTransfer, draft: Draft) -> Shipment:
-    return transfer.on_side(send_here, transfer, draft)
-
-
-def send_here(transfer: StreamTransfer, draft: Draft) -> Shipment:
-    """With the transfer's stream current."""
-    keep, fields, rows = transfer.keep, {**draft.fields}, {**draft.rows}
-    slots = [slot for slot in fields if type(fields[slot]) is Tensor]
-    going = list(rows)
-    if keep:
-        slots = [slot for slot in slots if not (slot[0] in keep or slot[1] in keep)]
-        going = [feature for feature in going if not feature.attribute.is_kept(keep)]
-    tensors: list[Tensor] = [fields[slot] for slot in slots]  # type: ignore[misc]
-    tensors += [tensor for feature in going for tensor in rows[feature].tensors]
-    distinct = dict(zip(map(id, tensors), tensors, strict=True))
-
-    shipment = Shipment(bool, counts=counts_of(draft))
-    pinned: list[Tensor] = []
+    """Queues the copies of a draft's tensors on the transfer's stream."""
     with draft.layout.guard.lock():
-        copies = transfer.upload(list(distinct.values()), shipment, pinned.append)
-    moved = dict(zip(distinct, copies, strict=True))
-    arrived = map(moved.__getitem__, map(id, tensors))
-    fields.update(zip(slots, arrived, strict=False))
-    late = [slot for slot in slots if fields[slot].is_cpu]  # type: ignore[attr-defined]
-    for feature in going:
-        sent, merge, counts, aside = rows[feature]
-        parts = [part for _, part in zip(sent, arrived, strict=False)]
-        if merge is not None:
-            parts = [merge(parts)]
-            shipment.tensors += parts
-        rows[feature] = Rows(parts, None, (), aside)
-        shipment.counts += counts
-        if feature.is_late:
-            late += (feature.attribute.slot,)
-    transfer.seal(shipment, pinned)
-    shipment.open = partial(
-        _arrive, transfer, Draft(draft.layout, draft.sample, fields, rows), late
-    )
-    return shipment
+        return transfer.on_side(transfer.send, parcel_of(transfer, draft))
 
 
-def _arrive(transfer: StreamTransfer, draft: Draft, late: list[Slot]) -> object:
-    values = _values(draft)
-    for slot in late:
-        value = values[slot]
-        if not (type(value) is Tensor and value.device == transfer.device):
-            values[slot] = transfer.move(value).open()
-    return draft.layout.batch(values, draft.sample)
+def parcel_of(transfer: StreamTransfer, draft: Draft) -> Parcel:
+    """The tensors of a draft that go to the device, and how they get back into it."""
+    fields, rows = draft.fields, draft.rows
+    slots = [slot for slot in fields if type(fields[slot]) is Tensor]
+    positions = list(range(len(rows)))
+    if transfer.keep:
+        slots = [slot for slot in slots if not is_kept(slot, transfer.keep)]
+        kept = [is_kept(column.attribute.slot, transfer.keep) for column, _ in rows]
+        positions = [position for position in positions if not kept[position]]
+    tensors: list[Tensor] = list(map(fields.__getitem__, slots))
+    for position in positions:
+        tensors += rows[position][1].tensors
+    distinct = dict(zip(map(id, tensors), tensors, strict=True))  # `n_id` may be among the rows'
+
+    def unpack(copies: list[Tensor], shipment: Shipment) -> Callable[[], object]:
+        copy_of = dict(zip(distinct, copies, strict=True))
+        for slot in slots:
+            fields[slot] = copy_of[id(fields[slot])]
+            if fields[slot].is_cpu:  # it is learned, and so was not sent ahead
+                draft.late[slot] = partial(fields.get, slot)
+        for position in positions:
+            column, read = rows[position]
+            parts = list(map(copy_of.__getitem__, map(id, read.tensors)))
+            if read.merge is not None:
+                parts = [read.merge(parts)]
+                shipment.tensors += parts
+            rows[position] = column, Rows(parts, None, (), read.ids)
+            shipment.counts += read.counts
+        return partial(draft.finish, transfer)
+
+    shipment = Shipment(counts=counts_of_padding(draft.sample))
+    return Parcel(list(distinct.values()), unpack, shipment)
 
 
-def _values(draft: Draft) -> dict[Slot, object]:
-    _, sample, fields, rows = draft
-    values = {f.attribute.slot: f.finish(rows[f], sample) for f in rows}
-    if sample.padding is not None:
-        values |= {
-            f.attribute.slot: _zero(f, values[f.attribute.slot], sample) for f in rows if f.is_late
-        }
-    return values | fields
+def counts_of_padding(sample: Sample) -> list[tuple[str, object]]:
+    """What `stats` records of a sample's padding."""
+    padding = sample.padding
+    if padding is None:
+        return []
+    padded = entries = 0
+    for gaps in (*padding.nodes.values(), *padding.edges.values()):
+        padded += sum([length for _, length in gaps.spans])
+        entries += gaps.mask.shape[0]
+    seeds = sample.metadata[0].shape[0]  # a short last batch has a shorter `input_id`
+    return padding_counts((padding.size, seeds), padded, entries)

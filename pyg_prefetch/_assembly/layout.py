@@ -1,131 +1,168 @@
-"""What a batch of a node or link loader holds, and where. Worked out once per epoch."""
+"""What a batch holds, and where each part comes from. It is worked out once, not for each batch."""
 
-import copy
-import operator
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data import HeteroData
+from torch_geometric.data.data import BaseData
 
-from .._compat.internals import contents, keyed_stores, shallow_copy
+from .._compat.internals import contents, keyed_stores, set_directed_edges, shallow_copy
 from .._compat.sharing import Guard
-from .._features.column import is_plain
-from .._features.feature import Feature, Kind
-from .._graph.attributes import split_attributes
-from .._graph.loaders import GraphLoader
+from .._features.feature import Feature
+from .._features.host import is_dense_array, is_gatherable
+from .._graph.attribute import Attribute, Values
+from .._graph.inputs import Inputs, NodeInputs
 from .._graph.sample import Sample
-from .._graph.stores import RemoteFeatures, is_remote
-from .._keys import Slot, end_types
+from .._graph.view import Contents, GraphView, add_store
+from .._keys import Slot
 
-_is_learned = operator.attrgetter("requires_grad")
+ChooseFeature = Callable[[Attribute], Feature]
 
 
-class Layout:
-    """The loader's graph as it stands at one moment. It never changes, so all threads share it."""
+class Column(NamedTuple):
+    """An attribute with a row per node or per edge, and the feature that reads those rows."""
 
-    def __init__(self, graph: GraphLoader, kinds: Sequence[Kind]) -> None:
-        self._loader, data = graph.loader, graph.loader.data
-        attributes, self._joins = split_attributes(data)
-        self.features: list[Feature] = [
-            next(filter(None, (kind(attribute) for kind in kinds))) for attribute in attributes
-        ]
-        self._tensors = [
-            a.value for a in attributes if isinstance(a.value, Tensor) and is_plain(a.value)
-        ]
-        self.guard = Guard([*graph.tensors(), *map(Tensor.detach, self._tensors)])
-        self._fingerprint = self._fingerprint_now()
+    attribute: Attribute
+    feature: Feature
 
-        if is_remote(data):
-            remote = RemoteFeatures(data, self._loader.custom_cls)
-            data, self._joins = remote.blank, [remote.fill]
-        self._blank = copy.copy(data)
-        self._is_hetero = isinstance(data, HeteroData)
-        self._is_link = hasattr(self._loader.input_data, "row")
-        self._seed_names, self._dropped = _seed_names(graph)
-        for key, _ in self._seed_names:
-            if key is not None:
-                self._blank[key]  # the type of the edges to predict need not be in the graph
-        self._stores = {key: contents(s) for key, s in keyed_stores(self._blank).items()}
-        edged = {key: store for key, store in self._stores.items() if "edge_index" in store}
-        self.homes = {(key, "edge_index"): s["edge_index"].device for key, s in edged.items()}
 
-    def is_current(self) -> bool:
-        """Whether the loader's graph still holds the same objects, on the same memory."""
-        return self._fingerprint_now() == self._fingerprint
+class Layout(ABC):
+    """The batches of one loader, for as long as its graph stays as it is. All threads share it.
 
-    def _fingerprint_now(self) -> list[object]:
-        data, tensors = self._loader.data, self._tensors
-        if is_remote(data):
-            return [(attr.group_name, attr.attr_name) for attr in data[0].get_all_tensor_attrs()]
-        values = chain.from_iterable(map(dict.values, map(contents, keyed_stores(data).values())))
-        return [*map(id, values), *map(Tensor.data_ptr, tensors), *map(_is_learned, tensors)]
+    A batch starts as a copy of `blank`. Its *fields*, such as `n_id`, come from the sample itself,
+    and a subclass says which they are. Its *columns* are read by id. Whatever belongs to the graph
+    as a whole is in every batch.
 
-    def fields(self, sample: Sample) -> dict[Slot, object]:
-        """All that comes from the sample itself, in PyG's order. None removes an attribute."""
-        stores, found = self._stores, dict[Slot, object]()
-        for key, ids in sample.node_ids.items():
-            if "num_nodes" in stores[key]:
-                found[key, "num_nodes"] = ids.shape[0]
-            if "n_id" not in stores[key]:
-                found[key, "n_id"] = ids
-        for key, index in sample.edge_index.items():
-            if "edge_index" in stores[key]:
-                found[key, "edge_index"] = index
-            if key in sample.edge_ids and "e_id" not in stores[key]:
-                ids = sample.edge_ids[key]  # PyG's link loader alone leaves narrow ones narrow
-                is_kept = ids.dtype == torch.int64 or (self._is_link and not self._is_hetero)
-                found[key, "e_id"] = ids if is_kept else ids.long()
-        for name, part in (
+    Args:
+        loader: The loader, whose `data` the user may replace at any time.
+        graph: A view of that data.
+        blank: A graph of the batches' class.
+        graph_contents: The attributes that the batches get.
+        choose_feature: Gives the feature for each attribute that has rows.
+        sampler_tensors: What sampling reads. Like the features, it must not move meanwhile.
+    """
+
+    # Whether `e_id` and the edge attributes follow the order of every `adj_t`. PyG leaves them
+    # in the sampler's order, and batches that have to equal PyG's do the same.
+    follows_adjacency = True
+
+    def __init__(
+        self,
+        loader: Any,
+        graph: GraphView,
+        blank: BaseData,
+        graph_contents: Contents,
+        choose_feature: ChooseFeature,
+        sampler_tensors: Sequence[Tensor],
+    ) -> None:
+        self.loader, self.graph, self._blank = loader, graph, blank
+        self._completers = graph_contents.completers
+        self.adjacencies = list(graph.adjacencies.values())
+
+        self.columns: list[Column] = []
+        self.constants: Values = {}  # host tensors of the whole graph, which are sent ahead
+        self.late_constants: Values = {}  # its other values, which are moved at hand-over
+        tensors = list(sampler_tensors)
+        for attribute in graph_contents.attributes:
+            value = attribute.value
+            if attribute.level != "graph":
+                self.columns.append(Column(attribute, choose_feature(attribute)))
+            elif type(value) is Tensor and is_gatherable(value):
+                self.constants[attribute.slot] = value
+            else:
+                self.late_constants[attribute.slot] = value
+            if isinstance(value, Tensor) and is_dense_array(value):
+                tensors.append(value.detach())
+        self.guard = Guard(tensors)
+
+        # A bare loader gives each `edge_index` on the device that the graph has its own on.
+        self.edge_index_devices: dict[Slot, torch.device] = {
+            (edge_type, "edge_index"): edge_index.device
+            for edge_type, edge_index in graph.edge_indices.items()
+            if not edge_index.is_cpu
+        }
+
+    @abstractmethod
+    def fields(self, sample: Sample) -> Values:
+        """The attributes that come from the sample itself. None removes one from the batch."""
+
+    def batch(self, values: Values, sample: Sample) -> BaseData:
+        """A graph of the user's own class that holds `values`. No setter of that class runs."""
+        for complete in self._completers:
+            complete(values, sample)
+        batch, stores = shallow_copy(self._blank)
+        for (key, name), value in values.items():
+            if value is not None:
+                stores[key][name] = value
+            elif name in stores[key]:
+                del stores[key][name]
+        return batch
+
+
+class NodeLinkLayout(Layout):
+    """The batches of PyG's `NodeLoader` and `LinkLoader`, with their attributes in PyG's order."""
+
+    def __init__(
+        self,
+        loader: Any,
+        graph: GraphView,
+        inputs: Inputs,
+        choose_feature: ChooseFeature,
+        sampler_tensors: Sequence[Tensor],
+    ) -> None:
+        blank = graph.blank_batch()
+        super().__init__(loader, graph, blank, graph.contents, choose_feature, sampler_tensors)
+        self._is_hetero, self._input_type = graph.is_hetero, inputs.input_type
+        self._has_seed_nodes = isinstance(inputs, NodeInputs)
+        self._metadata_slots = inputs.metadata_slots()
+        for key, _ in self._metadata_slots:
+            add_store(blank, key)  # the type of the links to predict need not be in the graph
+        self._stores = {key: contents(store) for key, store in keyed_stores(blank).items()}
+        # PyG widens `e_id` to int64, except in its link loader on a homogeneous graph.
+        self._widens_edge_ids = self._has_seed_nodes or self._is_hetero
+
+    def fields(self, sample: Sample) -> Values:
+        stores = self._stores
+        fields: Values = {}
+        for node_type, ids in sample.node_ids.items():
+            if "num_nodes" in stores[node_type]:
+                fields[node_type, "num_nodes"] = ids.shape[0]
+            if "n_id" not in stores[node_type]:  # the graph's own is read like any feature
+                fields[node_type, "n_id"] = ids
+        for edge_type, edge_index in sample.edge_index.items():
+            if "edge_index" in stores[edge_type]:
+                fields[edge_type, "edge_index"] = edge_index
+            if edge_type in sample.edge_ids and "e_id" not in stores[edge_type]:
+                ids = sample.edge_ids[edge_type]
+                is_widened = self._widens_edge_ids and ids.dtype != torch.int64
+                fields[edge_type, "e_id"] = ids.long() if is_widened else ids
+
+        for name, by_type in (
             ("batch", sample.groups),
             ("num_sampled_nodes", sample.nodes_per_hop),
             ("num_sampled_edges", sample.edges_per_hop),
         ):
             if not self._is_hetero:
-                found[None, name] = None
-            for key in part:
-                found[key, name] = part[key]
-        for slot, index in self._seed_names.items():  # type: ignore[assignment]
-            found[slot] = sample.metadata[index]
-        if not self._is_link:
-            found[slot[0], "batch_size"] = sample.metadata[0].shape[0]
+                fields[None, name] = None
+            for key in by_type:
+                fields[key, name] = by_type[key]
+
+        for slot, position in self._metadata_slots.items():
+            fields[slot] = None if position is None else sample.metadata[position]
+        if self._has_seed_nodes:
+            fields[self._input_type, "batch_size"] = sample.metadata[0].shape[0]
         if sample.padding is not None:
-            found |= {(key, "pad_node_mask"): g.mask for key, g in sample.padding.nodes.items()}
-            found |= {(key, "pad_edge_mask"): g.mask for key, g in sample.padding.edges.items()}
-        return found | self._dropped
+            for node_type, gaps in sample.padding.nodes.items():
+                fields[node_type, "pad_node_mask"] = gaps.mask
+            for edge_type, gaps in sample.padding.edges.items():
+                fields[edge_type, "pad_edge_mask"] = gaps.mask
+        return fields
 
-    def batch(self, values: dict[Slot, object], sample: Sample) -> object:
-        """A graph of the user's own class. Nothing goes through its setters."""
-        for join in self._joins:
-            join(values, sample)
-        batch, mappings = shallow_copy(self._blank)
-        for (key, name), value in values.items():
-            if value is not None:
-                mappings[key][name] = value
-            elif name in mappings[key]:
-                del mappings[key][name]
-        for key in () if self._is_link else sample.directed:
-            keyed_stores(batch)[key].__setattr__("_orig_edge_index", sample.directed[key])
+    def batch(self, values: Values, sample: Sample) -> BaseData:
+        batch = Layout.batch(self, values, sample)
+        if sample.directed and self._has_seed_nodes:  # PyG's link loader drops them
+            for edge_type, edge_index in sample.directed.items():
+                set_directed_edges(keyed_stores(batch)[edge_type], edge_index)
         return batch
-
-
-def _seed_names(graph: GraphLoader) -> tuple[dict[Slot, int], dict[Slot, Any]]:
-    """Where each part of a sampler's metadata goes, and what it displaces."""
-    inputs = graph.loader.input_data
-    kind, names = (
-        inputs.input_type,
-        ("input_id", "edge_label_index", "edge_label", "edge_label_time"),
-    )
-    if hasattr(inputs, "node"):
-        return {(kind, "input_id"): 0, (kind, "seed_time"): 1}, {}
-    if graph.negatives is None or graph.negatives.is_binary():
-        return {(kind, name): i for i, name in enumerate(names)}, {}
-    src, dst = end_types(kind)
-    slots = (kind, "input_id"), (src, "src_index"), (dst, "dst_pos_index"), (dst, "dst_neg_index")
-    placed = {slot: i for i, slot in enumerate(slots)} | {
-        (src, "seed_time"): 4,
-        (dst, "seed_time"): 4,
-    }
-    return placed, {(kind, "edge_label_index"): None, (kind, "edge_label_time"): None}

@@ -3,7 +3,6 @@
 Nothing here calls a data set of the user's own class.
 """
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
@@ -13,25 +12,12 @@ from torch_geometric.loader.dataloader import Collater
 
 from .._compat import internals
 from .._compat.dataloaders import has_state, overridden
+from .._facts import CollateFacts
 from .from_storage import innermost_dataset
 from .schema import is_single_graph
 
 # The methods through which an `InMemoryDataset` gives an item.
 _ITEM_METHODS = ("get", "len", "indices", "__getitem__", "__len__")
-
-
-@dataclass(frozen=True)
-class CollateFacts:
-    """What is known about one of PyG's `DataLoader`s before anything is read from it."""
-
-    # Why the loader does not simply collate its data set's items with PyG's `Collater`, if so.
-    customisation: str = ""
-    # "storage": an `InMemoryDataset` whose items are plain slices of its tensors.
-    # "list": a list or tuple. "code": a data set that may run the user's code to give an item.
-    items_from: Literal["storage", "list", "code"] = "code"
-    num_workers: int = 0
-    batch_size: int | None = None  # None if the batch sampler states none
-    estimated_batch_bytes: float = 0.0  # 0 if only reading an item could tell
 
 
 def collate_facts(loader: object) -> CollateFacts | None:
@@ -55,7 +41,7 @@ def collate_facts(loader: object) -> CollateFacts | None:
         items_from = "storage"
         graph_bytes = _tensor_bytes(internals.joined_graphs(dataset)) / max(1, dataset.len())
     batch_bytes = graph_bytes * (batch_size or 32)
-    return CollateFacts("", items_from, loader.num_workers, batch_size, batch_bytes)
+    return CollateFacts("", items_from, batch_size, batch_bytes)
 
 
 def _customisation_of(loader: Any) -> str:

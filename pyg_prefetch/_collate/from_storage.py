@@ -17,7 +17,7 @@ from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.separate import separate
 
 from .._compat import internals
-from .._features.column import raw_dtype
+from .._features.host import raw_dtype
 from .._keys import Slot, StoreKey
 from .increments import ask_increments, ask_node_counts, derive_increments, derive_node_counts
 from .schema import (

@@ -21,7 +21,7 @@ from .. import _rng
 from .._compat import internals
 from .._compat.dataloaders import EpochCounter, length_of, only_next, samplers_of
 from .._compat.ranks import rank
-from .._pipeline.steps import Epoch
+from .._pipeline.stages import Epoch
 from .._state import check_count, reading
 
 # All that decides the sampler's next draws, in types that `torch.load(weights_only=True)` accepts.
@@ -181,7 +181,7 @@ class IndexBatches:
         """Whether the index samplers are torch's, which draw only from torch, and only at first."""
         return all(type(s).__module__.startswith("torch.") for s in samplers_of(self._loader))
 
-    def _has_global_state(self, state: _rng.State) -> bool:
+    def _has_global_state(self, state: _rng.RngState) -> bool:
         """Whether the global RNGs that the index sampler may use are now in `state`."""
         if not torch.equal(state["torch"].cpu(), torch.get_rng_state()):
             return False

@@ -10,7 +10,7 @@ from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.separate import separate
 
 from .._compat import internals
-from .._features.column import raw_dtype
+from .._features.host import raw_dtype
 from .._keys import Slot, StoreKey, slot_name
 from .comparison import have_equal_contents
 from .join import running_totals

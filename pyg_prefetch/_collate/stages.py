@@ -7,17 +7,17 @@
 5. `pad` runs only with `pad=True`.
 """
 
-from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._compat.dataloaders import EpochCounter
-from .._pipeline.steps import DeclinedError
+from .._facts import CollateFacts
+from .._memo import Memos
+from .._refusal import ObstacleError, Refusal
 from .._stats import Stats, add, padding_counts
 from .._transfer.memory import Allocate
 from .collator import GraphCollator, ReadyBatch, describe_failure
-from .facts import CollateFacts
 from .from_storage import StoredGraphs
 from .indices import IndexBatch, IndexBatches
 from .items import read_items
@@ -27,20 +27,6 @@ from .schema import AnyGraph, CannotJoinError
 from .selection import Selection, make_thread_safe
 
 _MOST_TRIAL_GRAPHS = 8
-
-
-class CollateMemory:
-    """What the collate path keeps about one loader between epochs."""
-
-    def __init__(self, loader: Any, counter: EpochCounter) -> None:
-        self.indices = IndexBatches(loader, counter)
-        self.clear()
-
-    def clear(self) -> None:
-        """Drops all that can be worked out again."""
-        self.settings: Hashable = None
-        self.collator: GraphCollator | None = None
-        self.padder: BatchPadder | None = None
 
 
 class CollateStages:
@@ -53,11 +39,12 @@ class CollateStages:
         self,
         loader: Any,
         facts: CollateFacts,
-        memory: CollateMemory,
+        memos: Memos,
+        indices: IndexBatches,
         allocate: Allocate,
         stats: Stats,
     ) -> None:
-        self._loader, self._facts, self._memory = loader, facts, memory
+        self._loader, self._facts, self._memos, self._indices = loader, facts, memos, indices
         self._allocate, self._stats = allocate, stats
         self._stored: StoredGraphs | None = None  # if batches are selected from storage
 
@@ -65,17 +52,15 @@ class CollateStages:
         """Makes a trial batch where that reads no item of the user's. It may decline the path.
 
         If the trial fails, the items are read as usual. But with workers, the loader's own are
-        then faster than PyG on the caller's thread, so this raises `DeclinedError`.
+        then faster than PyG on the caller's thread, so this raises `ObstacleError`.
         """
-        loader, memory = self._loader, self._memory
+        loader, indices = self._loader, self._indices
         collate_fn = loader.collate_fn
         follow_batch, exclude_keys = collate_fn.follow_batch or (), collate_fn.exclude_keys or ()
         settings = collate_fn, tuple(follow_batch), tuple(exclude_keys), loader.num_workers
-        if memory.collator is None or memory.settings != settings:
-            memory.clear()
-            memory.collator = GraphCollator(collate_fn, has_workers=loader.num_workers > 0)
-            memory.settings = settings
-        self._collator, memory.indices.why_not_resumable = memory.collator, ""
+        make_collator = partial(GraphCollator, collate_fn, has_workers=loader.num_workers > 0)
+        self._collator = self._memos.get("collator", settings, make_collator)
+        indices.why_not_resumable = ""
 
         try:
             if self._facts.items_from == "storage":
@@ -84,9 +69,10 @@ class CollateStages:
                 self._collator.try_items([loader.dataset[i] for i in self._trial_positions()])
         except Exception as error:  # an error of PyG's is raised again by the batch that has it
             reason = describe_failure(error)
-            if loader.num_workers and memory.indices.saved is None:
-                memory.indices.why_not_resumable = f"{reason}. Pass num_workers=0"
-                raise DeclinedError(reason) from None
+            if loader.num_workers and indices.saved is None:
+                indices.why_not_resumable = f"{reason}. Pass num_workers=0"
+                cause = f"{reason}, so the loader's workers are needed"
+                raise ObstacleError(Refusal(cause, "Pass num_workers=0")) from None
             self._stats.reason = f"the items are read one by one: {reason}"
 
     def _trial_positions(self) -> np.ndarray:
@@ -130,10 +116,10 @@ class CollateStages:
 
     def set_up_padding(self) -> None:
         """Chooses the padded sizes from trial batches, unless an earlier epoch has done so."""
-        memory = self._memory
-        if memory.padder is None or not memory.padder.suits(self._loader):
-            memory.padder = BatchPadder(self._loader)
-        self._padder = memory.padder
+        stamp, make_padder = self._collator, partial(BatchPadder, self._loader)
+        if not self._memos.get("padded sizes", stamp, make_padder).suits(self._loader):
+            self._memos.drop("padded sizes")
+        self._padder = self._memos.get("padded sizes", stamp, make_padder)
 
     def pad(self, batch: AnyGraph) -> object:
         """The batch, padded to fixed shapes."""

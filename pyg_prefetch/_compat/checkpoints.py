@@ -16,12 +16,13 @@ Loading accepts whatever any release has given to a framework: the envelope, the
 own state, or `{}`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from .. import _state
+from .._refusal import Refusal
 from .callers import OURS, frames, module_of, package_of, runs_method_of, warn
 from .dataloaders import has_state
 from .frameworks import ACCELERATE_PACKAGE, LIGHTNING_PACKAGES
@@ -52,15 +53,18 @@ class StateRequest(NamedTuple):
 
 
 def state_to_save(
-    wrapper: object, loader: object, source: _state.Resumable | str, position: object
+    wrapper: object,
+    loader: object,
+    find_source: Callable[[], _state.Resumable | Refusal],
+    position: object,
 ) -> dict[str, Any]:
     """Returns what `wrapper.state_dict()` gives to its present caller.
 
     Args:
         wrapper: The `PrefetchLoader`.
         loader: The loader that it wraps.
-        source: What makes the state, or the reason why the loader cannot resume.
-        position: The position of `source` after the last batch that the wrapper delivered.
+        find_source: Gives what makes the state, or the reason why the loader cannot resume.
+        position: The source's position after the last batch that the wrapper delivered.
     """
     asker, through_subclass = _find_request(wrapper)
     if asker is Asker.ACCELERATE_SNAPSHOT and not has_state(loader):
@@ -69,8 +73,9 @@ def state_to_save(
     if asker is Asker.PREPARED_LOADER:
         position = _snapshot_positions.get(wrapper, position)
 
+    source = find_source()
     is_unasked = asker in (Asker.TRAINER_SWEEP, Asker.ACCELERATE_SNAPSHOT)
-    if isinstance(source, str):
+    if isinstance(source, Refusal):
         if asker is Asker.USER:
             raise TypeError(f"This loader cannot resume: {source}")
         if not is_unasked:
@@ -93,15 +98,15 @@ def state_to_save(
     return saved
 
 
-def holds_no_position(wrapper: object, source: _state.Resumable | str, saved: object) -> bool:
+def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved: object) -> bool:
     """Returns whether a framework is handing back the `{}` that it got in place of a state.
 
-    `source` is as for `state_to_save`.
+    `source` is what would load it, or the reason why the loader cannot resume.
     """
     asker, through_subclass = _find_request(wrapper)
     if asker is Asker.USER or _state.is_envelope(saved):
         return False
-    got_nothing = isinstance(source, str) or source.kind == "collate"
+    got_nothing = isinstance(source, Refusal) or source.kind == "collate"
     may_have_added_keys = through_subclass and got_nothing
     return _is_empty(saved) or may_have_added_keys
 

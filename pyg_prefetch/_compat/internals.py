@@ -5,9 +5,10 @@ has changed.
 """
 
 import copy
+import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torch_geometric.data import Batch, Data, HeteroData
 
 # The methods through which loaders and samplers make a batch. If the user has overridden one, we
@@ -272,3 +273,17 @@ def profiler() -> type[record_function] | None:
     `record_function` costs microseconds even when nothing listens.
     """
     return record_function if torch.autograd.profiler._is_profiler_enabled else None
+
+
+def set_directed_edges(store: Any, edge_index: Tensor) -> None:
+    """Gives a batch's store its edges as they were before they were made bidirectional."""
+    store._orig_edge_index = edge_index
+
+
+def allocate_for_process(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty host tensor. In a worker it lies in shared memory, which spares a copy."""
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    size = math.prod(shape) * dtype.itemsize
+    if get_worker_info() is None or size == 0:
+        return empty.resize_(shape)
+    return empty.set_(torch.UntypedStorage._new_shared(size), 0, shape)  # type: ignore[call-overload,no-any-return]

@@ -1,159 +1,251 @@
-"""The host engine: runs the sampling kernel, with scratch space that follows the batch."""
+"""The host engine of neighbour sampling. It runs a numba kernel, on any number of threads."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._graph.sample import Sample, SampleSpec, Seeds
-from .._graph.topology import Parts, Topology
+from .._graph.sample import Sample, SampleSpec, Seeds, Task
+from .._graph.topology import TensorsByType, Topology
 from .._kernels import columns
-from .._keys import end_types
+from .._keys import EdgeType, NodeType, end_types
 from .._transfer.memory import Allocate
 from .pyg import from_output, to_output
 
 DENSE_LIMIT = 2**24  # nodes up to which a label per node (64 MB) beats a hash table
-SCRATCH_LIMIT = 256 * 10**6
+SCRATCH_LIMIT = 256 * 10**6  # bytes. More scratch space than this is not kept between batches
+_FIRST_CAPACITY = 1 << 16
 _LABEL_LIMIT = 2**31 - 1
 _NO_LIMITS = np.empty(0, np.int64)
 
 
+def seeds_in_task(task: Task) -> Seeds:
+    """The seeds that were drawn for a task beforehand."""
+    assert task.seeds is not None
+    return task.seeds
+
+
+class NeighborJob(NamedTuple):
+    """One loader's neighbour sampling, in the terms that engines and padding need."""
+
+    topology: Topology
+    spec: SampleSpec
+    draw_seeds: Callable[[Task], Seeds] = seeds_in_task
+
+
 class Scratch:
-    """What one thread needs to sample. It grows with the batch, not with the graph."""
+    """The arrays that one thread needs to sample. They grow with the batch, not with the graph."""
 
     def __init__(self, num_nodes: int, capacity: int, disjoint: bool = False) -> None:
         if capacity > _LABEL_LIMIT:
-            raise OverflowError(f"A batch of {capacity} nodes and edges is too large to sample")
+            raise OverflowError(
+                f"A batch of {capacity} nodes and edges is too large to sample. "
+                "Lower the batch size or the fan-out"
+            )
         self.capacity = capacity = min(capacity + capacity // 4 + 1, _LABEL_LIMIT)
-        self.nodes, self.slots, self.picks, self.sources = (
-            np.empty(capacity, np.int64) for _ in range(4)
-        )
+        self.disjoint = disjoint
+        # An entry per sampled node:
+        self.nodes = np.empty(capacity, np.int64)
+        self.slots = np.empty(capacity, np.int64)  # where its label is
+        self.groups = np.empty(capacity if disjoint else 0, np.int64)
+        # An entry per sampled edge:
+        self.picks = np.empty(capacity, np.int64)  # its position in the sorted graph
+        self.sources = np.empty(capacity, np.int64)
         self.targets = np.empty(capacity, np.int32)
-        self.disjoint, self.groups = disjoint, np.empty(capacity * disjoint, np.int64)
-        is_dense = num_nodes <= DENSE_LIMIT and not disjoint
-        hashed = 0 if is_dense else 1 << (capacity * 3 // 2).bit_length()
-        self.labels = np.zeros(hashed or num_nodes, np.int32)
-        self.keys = np.zeros(hashed, np.int64)
+        # A node's label is its position in the batch. It is found by its id, or by a hash table.
+        is_hashed = disjoint or num_nodes > DENSE_LIMIT
+        table_size = 1 << (capacity * 3 // 2).bit_length() if is_hashed else 0
+        self.hash_table = np.zeros(table_size, np.int64)
+        self.labels = np.zeros(table_size if is_hashed else num_nodes, np.int32)
         self.nbytes = sum(a.nbytes for a in vars(self).values() if isinstance(a, np.ndarray))
 
 
 class HostEngine:
-    """Safe to call from many threads at once. `idle` is scratch space that outlives it."""
+    """Samples neighbours with the kernel in `_kernels/sample.py`. Any thread may call it.
 
-    def __init__(self, graph: Topology, spec: SampleSpec, idle: list[Scratch]) -> None:
+    Args:
+        job: What to sample.
+        allocate: Where the sample's ids go.
+        idle: Scratch space that no thread is using. It outlives the engine.
+        gives_positions: Whether edges are known by their position in the sorted graph, as in the
+            output of PyG's samplers, and not by their id.
+    """
+
+    def __init__(
+        self,
+        job: NeighborJob,
+        allocate: Allocate,
+        idle: list[Scratch],
+        gives_positions: bool = False,
+    ) -> None:
         from .._kernels.sample import collect, sampler
 
-        self.graph, self.spec = graph, spec
-        self._idle, self._collect = idle, collect
-        self._sample = sampler(spec.disjoint, graph.is_temporal, bool(graph.weights))
-        self._mode = (
-            int(graph.bases[-1]).bit_length() if spec.disjoint else None,
-            spec.latest if graph.is_temporal else None,
-            True if graph.weights else None,
+        self._job, self._allocate, self._idle = job, allocate, idle
+        self._topology, self._spec = topology, spec = job.topology, job.spec
+        self._gives_positions = gives_positions
+        self._orders: TensorsByType = {} if gives_positions else topology.orders
+        self._total_nodes = int(topology.bases[-1])
+        self._sample = sampler(spec.disjoint, topology.is_temporal, bool(topology.weights))
+        self._collect = collect
+        # The kernel is compiled without the code of a mode that it gets None for.
+        self._modes = (
+            self._total_nodes.bit_length() if spec.disjoint else None,
+            spec.latest if topology.is_temporal else None,
+            True if topology.weights else None,
         )
         if spec.subgraph_type == "induced":
             from .._kernels.induce import inducer
 
             self._inducers = {
-                k: inducer(f"int{8 * row.itemsize}") for k, (_, row) in graph.csc.items()
+                edge_type: inducer(f"int{8 * row.itemsize}")
+                for edge_type, (_, row) in topology.csc.items()
             }
 
     def __reduce__(self) -> tuple[object, ...]:
-        return HostEngine, (self.graph, self.spec, [])
+        return HostEngine, (self._job, self._allocate, [], self._gives_positions)
 
-    def sample(self, seeds: Seeds, allocate: Allocate, as_positions: bool = False) -> Sample:
-        """The edges have the graph's own ids, or as from PyG's samplers their sorted positions."""
-        orders = {} if as_positions else self.graph.orders
-        graph, spec, seeded = self.graph, self.spec, len(seeds.ids)
-        segments = np.zeros((seeded + spec.fanouts.size, columns.SEGMENT_COLUMNS), np.int64)
-        end = 0
-        for segment, (kind, ids) in zip(segments, seeds.ids.items(), strict=False):
-            segment[columns.NODE_TYPE] = graph.node_types.index(kind)
-            segment[columns.NODE_START], end = end, end + ids.shape[0]
-            segment[columns.NODE_END] = end
-
-        if spec.disjoint and end << int(graph.bases[-1]).bit_length() >= 2**63:
-            raise OverflowError(f"{end} seeds are too many for disjoint sampling on this graph")
-        try:
-            s = self._idle.pop()
-        except IndexError:
-            s = Scratch(graph.bases[-1], 1 << 16, spec.disjoint)
-        needed, relations = end + 1, graph.relations()
-        while needed:  # the same key makes the same draws, so a retry changes nothing
-            if needed >= s.capacity or s.disjoint != spec.disjoint:
-                s = Scratch(graph.bases[-1], needed, spec.disjoint)
-            np.concatenate([ids.numpy() for ids in seeds.ids.values()], out=s.nodes[:end])
-            needed = self._sample(
-                *(relations, spec.fanouts, spec.replace, np.uint64(seeds.rng_seed)),
-                *(graph.bases, segments, seeded),
-                *(s.nodes, s.slots, s.picks, s.sources, s.targets, s.labels, s.keys),
-                *(s.groups, _NO_LIMITS if seeds.limits is None else seeds.limits, *self._mode),
-            )
-        sample = self._collected(seeds, relations, segments, s, orders, allocate)
-        if spec.subgraph_type == "induced":
-            sample = self._induced(sample, s, orders, allocate)
-        if s.nbytes <= SCRATCH_LIMIT:
-            self._idle.append(s)
-        sample = graph.in_own_dtype(sample, orders)
-        if spec.subgraph_type == "bidirectional":
-            out = to_output(sample).to_bidirectional(keep_orig_edges=spec.keep_orig_edges)
-            return from_output((), allocate, out)
+    def start(self, task: Task) -> Sample:
+        seeds = self._job.draw_seeds(task)
+        segments, scratch = self._run_kernel(seeds)
+        sample = self._collect_sample(seeds, segments, scratch)
+        if self._spec.subgraph_type == "induced":
+            sample = self._induce(sample, scratch)
+        if scratch.nbytes <= SCRATCH_LIMIT:
+            self._idle.append(scratch)
+        if self._topology.dtype != torch.int64:
+            sample = self._topology.in_own_dtype(sample, self._orders)
+        if self._spec.subgraph_type == "bidirectional":
+            keep_orig_edges = self._spec.keep_orig_edges
+            output = to_output(sample).to_bidirectional(keep_orig_edges=keep_orig_edges)
+            return from_output(output, (), self._allocate)
         return sample
 
-    def _collected(
-        self,
-        seeds: Seeds,
-        relations: np.ndarray,
-        segments: np.ndarray,
-        s: Scratch,
-        orders: Parts,
-        allocate: Allocate,
-    ) -> Sample:
-        graph, hops, seeded = self.graph, self.spec.fanouts.shape[1], len(seeds.ids)
-        node_counts = {kind: [0] * (hops + 1) for kind in graph.node_types}
-        edge_counts = {kind: [0] * hops for kind in graph.edge_types}
-        for i, row in enumerate(segments.tolist()):
-            hop = 0 if i < seeded else 1 + (i - seeded) // len(graph.edge_types)
-            added = row[columns.NODE_END] - row[columns.NODE_START]
-            node_counts[graph.node_types[row[columns.NODE_TYPE]]][hop] += added
-            if hop:
-                found = row[columns.EDGE_END] - row[columns.EDGE_START]
-                edge_counts[graph.edge_types[row[columns.RELATION]]][hop - 1] = found
+    def finish(self, sample: Sample) -> Sample:
+        return sample
 
-        long = torch.int64
-        nodes = {k: allocate((k, "node"), (sum(n),), long) for k, n in node_counts.items()}
-        pairs = {k: allocate((k, "pair"), (2, sum(n)), long) for k, n in edge_counts.items()}
-        edges = {k: allocate((k, "edge"), (sum(n),), long) for k, n in edge_counts.items()}
-        groups = {k: allocate((k, "group"), v.shape, long) for k, v in nodes.items() if s.disjoint}
-        node_out = np.array(
-            [(nodes[k].data_ptr(), groups[k].data_ptr() if groups else 0) for k in nodes], np.int64
-        )
-        edge_out = np.zeros((len(pairs), 5), np.int64)
-        edge_out[:, 0] = list(map(Tensor.data_ptr, pairs.values()))
-        edge_out[:, 1] = edge_out[:, 0] + [ids.nbytes for ids in edges.values()]
-        edge_out[:, 2] = list(map(Tensor.data_ptr, edges.values()))
-        edge_out[:, 3] = [orders[k].data_ptr() if k in orders else 0 for k in pairs]
-        edge_out[:, 4] = relations[:, columns.NUM_EDGES]
-        self._collect(
-            segments, s.nodes, s.groups, s.picks, s.sources, s.targets, node_out, edge_out
-        )
-        for positions in groups.values() if seeds.groups is not None else ():
-            positions.numpy()[:] = seeds.groups[positions.numpy()]  # type: ignore[index]
-        return Sample(nodes, pairs, edges, node_counts, edge_counts, seeds.metadata, groups, {})
+    def _run_kernel(self, seeds: Seeds) -> tuple[np.ndarray, Scratch]:
+        """Samples into scratch space. Returns it, with the table of the segments that lie in it.
 
-    def _induced(self, sample: Sample, s: Scratch, orders: Parts, allocate: Allocate) -> Sample:
-        """All the graph's edges between the sampled nodes. They belong to no hop."""
-        pairs, edges = {}, {}
-        for kind, (colptr, row) in self.graph.csc.items():
-            nodes = [sample.node_ids[end].numpy() for end in end_types(kind)]
-            induce = partial(
-                self._inducers[kind], colptr.numpy(), row.numpy(), *nodes, s.labels, s.keys
+        A segment is the seeds of one type, or what one hop has found through one edge type.
+        """
+        topology, spec, seed_types = self._topology, self._spec, len(seeds.ids)
+        segments = np.zeros((seed_types + spec.fanouts.size, columns.SEGMENT_COLUMNS), np.int64)
+        seed_count = 0
+        for segment, (node_type, ids) in zip(segments, seeds.ids.items(), strict=False):
+            segment[columns.NODE_TYPE] = topology.node_types.index(node_type)
+            segment[columns.NODE_START] = seed_count
+            seed_count += ids.shape[0]
+            segment[columns.NODE_END] = seed_count
+        if spec.disjoint and seed_count << self._total_nodes.bit_length() >= 2**63:
+            raise OverflowError(
+                f"{seed_count} seeds are too many for disjoint sampling on this graph. "
+                "Lower the batch size"
             )
+
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            scratch = Scratch(self._total_nodes, _FIRST_CAPACITY, spec.disjoint)
+        seed_ids = list(map(Tensor.numpy, seeds.ids.values()))
+        limits = _NO_LIMITS if seeds.limits is None else seeds.limits
+        needed = seed_count + 1
+        while needed:  # the same RNG seed makes the same draws, so a retry changes nothing
+            if needed >= scratch.capacity or scratch.disjoint != spec.disjoint:
+                scratch = Scratch(self._total_nodes, needed, spec.disjoint)
+            np.concatenate(seed_ids, out=scratch.nodes[:seed_count])
+            needed = self._sample(
+                topology.relations(),
+                spec.fanouts,
+                spec.replace,
+                np.uint64(seeds.rng_seed),
+                topology.bases,
+                segments,
+                seed_types,
+                scratch.nodes,
+                scratch.slots,
+                scratch.picks,
+                scratch.sources,
+                scratch.targets,
+                scratch.labels,
+                scratch.hash_table,
+                scratch.groups,
+                limits,
+                *self._modes,
+            )
+        return segments, scratch
+
+    def _collect_sample(self, seeds: Seeds, segments: np.ndarray, scratch: Scratch) -> Sample:
+        """Joins the segments of each type into tensors of their own."""
+        nodes_per_hop, edges_per_hop = self._count_per_hop(segments, len(seeds.ids))
+        sample = Sample({}, {}, {}, nodes_per_hop, edges_per_hop, seeds.metadata, {}, {})
+        allocate = self._allocate
+
+        # The kernel takes the tensors by address, in a table with a row per type.
+        node_rows, edge_rows = [], []
+        for node_type, counts in nodes_per_hop.items():
+            shape, groups_address = (sum(counts),), 0
+            ids = sample.node_ids[node_type] = allocate((node_type, "n_id"), shape, torch.int64)
+            if scratch.disjoint:
+                sample.groups[node_type] = allocate((node_type, "batch"), shape, torch.int64)
+                groups_address = sample.groups[node_type].data_ptr()
+            node_rows += [(ids.data_ptr(), groups_address)]
+        for edge_type, counts in edges_per_hop.items():
+            count = sum(counts)
+            index = allocate((edge_type, "edge_index"), (2, count), torch.int64)
+            ids = allocate((edge_type, "edge ids"), (count,), torch.int64)
+            sample.edge_index[edge_type], sample.edge_ids[edge_type] = index, ids
+            order = self._orders[edge_type].data_ptr() if edge_type in self._orders else 0
+            sources, total = index.data_ptr(), self._topology.csc[edge_type].row.shape[0]
+            edge_rows += [(sources, sources + ids.nbytes, ids.data_ptr(), order, total)]
+        self._collect(
+            segments,
+            scratch.nodes,
+            scratch.groups,
+            scratch.picks,
+            scratch.sources,
+            scratch.targets,
+            np.array(node_rows, np.int64),
+            np.array(edge_rows, np.int64).reshape(-1, 5),
+        )
+        if seeds.groups is not None:  # the kernel has numbered the groups by seed position
+            for positions in sample.groups.values():
+                positions.numpy()[:] = seeds.groups[positions.numpy()]
+        return sample
+
+    def _count_per_hop(
+        self, segments: np.ndarray, seed_types: int
+    ) -> tuple[dict[NodeType, list[int]], dict[EdgeType, list[int]]]:
+        node_types, edge_types = self._topology.node_types, self._topology.edge_types
+        hops, segments_per_hop = self._spec.fanouts.shape[1], len(edge_types)
+        nodes_per_hop = {node_type: [0] * (hops + 1) for node_type in node_types}
+        edges_per_hop = {edge_type: [0] * hops for edge_type in edge_types}
+        for position, segment in enumerate(segments.tolist()):
+            hop = 0
+            if position >= seed_types:
+                hop = 1 + (position - seed_types) // segments_per_hop
+                edges = segment[columns.EDGE_END] - segment[columns.EDGE_START]
+                edges_per_hop[edge_types[segment[columns.RELATION]]][hop - 1] = edges
+            nodes = segment[columns.NODE_END] - segment[columns.NODE_START]
+            nodes_per_hop[node_types[segment[columns.NODE_TYPE]]][hop] += nodes
+        return nodes_per_hop, edges_per_hop
+
+    def _induce(self, sample: Sample, scratch: Scratch) -> Sample:
+        """Replaces the sampled edges by all those between the sampled nodes, which have no hop."""
+        edge_index, edge_ids = {}, {}
+        for edge_type, (colptr, row) in self._topology.csc.items():
+            sources, targets = (sample.node_ids[end].numpy() for end in end_types(edge_type))
+            arrays = colptr.numpy(), row.numpy(), sources, targets
+            induce = partial(self._inducers[edge_type], *arrays, scratch.labels, scratch.hash_table)
             count = induce(np.empty((2, 0), np.int64), np.empty(0, np.int64))
-            pairs[kind] = allocate((kind, "induced pair"), (2, count), torch.int64)
-            edges[kind] = allocate((kind, "induced edge"), (count,), torch.int64)
-            induce(pairs[kind].numpy(), edges[kind].numpy())
-            if kind in orders:
-                edges[kind].numpy()[:] = np.from_dlpack(orders[kind])[edges[kind].numpy()]
-        return sample._replace(edge_index=pairs, edge_ids=edges, nodes_per_hop={}, edges_per_hop={})
+            index = self._allocate((edge_type, "induced edge_index"), (2, count), torch.int64)
+            ids = self._allocate((edge_type, "induced edge ids"), (count,), torch.int64)
+            induce(index.numpy(), ids.numpy())
+            if edge_type in self._orders:
+                ids.numpy()[:] = np.from_dlpack(self._orders[edge_type])[ids.numpy()]
+            edge_index[edge_type], edge_ids[edge_type] = index, ids
+        return sample._replace(
+            edge_index=edge_index, edge_ids=edge_ids, nodes_per_hop={}, edges_per_hop={}
+        )

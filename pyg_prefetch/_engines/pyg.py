@@ -1,4 +1,4 @@
-"""Between PyG's sampler output and a `Sample`."""
+"""The engine for code that speaks PyG's `SamplerOutput`: its own samplers, and the user's hooks."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -8,66 +8,125 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
-from .._graph.sample import Sample
-from .._keys import StoreKey
+from .._features.host import HostFeature
+from .._graph.sample import Sample, Task
+from .._graph.view import GraphView
+from .._keys import EdgeType, StoreKey
 from .._transfer.memory import Allocate
 
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
-Hook = Callable[[Output], Output]  # a loader's `transform_sampler_output`
+Hook = Callable[[Output], Output]  # such as a loader's `transform_sampler_output`
 
 
-def by_type(part: Any) -> dict[StoreKey, Any]:
+class PygEngine:
+    """Has `sample_output` sample as a PyG sampler does, and turns the result into a `Sample`.
+
+    Args:
+        sample_output: Gives a task's output, whose edges are positions in the sorted graph.
+        orders: The sampler's `edge_permutation`, which has the edge id at each such position.
+        graph: The graph that is sampled.
+        allocate: Where the sample's ids go.
+        start_hook: Applied to the output in `start`, and so in a worker if there are any.
+        finish_hook: Applied to the output in `finish`.
+        use_kernel: Whether our kernel looks the edge ids up, as for `HostFeature`.
+    """
+
+    def __init__(
+        self,
+        sample_output: Callable[[Task], Output],
+        orders: object,
+        graph: GraphView,
+        allocate: Allocate,
+        start_hook: Hook | None = None,
+        finish_hook: Hook | None = None,
+        use_kernel: bool = True,
+    ) -> None:
+        self._sample_output, self._allocate = sample_output, allocate
+        self._store_keys = [*graph.node_counts, *graph.edge_types]
+        self._start_hook, self._finish_hook = start_hook, finish_hook
+        self._orders = {
+            edge_type: HostFeature((edge_type, "e_id"), order, use_kernel=use_kernel)
+            for edge_type, order in by_type(orders).items()
+        }
+
+    def __getstate__(self) -> dict[str, object]:
+        """What `start` needs, which is all that a spawned worker runs."""
+        return {"_sample_output": self._sample_output, "_start_hook": self._start_hook}
+
+    def start(self, task: Task) -> Output:
+        output = self._sample_output(task)
+        return output if self._start_hook is None else self._start_hook(output)
+
+    def finish(self, output: Output) -> Sample:
+        if self._finish_hook is not None:
+            output = self._finish_hook(output)
+        sample = from_output(output, self._store_keys, self._allocate)
+        for edge_type in self._orders.keys() & sample.edge_ids:
+            positions = sample.edge_ids[edge_type]
+            sample.edge_ids[edge_type] = self._orders[edge_type].gather(positions, self._allocate)
+        return sample
+
+
+def by_type(part: object) -> dict[StoreKey, Any]:
+    """One of PyG's values as a dict by type, without its Nones, whether or not it was one."""
     found = part if isinstance(part, dict) else {None: part}
     return {key: value for key, value in found.items() if value is not None}
 
 
 def to_output(sample: Sample) -> Output:
-    is_hetero = None not in sample.node_ids
+    """A sample as PyG's samplers give it."""
     parts: dict[str, dict[StoreKey, Any]] = {
         "node": sample.node_ids,
-        "edge": {key: sample.edge_ids.get(key) for key in sample.edge_index},
+        "edge": {edge_type: sample.edge_ids.get(edge_type) for edge_type in sample.edge_index},
         "batch": sample.groups,
         "num_sampled_nodes": sample.nodes_per_hop,
         "num_sampled_edges": sample.edges_per_hop,
     }
-    for prefix, pairs in {"": sample.edge_index, "orig_": sample.directed}.items():
-        parts[f"{prefix}row"] = {key: pair[0] for key, pair in pairs.items()}
-        parts[f"{prefix}col"] = {key: pair[1] for key, pair in pairs.items()}
-    if not is_hetero:
-        return SamplerOutput(**{k: v.get(None) for k, v in parts.items()}, metadata=sample.metadata)
-    found = {k: dict(v) if v or k in ("row", "col", "edge") else None for k, v in parts.items()}
-    return HeteroSamplerOutput(**found, metadata=sample.metadata)
+    for prefix, edge_indices in (("", sample.edge_index), ("orig_", sample.directed)):
+        parts[f"{prefix}row"] = {key: index[0] for key, index in edge_indices.items()}
+        parts[f"{prefix}col"] = {key: index[1] for key, index in edge_indices.items()}
+    if None in sample.node_ids:
+        untyped = {name: part.get(None) for name, part in parts.items()}
+        return SamplerOutput(**untyped, metadata=sample.metadata)
+    required = ("row", "col", "edge")
+    typed = {name: dict(part) for name, part in parts.items() if part or name in required}
+    return HeteroSamplerOutput(**typed, metadata=sample.metadata)
 
 
-def from_output(types: Iterable[StoreKey], allocate: Allocate, out: Output) -> Sample:
-    """As in PyG, those of the graph's `types` that a sampler leaves out get no ids."""
-    if not isinstance(out, SamplerOutput | HeteroSamplerOutput):
-        raise TypeError(f"Expected a sampler output, got {type(out).__name__}")
-    nodes, rows, cols, edges = map(by_type, (out.node, out.row, out.col, out.edge))
-    nothing = torch.empty(0, dtype=torch.long, device="cpu")
-    for key in types if isinstance(out, HeteroSamplerOutput) else ():
-        if isinstance(key, str):
-            nodes.setdefault(key, nothing)
-        elif key is not None and key not in rows:
-            rows[key] = cols[key] = edges[key] = nothing
+def from_output(output: Output, store_keys: Iterable[StoreKey], allocate: Allocate) -> Sample:
+    """PyG's output as a sample. As in PyG, the types in `store_keys` that it lacks are empty."""
+    if not isinstance(output, SamplerOutput | HeteroSamplerOutput):
+        raise TypeError(
+            f"A sampler or transform_sampler_output gave a {type(output).__name__}, "
+            "not a sampler output"
+        )
+    nodes, rows, cols, edges = map(by_type, (output.node, output.row, output.col, output.edge))
+    if isinstance(output, HeteroSamplerOutput):
+        nothing = torch.empty(0, dtype=torch.long, device="cpu")
+        for key in store_keys:
+            if isinstance(key, str):
+                nodes.setdefault(key, nothing)
+            elif key is not None and key not in rows:
+                rows[key] = cols[key] = edges[key] = nothing
+    return Sample(
+        node_ids=nodes,
+        edge_index=_stacked(rows, cols, allocate),
+        edge_ids=edges,
+        nodes_per_hop=by_type(output.num_sampled_nodes),
+        edges_per_hop=by_type(output.num_sampled_edges),
+        metadata=output.metadata,
+        groups=by_type(output.batch),
+        directed=_stacked(by_type(output.orig_row), by_type(output.orig_col), allocate),
+    )
 
-    def stacked(
-        rows: dict[StoreKey, Tensor], cols: dict[StoreKey, Tensor]
-    ) -> dict[StoreKey, Tensor]:
-        pairs = {k: allocate((k, "pair"), (2, len(row)), row.dtype) for k, row in rows.items()}
-        for key, pair in pairs.items():  # torch would wake its thread pool
-            np.stack([rows[key].numpy(), cols[key].numpy()], out=pair.numpy())
-        return pairs
 
-    counts = by_type(out.num_sampled_nodes), by_type(out.num_sampled_edges)
-    directed = stacked(by_type(out.orig_row), by_type(out.orig_col))
-    groups = by_type(out.batch)
-    return Sample(nodes, stacked(rows, cols), edges, *counts, out.metadata, groups, directed)
-
-
-def fanouts_of(sampler: Any) -> list[int]:
-    """Of all edge types and hops."""
-    wanted = sampler.num_neighbors
-    return [
-        n for counts in (*by_type(wanted.values).values(), wanted.default or []) for n in counts
-    ]
+def _stacked(
+    rows: dict[EdgeType, Tensor], cols: dict[EdgeType, Tensor], allocate: Allocate
+) -> dict[EdgeType, Tensor]:
+    edge_indices = {}
+    for edge_type, row in rows.items():
+        edge_index = allocate((edge_type, "edge_index"), (2, len(row)), row.dtype)
+        # With NumPy, since torch would wake its thread pool.
+        np.stack([row.numpy(), cols[edge_type].numpy()], out=edge_index.numpy())
+        edge_indices[edge_type] = edge_index
+    return edge_indices

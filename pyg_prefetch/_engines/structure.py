@@ -1,6 +1,7 @@
-"""A graph's structure where the device's kernels can read it. Loaders on one graph share it."""
+"""A topology in memory that the device's kernels can read. Loaders on one graph share it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,52 +9,58 @@ from torch import Tensor
 from .._graph.topology import Topology
 from .._pipeline.weak import WeakList
 
-_shared: WeakList["Structure"] = WeakList()
+_structures: WeakList["Structure"] = WeakList()
+
+
+class PlacedEdges(NamedTuple):
+    """One type's sorted edges, on the device or in pinned memory."""
+
+    colptr: Tensor
+    row: Tensor
+    order: Tensor | None  # the id of the edge at each position, unless the edges came sorted
 
 
 class Structure:
-    """`place` must block, so that any stream may read the result."""
+    """The arrays of `topology` after `place`, which must block so that any stream may read them."""
 
     def __init__(
-        self,
-        graph: Topology,
-        device: torch.device,
-        place: Callable[[Tensor], Tensor],
+        self, topology: Topology, device: torch.device, place: Callable[[Tensor], Tensor]
     ) -> None:
-        self.graph, self.device, orders = graph, device, graph.orders
-        self.csc = {
-            kind: (
-                place(colptr),
-                place(row),
-                place(_narrow(orders[kind])) if kind in orders else None,
-            )
-            for kind, (colptr, row) in graph.csc.items()
-        }
-        _shared.add(self)
+        self.topology, self.device = topology, device
+        self.csc = {}
+        for edge_type, (colptr, row) in topology.csc.items():
+            order = topology.orders.get(edge_type)
+            if order is not None:
+                order = place(order.to(_order_dtype(order)).contiguous())
+            self.csc[edge_type] = PlacedEdges(place(colptr), place(row), order)
+        self.is_on_host = any(edges.colptr.is_cpu for edges in self.csc.values())
+        _structures.add(self)
 
 
-def shared_structure(graph: Topology, device: torch.device) -> Structure | None:
-    """By content, as each of PyG's loaders sorts the graph for itself."""
-    for known in _shared:
-        if known.device == device and _outline(known.graph) == _outline(graph):
-            pairs = zip(known.graph.tensors(), graph.tensors(), strict=True)
-            if all(a is b or torch.equal(a, b) for a, b in pairs):
-                return known
+def shared_structure(topology: Topology, device: torch.device) -> Structure | None:
+    """The structure that another loader has made of the same graph on `device`, if one has.
+
+    Graphs are compared by content, as each of PyG's loaders sorts the graph for itself.
+    """
+    for structure in _structures:
+        if structure.device == device and _outline(structure.topology) == _outline(topology):
+            pairs = zip(structure.topology.tensors(), topology.tensors(), strict=True)
+            if all(theirs is ours or torch.equal(theirs, ours) for theirs, ours in pairs):
+                return structure
     return None
 
 
-def structure_bytes(graph: Topology) -> int:
-    narrowed = sum(len(order) * _dtype(order).itemsize for order in graph.orders.values())
-    return narrowed + sum(tensor.nbytes for pair in graph.csc.values() for tensor in pair)
+def structure_bytes(topology: Topology) -> int:
+    """The memory that a `Structure` of `topology` takes."""
+    orders = sum(len(order) * _order_dtype(order).itemsize for order in topology.orders.values())
+    return orders + sum(colptr.nbytes + row.nbytes for colptr, row in topology.csc.values())
 
 
-def _outline(graph: Topology) -> object:
-    return list(graph.num_nodes.items()), graph.edge_types, graph.dtype, list(graph.orders)
+def _outline(topology: Topology) -> object:
+    """What must be equal before two topologies' tensors are worth comparing."""
+    counts = list(topology.num_nodes.items())
+    return counts, topology.edge_types, topology.dtype, list(topology.orders)
 
 
-def _narrow(order: Tensor) -> Tensor:
-    return order.to(_dtype(order)).contiguous()
-
-
-def _dtype(order: Tensor) -> torch.dtype:
+def _order_dtype(order: Tensor) -> torch.dtype:
     return torch.int32 if len(order) <= 2**31 else torch.int64

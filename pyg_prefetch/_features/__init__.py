@@ -1,1 +1,1 @@
-"""Features: the rows of one attribute, by id."""
+"""Reads the rows of an attribute by id, wherever they lie, and caches them on the device."""

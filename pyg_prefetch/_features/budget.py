@@ -1,4 +1,4 @@
-"""Reading a size, and spending it on the rows that save the most."""
+"""Parses a cache's size, and spends it on the rows that save the most."""
 
 import re
 from fractions import Fraction
@@ -11,6 +11,7 @@ _BINS = 1 << 16
 
 
 def parse_size(size: object) -> int:
+    """The number of bytes in a size such as 4096, 4e9, "4GB" or "512MiB"."""
     if isinstance(size, str):
         match = _SIZE.fullmatch(size)
         if match is None:
@@ -30,22 +31,34 @@ def parse_size(size: object) -> int:
 
 
 def best_rows(visits: list[np.ndarray], row_bytes: list[int], budget: int) -> list[np.ndarray]:
-    """The ids to keep of each column, ascending.
+    """The ids of the rows to cache of each array, ascending, within `budget` bytes in all.
 
     A cached byte saves one byte per visit, however wide its row. So the most visited rows win.
     """
     # The leading bits of a float order it, and counting those is much faster than sorting.
-    bins = [(np.abs(v, dtype=np.float32).view(np.uint32) >> 15).astype(np.uint16) for v in visits]
-    cost = sum(np.bincount(b, minlength=_BINS) * n for b, n in zip(bins, row_bytes, strict=True))
-    from_top = np.cumsum(np.asarray(cost)[::-1])
-    whole = int(np.searchsorted(from_top, budget, side="right"))
-    edge = _BINS - 1 - whole  # the first bin that does not fit
-    left = budget - (int(from_top[whole - 1]) if whole else 0)
+    bins = [_leading_bits(each) for each in visits]
+    bytes_per_bin = np.zeros(_BINS, np.int64)
+    for row_bins, size in zip(bins, row_bytes, strict=True):
+        bytes_per_bin += np.bincount(row_bins, minlength=_BINS) * size
+    bytes_from_top = np.cumsum(bytes_per_bin[::-1])
+    whole_bins = int(np.searchsorted(bytes_from_top, budget, side="right"))
+    if whole_bins == _BINS:
+        return [np.arange(len(each)) for each in visits]
+
+    partial_bin = _BINS - 1 - whole_bins  # its rows share what the bins above it leave
+    bytes_left = budget - (int(bytes_from_top[whole_bins - 1]) if whole_bins else 0)
     chosen = []
-    for column, size in zip(bins, row_bytes, strict=True):
-        keep = column > edge if edge >= 0 else np.ones(len(column), bool)
-        ties = np.flatnonzero(column == max(edge, 0))[: left // size]
-        keep[ties] = True
-        left -= len(ties) * size
-        chosen.append(np.flatnonzero(keep))
+    for row_bins, size in zip(bins, row_bytes, strict=True):
+        is_chosen = row_bins > partial_bin
+        ties = np.flatnonzero(row_bins == partial_bin)[: bytes_left // size]
+        is_chosen[ties] = True
+        bytes_left -= len(ties) * size
+        chosen.append(np.flatnonzero(is_chosen))
     return chosen
+
+
+def _leading_bits(visits: np.ndarray) -> np.ndarray:
+    """The first 16 bits after the sign of each float32."""
+    bits: np.ndarray = np.abs(visits, dtype=np.float32).view(np.uint32)
+    leading: np.ndarray = (bits >> 15).astype(np.uint16)
+    return leading

@@ -1,24 +1,23 @@
-"""`FeatureCache`: decides which rows stay on the device, and when they are stale."""
+"""`FeatureCache`: decides which rows stay on the device, and notices when they are stale."""
 
 import weakref
 import zlib
-from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.internals import version
-from .._keys import StoreKey
+from .._keys import NodeType
+from .._memo import edit_stamp
 from .._pipeline.weak import WeakList
 from .._transfer import memory
 from .._transfer.streams import StreamTransfer
 from .budget import best_rows, parse_size
-from .column import Column
-from .dense import Dense
+from .host import HostFeature
 from .resident import ResidentRows
 
+NARROW_ROW_BYTES = 8  # a row up to this size is cheaper to send than to look up
 _PROBED_ROWS = 64
 
 
@@ -34,6 +33,7 @@ class FeatureCache:
 
     @property
     def max_bytes(self) -> int:
+        """The most device memory that the rows may take."""
         return self._contents.max_bytes
 
     @property
@@ -53,28 +53,42 @@ class FeatureCache:
 
 
 def contents_of(cache: FeatureCache) -> "CacheContents":
+    """The private side of a cache, through which the package fills and reads it."""
     return cache._contents
 
 
-class Client(Protocol):
-    def cacheable(self) -> list[Dense]: ...
+class Candidate(NamedTuple):
+    """An array that the cache may hold."""
 
-    def visits(self) -> dict[StoreKey, np.ndarray]: ...
+    source: HostFeature
+    node_type: NodeType  # whose visits rank its rows, if it is ranked
+    is_ranked: bool  # whether it may be held in part. The others are held whole, or not at all
 
 
-class _Known(NamedTuple):
-    """Features as they were when the cache last looked."""
+class CacheClient(Protocol):
+    """A loader that uses a cache, and tells it what it will ask for."""
+
+    def candidates(self) -> list[Candidate]: ...
+
+    def visits(self) -> dict[NodeType, np.ndarray]:
+        """An estimate of how often one epoch asks for each node."""
+
+
+class _Observation(NamedTuple):
+    """An array as it was when the cache last looked at it."""
 
     original: weakref.ref[Tensor | np.ndarray]
-    shape: Hashable
-    edits: Hashable  # made through torch
-    probe: int  # a checksum of some rows, which shows most other edits that touch them all
+    form: object  # its shape and dtype
+    edits: object  # a stamp of its memory, and of the edits that torch has counted
+    checksum: int  # of some rows, which shows most of the other edits that touch them all
 
 
 class CacheContents:
+    """The rows that a `FeatureCache` holds. Arrays are known by the `id` of the user's object."""
+
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.clients: WeakList[Client] = WeakList()
+        self.clients: WeakList[CacheClient] = WeakList()
         self.clear()
 
     @property
@@ -82,26 +96,30 @@ class CacheContents:
         return sum(rows.nbytes for rows in self._held.values())
 
     def clear(self) -> None:
-        self._held: dict[int, ResidentRows] = {}  # like `_known`, by the id of the features
-        self._known: dict[int, _Known] = {}
+        self._held: dict[int, ResidentRows] = {}
+        self._observed: dict[int, _Observation] = {}
         self._device: torch.device | None = None
 
-    def rows_of(self, column: Column) -> ResidentRows | None:
-        """None also if the features were edited since the epoch began."""
-        rows, known = self._held.get(id(column.original)), self._recall(column)
-        return rows if known is not None and known.edits == edits(column) else None
+    def rows_of(self, source: HostFeature, place: object) -> ResidentRows | None:
+        """The rows held of `source`, which lies at `place`, unless it was edited in this epoch."""
+        rows, seen = self._held.get(id(source.original)), self._recall(source)
+        if seen is None or seen.edits != (edit_stamp(source.original), place):
+            return None
+        return rows
 
-    def _recall(self, column: Column) -> _Known | None:
-        known = self._known.get(id(column.original))
-        if known and known.original() is column.original and known.shape == _shape(column):
-            return known
-        return None
+    def _recall(self, source: HostFeature) -> _Observation | None:
+        """The last observation of `source`, if it was of this very array in its present shape."""
+        seen = self._observed.get(id(source.original))
+        if seen is None or seen.original() is not source.original:
+            return None
+        return seen if seen.form == (source.num_rows, source.row_shape, source.dtype) else None
 
     def update(self, transfer: StreamTransfer) -> None:
-        """Brings the cache in line with the features of all its loaders."""
+        """Brings the cache in line with the features of all its loaders, as an epoch starts."""
         if self._device not in (None, transfer.device):
             raise ValueError(
-                f"This feature_cache is on {self._device}, but the loader is on {transfer.device}"
+                f"This feature_cache is on {self._device}, but the loader is on "
+                f"{transfer.device}. Give each device a cache of its own"
             )
         try:
             self._fill(transfer)
@@ -118,66 +136,78 @@ class CacheContents:
         )
 
     def _fill(self, transfer: StreamTransfer) -> None:
-        wanted = {client: client.cacheable() for client in self.clients}
-        features = [feature for found in wanted.values() for feature in found]
-        columns = {id(f.column.original): f.column for f in features}
-        ranked = {id(f.column.original): f.column for f in features if is_ranked(f)}
-        now = {i: _observe(column) for i, column in columns.items()}
-        before = {i: known for i, c in columns.items() if (known := self._recall(c)) is not None}
-        if ranked.keys() - before.keys():
+        by_client = {client: client.candidates() for client in self.clients}
+        candidates = [candidate for found in by_client.values() for candidate in found]
+        sources = {id(each.source.original): each.source for each in candidates}
+        ranked = {id(each.source.original): each.source for each in candidates if each.is_ranked}
+        observed = {array_id: _observe(source) for array_id, source in sources.items()}
+
+        if any(self._recall(source) is None for source in ranked.values()):
             self.clear()
-            fill = self._rank(wanted, ranked)
-        else:  # the same matrices, so the same rows of those that have changed
-            held = [i for i in self._held if i in before]
-            fill = {i: self._held[i].ids() for i in held if before[i][1:] != now[i][1:]}
-            self._held = {i: self._held[i] for i in held if i not in fill}
-        for i, ids in fill.items():
-            self._held[i] = ResidentRows(columns[i], ids, transfer)
-        for i, column in {**ranked, **columns}.items():
-            if i not in self._held and self.nbytes + column.nbytes <= self.max_bytes:
-                self._held[i] = ResidentRows(column, None, transfer)
-        self._known, self._device = now, transfer.device
+            to_upload = self._choose_rows(by_client, ranked)
+        else:
+            to_upload = self._drop_stale_rows(sources, observed)
+        for array_id, ids in to_upload.items():
+            self._held[array_id] = ResidentRows(sources[array_id], ids, transfer)
+        # What is left of the budget goes to whole arrays, the ranked ones first.
+        for array_id, source in {**ranked, **sources}.items():
+            if array_id not in self._held and self.nbytes + source.nbytes <= self.max_bytes:
+                self._held[array_id] = ResidentRows(source, None, transfer)
+        self._observed, self._device = observed, transfer.device
 
-    def _rank(
-        self, wanted: dict[Client, list[Dense]], ranked: dict[int, Column]
+    def _drop_stale_rows(
+        self, sources: dict[int, HostFeature], observed: dict[int, _Observation]
     ) -> dict[int, np.ndarray | None]:
-        """The rows to hold of each matrix, unless all of them fit, or none."""
-        if not 0 < self.max_bytes < sum(column.nbytes for column in ranked.values()):
+        """Drops the arrays that are gone or edited. Returns the ids that the edited ones had."""
+        still_held, edited = {}, {}
+        for array_id, rows in self._held.items():
+            before = self._recall(sources[array_id]) if array_id in sources else None
+            if before is None:
+                continue
+            now = observed[array_id]
+            if (before.edits, before.checksum) == (now.edits, now.checksum):
+                still_held[array_id] = rows
+            else:
+                edited[array_id] = rows.ids()
+        self._held = still_held
+        return edited
+
+    def _choose_rows(
+        self, by_client: dict[CacheClient, list[Candidate]], ranked: dict[int, HostFeature]
+    ) -> dict[int, np.ndarray | None]:
+        """The ids to hold of each ranked array, where the budget forces a choice."""
+        if not 0 < self.max_bytes < sum(source.nbytes for source in ranked.values()):
             return {}
-        visits = {i: np.zeros(column.rows, np.float32) for i, column in ranked.items()}
-        for client, found in wanted.items():
-            own = list(filter(is_ranked, found))
-            by_type = client.visits() if own else {}
-            for feature in own:  # the features may have grown since the sampler was built
-                counts = by_type[feature.attribute.slot[0]][: feature.column.rows]
-                visits[id(feature.column.original)][: len(counts)] += counts
-        sizes = [column.row_bytes for column in ranked.values()]
-        chosen = zip(ranked, best_rows(list(visits.values()), sizes, self.max_bytes), strict=True)
-        return {i: None if len(ids) == ranked[i].rows else ids for i, ids in chosen if len(ids)}
-
-
-def is_ranked(feature: Dense) -> bool:
-    """Whether to cache it row by row. A label is cheaper to send than to look up."""
-    return feature.attribute.level == "node" and feature.column.row_bytes > 8
+        visits = {
+            array_id: np.zeros(each.num_rows, np.float32) for array_id, each in ranked.items()
+        }
+        for client, candidates in by_client.items():
+            own = [candidate for candidate in candidates if candidate.is_ranked]
+            visits_by_type = client.visits() if own else {}
+            for source, node_type, _ in own:
+                # The features may have grown or shrunk since the sampler was built.
+                counts = visits_by_type[node_type][: source.num_rows]
+                visits[id(source.original)][: len(counts)] += counts
+        row_bytes = [source.row_bytes for source in ranked.values()]
+        best = best_rows(list(visits.values()), row_bytes, self.max_bytes)
+        return {
+            array_id: None if len(ids) == ranked[array_id].num_rows else ids
+            for array_id, ids in zip(ranked, best, strict=True)
+            if len(ids)
+        }
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that memory ran out, which Triton and XPU say in their own types."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
-def edits(column: Column) -> Hashable:
-    """Changes when torch sees an edit: in place, or by `.data = ...`."""
-    original = column.original
-    return (version(original), column.place) if isinstance(original, Tensor) else None
-
-
-def _shape(column: Column) -> Hashable:
-    return column.rows, column.row_shape, column.dtype
-
-
-def _observe(column: Column) -> _Known:
-    probe = torch.from_numpy(np.linspace(0, column.rows - 1, _PROBED_ROWS).astype(np.int64))
-    rows = column.gather(probe, memory.plain).flatten().view(torch.uint8).numpy()
-    return _Known(
-        weakref.ref(column.original), _shape(column), edits(column), zlib.crc32(rows.data)
+def _observe(source: HostFeature) -> _Observation:
+    probed = torch.from_numpy(np.linspace(0, source.num_rows - 1, _PROBED_ROWS).astype(np.int64))
+    rows = source.gather(probed, memory.plain).flatten().view(torch.uint8).numpy()
+    return _Observation(
+        weakref.ref(source.original),
+        form=(source.num_rows, source.row_shape, source.dtype),
+        edits=(edit_stamp(source.original), source.place()),
+        checksum=zlib.crc32(rows.data),
     )

@@ -1,4 +1,4 @@
-"""The rows of one column that are kept on the device."""
+"""The rows of one host array that are kept on the device, by a cache or as a mirror."""
 
 from collections.abc import Sequence
 
@@ -6,102 +6,113 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._graph.topology import check_ids
-from .._transfer import memory
+from .._transfer.memory import Allocate
 from .._transfer.streams import StreamTransfer
-from .column import Column, raw_dtype
+from .host import HostFeature, raw_dtype
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20  # the most pinned memory that filling takes at a time
 
 
 class ResidentRows:
-    """Never changes once it is filled, so any thread and any stream may read it."""
+    """Holds the rows `ids` of `source`, which must ascend, or all of them if `ids` is None.
 
-    def __init__(self, column: Column, ids: np.ndarray | None, transfer: StreamTransfer) -> None:
-        """Holds the rows `ids`, which ascend, or all of them."""
+    A row's *slot* is its position among those held. Nothing changes after the constructor, so any
+    thread and any stream may read them.
+    """
+
+    def __init__(
+        self, source: HostFeature, ids: np.ndarray | None, transfer: StreamTransfer
+    ) -> None:
         from .._kernels.cache import split
 
+        if ids is not None and len(ids) >= 2**31:
+            raise OverflowError(f"feature_cache cannot index {len(ids)} rows of {source.name}")
         self._split = split
-        self._dtype = column.dtype
-        self._raw = raw_dtype(column.dtype)
-        count = column.rows if ids is None else len(ids)
-        if ids is not None and count >= 2**31:
-            raise OverflowError(f"feature_cache cannot index {count} rows of {column.name}")
-        self._directory = None if ids is None else _directory(ids, column.rows)
-        self._count, self._dim = column.rows, column.dim
+        self._dtype, self._raw_dtype = source.dtype, raw_dtype(source.dtype)
+        self._source_rows, self._dim = source.num_rows, source.dim
+        self._directory = None if ids is None else _directory(ids, source.num_rows)
         self._slots: Tensor | None = None
-        self._rows = transfer.on_side(self._filled_with, column, ids, count, transfer.device)
+        self._rows = transfer.on_side(self._upload, source, ids, transfer.device)
         self._filled = transfer.stream.record_event()
+        self.is_whole = ids is None
         self.nbytes = self._rows.nbytes
 
-    def _filled_with(
-        self, column: Column, ids: np.ndarray | None, count: int, device: torch.device
-    ) -> Tensor:
-        shape = (*column.row_shape[: column.dim], count, *column.row_shape[column.dim :])
-        rows = torch.empty(shape, dtype=self._raw, device=device)
-        step = max(1, CHUNK_BYTES // max(1, column.row_bytes))
-        for start in range(0, count, step):
-            end = min(start + step, count)
+    def _upload(self, source: HostFeature, ids: np.ndarray | None, device: torch.device) -> Tensor:
+        count = source.num_rows if ids is None else len(ids)
+        shape = (*source.row_shape[: source.dim], count, *source.row_shape[source.dim :])
+        rows = torch.empty(shape, dtype=self._raw_dtype, device=device)
+        rows_per_chunk = max(1, CHUNK_BYTES // max(1, source.row_bytes))
+        for start in range(0, count, rows_per_chunk):
+            end = min(start + rows_per_chunk, count)
             chunk = torch.from_numpy(np.arange(start, end) if ids is None else ids[start:end])
-            gathered = column.gather(chunk, _always_pinned).view(self._raw)
-            rows.narrow(column.dim, start, end - start).copy_(gathered, non_blocking=True)
+            gathered = source.gather(chunk, _allocate_pinned).view(self._raw_dtype)
+            rows.narrow(source.dim, start, end - start).copy_(gathered, non_blocking=True)
         return rows
 
-    @property
-    def is_whole(self) -> bool:
-        return self._directory is None
-
     def rows_on(self, stream: torch.Stream) -> Tensor:
-        """`stream` may be another loader's than the one that filled them."""
+        """The rows, made safe to read on `stream`, which need not be the one that filled them."""
         stream.wait_event(self._filled)
         self._rows.record_stream(stream)
         return self._rows
 
     def slots_on(self, stream: torch.Stream) -> Tensor:
-        """Each node's place among the rows, or -1, for a kernel to look up."""
+        """The slot of each of the array's rows, or -1, for a kernel on `stream` to look up."""
         if self._slots is None:
-            ids, slots = self.ids(), np.full(self._count, -1, np.int32)
-            slots[ids] = np.arange(len(self._rows))
+            slots = np.full(self._source_rows, -1, np.int32)
+            slots[self.ids()] = np.arange(len(self._rows))
             self._slots = torch.from_numpy(slots).to(stream.device)  # blocks, so needs no event
         self._slots.record_stream(stream)
         return self._slots
 
     def ids(self) -> np.ndarray | None:
+        """The ids of the rows that are held, or None if all are."""
         if self._directory is None:
             return None
         bits = self._directory[:, 0].astype("<i8").view(np.uint8)
         return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 
     def split(
-        self, column: Column, ids: Tensor, allocate: memory.Allocate
+        self, source: HostFeature, ids: Tensor, allocate: Allocate
     ) -> tuple[list[Tensor], int]:
-        """On the host: what `merge` will need on the device, and the number of hits."""
-        check_ids(ids, self._count, "The batch has")
+        """Tells hits from misses on the host. Returns what `merge` needs, and the number of hits.
+
+        `merge` needs each id's slot and, unless all rows are held, the positions of the misses in
+        the batch and their rows.
+        """
+        count, index = ids.shape[0], np.ascontiguousarray(ids.numpy(), np.int64)
+        if count and not 0 <= index.min() <= index.max() < self._source_rows:
+            raise IndexError(f"An id is out of range for {self._source_rows} rows: {source.name}")
         if self._directory is None:
-            return [ids], len(ids)
-        kinds = {"slots": torch.int32, "places": torch.int32, "missed": torch.int64}
-        slots, places, missed = (allocate((column.name, k), ids.shape, t) for k, t in kinds.items())
-        index = np.ascontiguousarray(ids.numpy(), np.int64)
-        misses = self._split(self._directory, index, slots.numpy(), places.numpy(), missed.numpy())
-        rows = column.gather(missed[:misses], allocate)
-        return [slots, places[:misses], rows], len(ids) - misses
+            return [ids], count
+        slots = allocate((source.name, "slots"), ids.shape, torch.int32)
+        positions = allocate((source.name, "positions"), ids.shape, torch.int32)
+        missed = allocate((source.name, "missed"), ids.shape, torch.int64)
+        misses = self._split(
+            self._directory, index, slots.numpy(), positions.numpy(), missed.numpy()
+        )
+        return [slots, positions[:misses], source.gather(missed[:misses], allocate)], count - misses
 
     def merge(self, stream: torch.Stream, parts: list[Tensor]) -> Tensor:
-        """On `stream`, which is current."""
-        out = self.rows_on(stream).index_select(self._dim, parts[0])
-        if len(parts) > 1 and len(parts[1]):
-            out.index_copy_(0, parts[1].long(), parts[2].view(self._raw))
+        """A batch's rows, from the device's copy of what `split` gave. `stream` is current."""
+        slots, *misses = parts
+        out = self.rows_on(stream).index_select(self._dim, slots)
+        if misses and misses[0].shape[0]:
+            positions, rows = misses
+            out.index_copy_(0, positions.long(), rows.view(self._raw_dtype))
         return out.view(self._dtype)
 
 
-def _directory(ids: np.ndarray, rows: int) -> np.ndarray:
-    """Two bits a node, so lookups stay in the CPU's cache. `split` describes it."""
-    held = np.zeros((-(-rows // 64), 64), bool)
-    held.ravel()[ids] = True
-    counts = held.sum(axis=1)
-    bits = np.packbits(held, bitorder="little").view("<i8")
+def _directory(ids: np.ndarray, num_rows: int) -> np.ndarray:
+    """A table from id to slot that takes two bits a row, so that it stays in the CPU's cache.
+
+    It has a line for every 64 rows: a bit for each that is held, and the number held before them.
+    """
+    is_held = np.zeros((-(-num_rows // 64), 64), bool)
+    is_held.ravel()[ids] = True
+    counts = is_held.sum(axis=1)
+    bits = np.packbits(is_held, bitorder="little").view("<i8")
     return np.stack([bits, counts.cumsum() - counts], axis=1).astype(np.int64)
 
 
-def _always_pinned(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _allocate_pinned(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

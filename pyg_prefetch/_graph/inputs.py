@@ -1,184 +1,290 @@
-"""A loader's inputs as people pass them: what is certainly wrong, and what probably is."""
+"""The one reader of a loader's *inputs*: its seed nodes or links, with their times and labels."""
 
 import copy
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch_geometric.data import Batch
-from torch_geometric.sampler import NumNeighbors
-from torch_geometric.typing import TensorFrame
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
 
-from .._compat.internals import contents
-from .._engines.pyg import by_type, fanouts_of
-from .._keys import StoreKey, end_types, of_type
-from .._samplers.links import check_seeds, seed_ids
-from .checks import clashes
-from .indices import visits_all
-from .stores import (
-    edge_counts,
-    edge_stores,
-    is_remote,
-    node_counts,
-    node_stores,
-    stored,
-    stored_edge_count,
-)
-
-_PER_NODE = ("x", "pos", "tf")
-_PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
+from .._keys import EdgeType, NodeType, Slot, StoreKey, end_types
+from .topology import check_ids
+from .view import GraphView
 
 
-def flattened(inputs: Any) -> Any:
-    """Seeds of shape [n, 1], as `nonzero` gives them, mean what [n] does."""
-    columns = {
-        name: value.flatten()
-        for name in ("node", "time")
-        if isinstance(value := getattr(inputs, name, None), Tensor) and value.shape[1:] == (1,)
-    }
-    if columns:
-        inputs = copy.copy(inputs)
-        vars(inputs).update(columns)
-    return inputs
+@dataclass(slots=True)
+class Inputs(ABC):
+    """The seeds of a whole loader, or of one batch. Each tensor has an entry per seed."""
 
+    input_type: StoreKey
+    input_id: Tensor | None
+    time: Tensor | None
 
-def check_inputs(loader: Any, inputs: Any) -> None:
-    given = getattr(loader, "edge_label_index", None)
-    pairs = given[-1] if isinstance(given, tuple | list) else given
-    if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):
-        raise ValueError(
-            f"edge_label_index has shape {list(pairs.shape)}, not [2, n]. Transpose it"
-        )
-    seeds, counts = seed_ids(inputs), node_counts(loader.data)
-    for kind, ids in seeds:
-        if ids.ndim != 1:
-            raise ValueError(f"The seeds have shape {list(ids.shape)}, but must be a list of ids")
-        if ids.is_floating_point() and hasattr(inputs, "node") and _is_mask(ids, counts.get(kind)):
-            raise TypeError(f"input_nodes is a mask of dtype {ids.dtype}. Pass its .bool()")
-    if visits_all(loader.batch_sampler):  # otherwise only those that are drawn matter
-        check_seeds(seeds, counts)
-        for name, values in _per_seed(inputs).items():
-            if len(values) < len(seeds[0][1]) and not loader.batch_sampler.drop_last:
-                raise ValueError(f"{name} has {len(values)} entries for {len(seeds[0][1])} seeds")
+    @abstractmethod
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        """The seed nodes, or the sources and then the targets of the links, with their types."""
 
+    @abstractmethod
+    def take(self, positions: np.ndarray) -> "Inputs":
+        """The inputs of the batch for which the index sampler has drawn `positions`."""
 
-def _per_seed(inputs: Any) -> dict[str, Tensor]:
-    """By the loader's argument."""
-    given = {"input_time": inputs.time}
-    if not hasattr(inputs, "node"):
-        given = {"edge_label_time": inputs.time, "edge_label": inputs.label}
-    return {name: values for name, values in given.items() if isinstance(values, Tensor)}
+    @abstractmethod
+    def extras(self) -> dict[str, Tensor]:
+        """The times and labels that were given, by the name of the loader's argument."""
 
+    @abstractmethod
+    def sample_with(self, sampler: Any) -> object:
+        """What one of PyG's samplers gives for these inputs."""
 
-def doubts(loader: Any, inputs: Any, sampler: Any) -> Iterator[str]:
-    data, seeds = loader.data, seed_ids(inputs)
-    if hasattr(inputs, "node") and _is_mask(inputs.node, node_counts(data).get(inputs.input_type)):
-        yield (
-            f"input_nodes looks like a mask, but as its dtype is {inputs.node.dtype} it means "
-            "nodes 0 and 1, many times over. Pass its .bool()"
-        )
-    for name, values in _per_seed(inputs).items():
-        if len(values) != len(seeds[0][1]):
-            yield (
-                f"{name} has {len(values)} entries for {len(seeds[0][1])} seeds, and is read by "
-                "position among them. Select it as you did the seeds, or each gets another's"
-            )
-    if inputs.time is not None and any(map(_is_coarse, [inputs.time, *_times(data, sampler)])):
-        yield (
-            "The times are too large for their floating dtype to tell t from t - 1, so the "
-            "future may leak. Keep them as int64"
-        )
-    if ambiguous := _ambiguous_times(data, sampler):
-        yield (
-            f"The graph has as many edges as nodes, so {ambiguous!r} is read as the nodes' times. "
-            "If it is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
-        )
-    if is_remote(data):
-        return
-    if isinstance(data, Batch):
-        yield (
-            "The graph is a Batch, so batch.batch_size is its number of graphs and not of seeds. "
-            "Use batch['batch_size'], or pass Data(**graph.to_dict())"
-        )
-    targets = {end_types(kind)[1] for kind in edge_stores(data)}
-    has_hops = isinstance(getattr(sampler, "num_neighbors", 0), NumNeighbors) and fanouts_of(
-        sampler
-    )
-    if has_hops and not targets & {kind for kind, _ in seeds}:
-        yield (
-            f"No edge type ends at the seeds' type {seeds[0][0]!r}, so the batches have no edges. "
-            "Add the reverse edges, as ToUndirected does"
-        )
-    yield from clashes(data).values()
-    yield from _wrong_lengths(data)
+    @abstractmethod
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        """Where each entry of a sampler's `metadata` goes in a batch. None clears a slot."""
 
-
-def has_repeats(loader: Any, inputs: Any) -> bool:
-    """Whether a batch may have a seed twice, as far as can be told beforehand."""
-    if not hasattr(inputs, "node") or getattr(loader.batch_sampler, "batch_size", 2) == 1:
+    @property
+    def has_own_negatives(self) -> bool:
+        """Whether negatives are drawn by the user's code, and so from the user's RNGs."""
         return False
-    order = getattr(loader.batch_sampler, "sampler", None)
-    listed = inputs.node.cpu(), order if isinstance(order, list) else getattr(order, "indices", ())
-    return getattr(order, "replacement", False) or any(map(repeats, listed))
+
+    @property
+    def nodes_per_seed(self) -> float:
+        """How many nodes the sampling starts from, for each seed in a batch."""
+        return 1
+
+    def tensors(self) -> list[Tensor]:
+        """All the tensors that `take` reads."""
+        found = [ids for _, ids in self.ends()] + list(self.extras().values())
+        return found if self.input_id is None else [*found, self.input_id]
+
+    def check_range(self, node_counts: dict[NodeType, int]) -> None:
+        """Raises unless every seed is a node of the graph."""
+        check_seed_ids(self.ends(), node_counts)
+
+    def check_time_shape(self) -> None:
+        """Raises unless there is one time for each seed, or none at all."""
+        if self.time is not None and self.time.ndim != 1:
+            name = next(name for name, values in self.extras().items() if values is self.time)
+            raise ValueError(
+                f"{name} has shape {list(self.time.shape)}, but needs one time for each seed. "
+                "Pass one column of it"
+            )
+
+    def are_valid(self, node_counts: dict[NodeType, int]) -> np.ndarray:
+        """Which seeds could be sampled. The others do no harm while they are never drawn."""
+        valid = np.ones(len(self.ends()[0][1]), bool)
+        for node_type, ids in self.ends():
+            valid &= ((ids >= 0) & (ids < node_counts.get(node_type, 0))).numpy()
+        for values in self.extras().values():
+            valid[len(values) :] = False
+        if self.time is not None:
+            is_nan = self.time.isnan().numpy()[: len(valid)]
+            valid[: len(is_nan)] &= ~is_nan
+        return valid
 
 
-def repeats(ids: Any) -> bool:
+@dataclass(slots=True)
+class NodeInputs(Inputs):
+    """The seeds of a node loader."""
+
+    nodes: Tensor
+
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        return [(self.input_type, self.nodes)]
+
+    def take(self, positions: np.ndarray) -> "NodeInputs":
+        indices = torch.from_numpy(positions)
+        return NodeInputs(
+            self.input_type,
+            indices if self.input_id is None else self.input_id[indices],
+            None if self.time is None else self.time[indices],
+            self.nodes[indices],
+        )
+
+    def extras(self) -> dict[str, Tensor]:
+        return {} if self.time is None else {"input_time": self.time}
+
+    def sample_with(self, sampler: Any) -> object:
+        given = NodeSamplerInput(self.input_id, self.nodes, self.time, self.input_type)
+        return sampler.sample_from_nodes(given)
+
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        return {(self.input_type, "input_id"): 0, (self.input_type, "seed_time"): 1}
+
+
+@dataclass(slots=True)
+class LinkInputs(Inputs):
+    """The seeds of a link loader, and how negatives are drawn for them."""
+
+    sources: Tensor
+    targets: Tensor
+    label: Tensor | None
+    negatives: NegativeSampling | None
+
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        source_type, target_type = end_types(self.input_type)
+        return [(source_type, self.sources), (target_type, self.targets)]
+
+    def take(self, positions: np.ndarray) -> "LinkInputs":
+        indices = torch.from_numpy(positions)
+        return LinkInputs(
+            self.input_type,
+            indices if self.input_id is None else self.input_id[indices],
+            None if self.time is None else self.time[indices],
+            self.sources[indices],
+            self.targets[indices],
+            None if self.label is None else self.label[indices],
+            self.negatives,
+        )
+
+    def extras(self) -> dict[str, Tensor]:
+        given = {"edge_label_time": self.time, "edge_label": self.label}
+        return {name: values for name, values in given.items() if values is not None}
+
+    def to_pyg(self) -> EdgeSamplerInput:
+        return EdgeSamplerInput(
+            self.input_id, self.sources, self.targets, self.label, self.time, self.input_type
+        )
+
+    def sample_with(self, sampler: Any) -> object:
+        return sampler.sample_from_edges(self.to_pyg(), neg_sampling=self.negatives)
+
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        edge_type: EdgeType = self.input_type
+        if self.negatives is None or self.negatives.is_binary():
+            names = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
+            return {(edge_type, name): position for position, name in enumerate(names)}
+        source_type, target_type = end_types(edge_type)
+        return {
+            (edge_type, "input_id"): 0,
+            (source_type, "src_index"): 1,
+            (target_type, "dst_pos_index"): 2,
+            (target_type, "dst_neg_index"): 3,
+            (source_type, "seed_time"): 4,
+            (target_type, "seed_time"): 4,
+            (edge_type, "edge_label_index"): None,
+            (edge_type, "edge_label_time"): None,
+        }
+
+    @property
+    def has_own_negatives(self) -> bool:
+        return self.negatives is not None and type(self.negatives) is not NegativeSampling
+
+    @property
+    def nodes_per_seed(self) -> float:
+        if self.negatives is None:
+            return 2
+        nodes_per_negative = 2 if self.negatives.is_binary() else 1
+        return float(2 + nodes_per_negative * self.negatives.amount)
+
+
+def read_inputs(given: Any, negatives: NegativeSampling | None = None) -> Inputs:
+    """The inputs in PyG's `NodeSamplerInput` or `EdgeSamplerInput`."""
+    given = with_flat_columns(given)
+    common = given.input_type, given.input_id, given.time
+    if isinstance(given, EdgeSamplerInput):
+        return LinkInputs(*common, given.row, given.col, given.label, negatives)
+    return NodeInputs(*common, given.node)
+
+
+def with_flat_columns(given: Any) -> Any:
+    """PyG's sampler input, or a copy in which seeds and times of shape [n, 1] have shape [n].
+
+    Such columns are what `mask.nonzero()` gives.
+    """
+    flat = {}
+    for name in ("node", "time"):
+        values = getattr(given, name, None)
+        if isinstance(values, Tensor) and values.shape[1:] == (1,):
+            flat[name] = values.flatten()
+    if flat:
+        given = copy.copy(given)
+        vars(given).update(flat)
+    return given
+
+
+def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeType, int]) -> None:
+    """Raises unless the ids in `ends` are those of nodes of their types."""
+    for node_type, ids in ends:
+        if node_type not in counts:
+            raise ValueError(f"The seeds have the unknown node type {node_type!r}")
+        check_ids(ids, counts[node_type], "A seed is")
+
+
+def has_repeats(ids: Tensor | list[int]) -> bool:
+    """Whether an id occurs twice."""
     ordered = np.sort(ids)  # `unique` would hash, which takes seconds on a large graph
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _is_mask(ids: Tensor, count: int | None) -> bool:
-    return len(ids) == count and count > 2 and bool(((ids == 0) | (ids == 1)).all())
-
-
-def _times(data: Any, sampler: Any) -> list[Any]:
-    """The graph's. PyG's sampler keeps the values, and ours their name."""
-    kept = (by_type(getattr(sampler, part, None)) for part in ("node_time", "edge_time"))
-    name, stores = getattr(sampler, "time_attr", None), node_stores(data) | edge_stores(data)
-    return [t for part in kept for t in part.values()] + [s.get(name) for s in stores.values()]
-
-
-def _is_coarse(times: object) -> bool:
-    if not (isinstance(times, Tensor) and times.is_floating_point()):
-        return False
-    return bool((times.isfinite() & (times - 1 == times)).any())
-
-
-def _ambiguous_times(data: Any, sampler: Any) -> str | None:
-    """The name of a homogeneous graph's node times, if they could as well be the edges'."""
-    times, name = getattr(sampler, "node_time", None), getattr(sampler, "time_attr", None)
-    if is_remote(data):
-        is_node = name and None in stored(data, name)[0]
-        names = [name] if is_node and stored_edge_count(data) == node_counts(data)[None] else []
+def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None:
+    """Raises for `arguments` of a loader on which PyG's constructor would fail without a word."""
+    for name in ("input_time", "edge_label_time", "edge_label", "input_id"):
+        values = arguments.get(name)
+        if not (values is None or isinstance(values, Tensor)):
+            raise TypeError(
+                f"{name} is a {type(values).__name__}, not a tensor. "
+                "Convert it with torch.as_tensor"
+            )
+    if "input_nodes" in arguments:
+        _check_input_nodes(graph, arguments["input_nodes"])
     else:
-        values = contents(node_stores(data)[None]) if None in node_stores(data) else {}
-        found = (n for n, value in values.items() if value is times or n == name)
-        names = [n for n in found if data.is_node_attr(n) and data.num_edges == data.num_nodes]
-    return next((n for n in names if n and "node" not in n), None)
+        _check_edge_label_index(graph, arguments["edge_label_index"])
 
 
-def _wrong_lengths(data: Any) -> Iterator[str]:
-    """PyG takes an array of any other length to belong to the whole graph."""
-    joined = {k for k, store in edge_stores(data).items() if {"edge_index", "adj_t"} & {*store}}
-    nodes, edges = node_counts(data), {k: n for k, n in edge_counts(data).items() if k in joined}
-    stores: dict[StoreKey, Any] = node_stores(data) | edge_stores(data)
-    for key, store in stores.items():
-        counts = {unit: n[key] for unit, n in (("nodes", nodes), ("edges", edges)) if key in n}
-        for name, value in contents(store).items():
-            shape = [len(value)] if type(value) is TensorFrame else []
-            shape = list(value.shape) if isinstance(value, Tensor | np.ndarray) else shape
-            if not shape or "index" in name:
-                continue
-            if name.startswith(("edge_label", "adj")) or name == "ptr":
-                continue
-            dim = data.__cat_dim__(name, value, store)
-            rows = shape[dim] if isinstance(dim, int) else 0
-            for unit, count in counts.items() if rows and rows not in counts.values() else ():
-                is_named = name in (_PER_NODE if unit == "nodes" else _PER_EDGE)
-                if is_named or (count > 10 and abs(rows - count) <= 1 + count // 1000):
-                    yield (
-                        f"{name!r}{of_type(key)} has {rows} rows, but there are {count} {unit}. It is "
-                        "not sampled row by row unless the two agree"
-                    )
-                    break
+def _check_input_nodes(graph: GraphView, given: Any) -> None:
+    if not graph.is_hetero:
+        if isinstance(given, str | Mapping) or _starts_with_name(given):
+            raise TypeError("input_nodes names a node type, but the graph has none. Pass the ids")
+        if graph.is_behind_user_code and not isinstance(given, Tensor):
+            raise TypeError("input_nodes must be a tensor of ids for a homogeneous GraphStore")
+        return
+    node_type = given
+    if _starts_with_name(given) and len(given) == 2 and not isinstance(given[1], str):
+        node_type = given[0]
+    if not isinstance(node_type, str):
+        raise TypeError(
+            "input_nodes must be the seeds of one node type, given as 'user' or ('user', ids). "
+            "For several types, make a loader for each"
+        )
+    if node_type not in graph.node_counts:
+        raise ValueError(
+            f"input_nodes has the unknown node type {node_type!r}. "
+            f"The graph has {list(graph.node_counts)}"
+        )
+
+
+def _check_edge_label_index(graph: GraphView, given: Any) -> None:
+    pairs, is_sequence = given, isinstance(given, list | tuple)
+    if graph.is_hetero or (graph.is_behind_user_code and is_sequence):
+        if _starts_with_name(given) and all(isinstance(part, str) for part in given):
+            return
+        has_one_type = is_sequence and len(given) == 2 and not _starts_with_name(given[1])
+        if not has_one_type or (graph.is_hetero and not _starts_with_name(given[0])):
+            raise TypeError(
+                "edge_label_index must be the links of one edge type, given as edge_type or "
+                "(edge_type, pairs). For several types, make a loader for each"
+            )
+        pairs = given[1]
+    rows = pairs if isinstance(pairs, list | tuple) else [pairs]
+    if pairs is not None and not all(isinstance(row, Tensor) for row in rows):
+        raise TypeError(
+            f"edge_label_index holds a {type(pairs).__name__}, not a tensor of shape [2, n]. "
+            "Convert it with torch.as_tensor"
+        )
+
+
+def _starts_with_name(given: object) -> bool:
+    return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
+
+
+def check_pair_shape(edge_label_index: object) -> None:
+    """Raises if a link loader's pairs lie in rows, of which PyG would read the first two."""
+    is_typed = isinstance(edge_label_index, tuple | list)
+    pairs = edge_label_index[-1] if is_typed else edge_label_index  # type: ignore[index]
+    if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):
+        raise ValueError(
+            f"edge_label_index has shape {list(pairs.shape)}, not [2, n]. Transpose it"
+        )

@@ -36,6 +36,8 @@ class Task(NamedTuple):
 
     indices: np.ndarray  # what the index sampler has drawn: positions among the loader's seeds
     rng_seed: int
+    is_trial: bool = False  # whether it is made at set-up, and must leave the user's RNGs alone
+    seeds: Seeds | None = None  # if they were drawn in a stage of their own, before sampling
 
 
 class Gaps(NamedTuple):

@@ -1,164 +1,295 @@
-"""The built-in sampler's tasks: seed indices and a random key per batch.
+"""Draws an epoch's tasks for the built-in samplers, and saves and restores its position.
 
-An epoch takes all that it needs from the global generators when its first task is drawn. So its
-tasks do not depend on how far they are read ahead, and resuming is replaying from that moment.
+An epoch takes all that it needs from the global RNGs at one moment, when its first task is drawn.
+So its tasks do not depend on how far they are read ahead, nor on what the training step draws in
+between. To resume is to go back to the RNGs of that moment, and to skip the tasks that were done.
+
+An index sampler of the user's may draw batch by batch. It is *isolated*: while it runs, private
+RNGs stand in for the global ones. That stops once it has gone through an epoch without a draw.
 """
 
+import copy
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from .. import _rng as generators
-from .._compat.dataloaders import length_of, samplers_of
+from .. import _rng
+from .._compat.dataloaders import EpochCounter, length_of, samplers_of
 from .._compat.ranks import rank
-from .._rng import PrivateGenerators, State
-from .._samplers.links import draw_keys
+from .._pipeline.stages import Epoch
+from .._rng import PrivateGenerators, RngState, draw_rng_seeds
 from .._state import check_count, reading
 from .indices import batches_of, may_use_globals, visits_all
 from .sample import Task
 
+T = TypeVar("T")
+Saved = dict[str, Any]  # a part of a state dict
 
-class Mark(NamedTuple):
+# The values of a state's entry "keys", by whether the tasks' RNG seeds come from the global RNG.
+_RNG_SEED_ORIGINS = {
+    True: "drawn by the loader's own sampler",
+    False: "derived from the epoch's seed",
+}
+
+
+class Bookmark(NamedTuple):
+    """How far an epoch has got."""
+
     done: int  # batches
     checksum: int  # of their indices
 
 
 class Position(NamedTuple):
-    start: State  # the generators before the epoch's first draw
-    mark: Mark
+    """All that it takes to go on with an epoch."""
+
+    epoch_number: int
+    start: Saved  # the RNGs before the epoch's first draw
+    bookmark: Bookmark
+
+
+Marked = Iterator[tuple[Bookmark, T]]  # values, each with the bookmark that follows it
 
 
 class Schedule:
+    """The random draws of one loader's epochs. It lasts as long as the wrapper."""
+
     def __init__(self, loader: Any) -> None:
-        self.seed = 0
-        self.saved: State | None = None
+        self.epoch_rng_seed = 0  # of the latest epoch
+        self.loaded: Saved | None = None  # a state from which the next epoch goes on
         self._loader = loader
-        self._quiet: object = None  # the index sampler's settings in an epoch without a draw
-        # After a resume without the user's own RNG state, later epochs draw from the saved one.
-        self._sequel: PrivateGenerators | None = None
-        self._sequel_of = 0
+        self._settings_without_draws: object = None  # the index sampler's, in such an epoch
+        # If the user resumes without restoring the global RNGs, later epochs draw from a copy of
+        # the saved ones, until torch is given another seed.
+        self._resumed_rngs: PrivateGenerators | None = None
+        self._torch_seed_at_resume = 0
 
-    def epoch(
-        self, follows: bool, global_keys: bool, isolate: bool
-    ) -> tuple[Position, Iterator[tuple[Mark, Task]]]:
-        """Draws an epoch; `follows` if it must depend on the one before alone.
+    def draw_epoch(
+        self, follows: bool, draws_as_bare: bool, may_isolate: bool
+    ) -> tuple[Saved, Bookmark, Marked[Task]]:
+        """Returns the RNGs at the epoch's start, the bookmark at which it begins, and its tasks.
 
-        With `global_keys`, the keys are those that the sampler would draw in a bare loader.
-        `isolate` allows swapping the global generators later on, so only on the caller's thread.
+        Args:
+            follows: The epoch is drawn while the one before is still in use, as in `cycle()`. It
+                must then depend on that one alone, and not on the global RNGs.
+            draws_as_bare: Give the tasks the RNG seeds that the sampler would draw in a bare
+                loader, in place of those that follow from the epoch's.
+            may_isolate: The tasks are read on the user's thread, where the global RNGs may be
+                swapped.
         """
-        loader, saved, self.saved = self._loader, self.saved, None
-        private, may_draw = self._private(saved, follows), may_use_globals(loader.batch_sampler)
-        start = self._generators(private.state if private else generators.capture())
-        settings = _settings(loader) if may_draw else None
-        source: AbstractContextManager[torch.Generator | None] = nullcontext()
-        if private:
-            source = private.as_globals() if may_draw else private.as_argument()
-        with source as generator:
-            # The same draws in the same order as torch's DataLoader, hence the same shuffle.
-            order = batches_of(loader.batch_sampler, generator)
-            self.seed = seed = int(draw_keys(1, loader.generator or generator)[0])
-            first = list(itertools.islice(order, 1))
-            keys = draw_keys((length_of(loader) or 0) if global_keys else 0, generator)
-        # torch's samplers have made all their draws by now.
-        is_eager = all(type(s).__module__.startswith("torch.") for s in samplers_of(loader))
-        if isolate and may_draw and not is_eager and settings != self._quiet:
-            order = self._isolated(order, seed + 1, settings)
-        tasks, mark = _tasks(itertools.chain(first, order), keys.tolist(), seed), Mark(0, 0)
-        if resumed := saved and saved["under_way"]:
-            for mark, _ in itertools.islice(tasks, resumed["done"]):  # noqa: B007
-                pass
-            same_order = mark.checksum == resumed["checksum"] or resumed["rank"] != rank()
-            if mark.done != resumed["done"] or not same_order:
-                raise ValueError(
-                    "The state does not match this loader: its sampler does not repeat the "
-                    f"first {resumed['done']} batches of the saved epoch"
-                )
-        return Position(start, mark), tasks
+        loader, loaded, self.loaded = self._loader, self.loaded, None
+        may_draw = may_use_globals(loader.batch_sampler)
+        private = self._private_rngs(loaded, follows)
+        start = self._with_own_generators(private.state if private else _rng.capture())
+        settings = _index_sampler_settings(loader) if may_draw else None
+
+        rngs: AbstractContextManager[torch.Generator | None] = nullcontext()
+        if private is not None:
+            rngs = private.as_globals() if may_draw else private.as_argument()
+        with rngs as generator:
+            # The same draws in the same order as torch's `DataLoader`, hence the same shuffle.
+            batches = batches_of(loader.batch_sampler, generator)
+            self.epoch_rng_seed = int(draw_rng_seeds(1, loader.generator or generator)[0])
+            first_batch = list(itertools.islice(batches, 1))
+            rng_seeds = draw_rng_seeds((length_of(loader) or 0) if draws_as_bare else 0, generator)
+
+        # torch's own samplers have made all their draws by now.
+        modules = (type(index_sampler).__module__ for index_sampler in samplers_of(loader))
+        may_draw_later = may_draw and not all(module.startswith("torch.") for module in modules)
+        if may_isolate and may_draw_later and settings != self._settings_without_draws:
+            batches = self._isolated(batches, self.epoch_rng_seed + 1, settings)
+        tasks = _tasks(itertools.chain(first_batch, batches), rng_seeds, self.epoch_rng_seed)
+        if loaded is not None and loaded["under_way"]:
+            return start, _skip_done(tasks, loaded["under_way"]), tasks
+        return start, Bookmark(0, 0), tasks
 
     def _isolated(
-        self, order: Iterator[np.ndarray], seed: int, settings: object
+        self, batches: Iterator[np.ndarray], rng_seed: int, settings: object
     ) -> Iterator[np.ndarray]:
-        """Gives a sampler that draws as it goes generators of its own, and sees if it does."""
-        private = PrivateGenerators(unused := generators.seeded(seed))
+        """Reads `batches` with private RNGs as the global ones, and notes if they go unused."""
+        unused = _rng.seeded(rng_seed)
+        private = PrivateGenerators(unused)
         while True:
             with private.as_globals():
-                indices = next(order, None)
+                indices = next(batches, None)
             if indices is None:
-                self._quiet = settings if generators.is_same(private.state, unused) else None
+                has_drawn = not _rng.is_same(private.state, unused)
+                self._settings_without_draws = None if has_drawn else settings
                 return
             yield indices
 
-    def _private(self, saved: State | None, follows: bool) -> PrivateGenerators | None:
-        if saved is not None:
-            restored = torch.equal(saved["global"]["torch"].cpu(), torch.get_rng_state())
-            self._sequel = None if restored else PrivateGenerators(saved["global"])
-            self._sequel_of, self._quiet = torch.initial_seed(), None
-            start = saved["under_way"]["start"] if saved["under_way"] else saved
-            for generator, state in zip(self._own(), start["own"], strict=True):
+    def _private_rngs(self, loaded: Saved | None, follows: bool) -> PrivateGenerators | None:
+        """The RNGs that the next epoch draws from, or None if those are the global ones."""
+        if loaded is not None:
+            is_restored = torch.equal(loaded["global"]["torch"].cpu(), torch.get_rng_state())
+            self._resumed_rngs = None if is_restored else PrivateGenerators(loaded["global"])
+            self._torch_seed_at_resume = torch.initial_seed()
+            self._settings_without_draws = None
+            start = loaded["under_way"]["start"] if loaded["under_way"] else loaded
+            for generator, state in zip(self._own_generators(), start["own"], strict=True):
                 generator.set_state(state.cpu())
-            if saved["under_way"]:
+            if loaded["under_way"]:
                 return PrivateGenerators(start["global"])
-        if torch.initial_seed() != self._sequel_of:  # the user has seeded afresh
-            self._sequel = None
-        return PrivateGenerators(generators.seeded(self.seed)) if follows else self._sequel
+        if torch.initial_seed() != self._torch_seed_at_resume:
+            self._resumed_rngs = None
+        if follows:
+            return PrivateGenerators(_rng.seeded(self.epoch_rng_seed))
+        return self._resumed_rngs
 
-    def _own(self) -> list[torch.Generator]:
+    def _own_generators(self) -> list[torch.Generator]:
+        """The generators that the user has given to the loader and to its index samplers."""
         owners = (self._loader, *samplers_of(self._loader))
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
-    def _generators(self, global_state: State) -> State:
-        return {"global": global_state, "own": [g.get_state() for g in self._own()]}
+    def _with_own_generators(self, global_state: RngState) -> Saved:
+        own = [generator.get_state() for generator in self._own_generators()]
+        return {"global": global_state, "own": own}
 
-    def state(self, position: Position | None) -> State:
-        if self.saved is not None:
-            return {key: self.saved[key] for key in ("global", "own", "under_way")}
-        under_way = position and {
-            "start": position.start,
-            **position.mark._asdict(),
-            "rank": rank(),
-        }
-        now = generators.capture() if self._sequel is None else self._sequel.state
-        return {**self._generators(now), "under_way": under_way}
+    def state(self, position: Position | None) -> Saved:
+        """The RNGs as they are now and, if an epoch is under way, its `position`."""
+        if self.loaded is not None:
+            return {name: self.loaded[name] for name in ("global", "own", "under_way")}
+        under_way = None
+        if position is not None:
+            under_way = {"start": position.start, **position.bookmark._asdict(), "rank": rank()}
+        now = _rng.capture() if self._resumed_rngs is None else self._resumed_rngs.state
+        return {**self._with_own_generators(now), "under_way": under_way}
 
-    def check(self, state: State) -> None:
-        self._check_generators(state, "state")
+    def check(self, state: Saved) -> None:
+        """Raises if `state` is damaged, or does not fit the loader's generators."""
+        self._check_rngs(state, "state")
         with reading("state.under_way"):
-            under_way = state["under_way"] if state["under_way"] is None else {**state["under_way"]}
-        if under_way is not None:
-            self._check_generators(under_way.get("start"), "state.under_way.start")
-            for name in ("done", "checksum", "rank"):
-                check_count(under_way.get(name), f"state.under_way.{name}")
-            is_exact = visits_all(self._loader.batch_sampler)  # others' lengths may be guesses
-            if is_exact and under_way["done"] > len(self._loader):
-                raise ValueError("The state is damaged: state.under_way.done is past the end")
+            if state["under_way"] is None:
+                return
+            under_way = {**state["under_way"]}
+        self._check_rngs(under_way.get("start"), "state.under_way.start")
+        for name in ("done", "checksum", "rank"):
+            check_count(under_way.get(name), f"state.under_way.{name}")
+        has_exact_length = visits_all(self._loader.batch_sampler)  # others' may be guesses
+        if has_exact_length and under_way["done"] > len(self._loader):
+            raise ValueError("The state is damaged: state.under_way.done is past the end")
 
-    def _check_generators(self, state: Any, path: str) -> None:
+    def _check_rngs(self, state: Any, path: str) -> None:
         with reading(f"{path}.own"):
             own = [torch.Generator().set_state(saved.cpu()) for saved in state["own"]]
-        if len(own) != len(self._own()):
+        if len(own) != len(self._own_generators()):
             raise ValueError("The state does not match this loader: only one has a `generator`")
-        generators.check(state.get("global"), f"{path}.global")
+        _rng.check(state.get("global"), f"{path}.global")
 
 
-def _settings(loader: Any) -> list[object]:
-    """With others, such as a later `epoch`, a sampler that did not draw may begin to."""
-    values = (
-        v for sampler in samplers_of(loader) for v in getattr(sampler, "__dict__", {}).values()
-    )
+class TaskSource:
+    """Opens a schedule's epochs for the pipeline, and is the `Resumable` of the graph path.
+
+    Args:
+        schedule: The loader's.
+        counter: The loader's.
+        describe: Gives what must be equal for a saved position to mean the same batches.
+        draws_as_bare: See `Schedule.draw_epoch`.
+        may_isolate: See `Schedule.draw_epoch`.
+    """
+
+    kind = "graph"
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        counter: EpochCounter,
+        describe: Callable[[], dict[str, object]],
+        draws_as_bare: bool,
+        may_isolate: bool,
+    ) -> None:
+        self._schedule, self._counter, self._describe = schedule, counter, describe
+        self._draws_as_bare, self._may_isolate = draws_as_bare, may_isolate
+
+    def open(
+        self, follows: bool, through: Callable[[Marked[Task], int], Marked[Any]] | None = None
+    ) -> Epoch[Any]:
+        """Draws an epoch now. Its tasks may go `through` workers, which get its RNG seed too."""
+        schedule, number = self._schedule, self._counter.number
+        resumed = schedule.loaded is not None
+        start, bookmark, marked = schedule.draw_epoch(
+            follows, self._draws_as_bare, self._may_isolate
+        )
+        if through is not None:
+            marked = through(marked, schedule.epoch_rng_seed)
+
+        def unmark(pair: tuple[Bookmark, T]) -> T:
+            nonlocal bookmark
+            bookmark, value = pair
+            return value
+
+        def position() -> Position:
+            return Position(number, start, bookmark)
+
+        timer = "source" if through is None else "sampling"
+        return Epoch(map(unmark, marked), timer, position, position(), resumed)
+
+    def open_lazily(self, follows: bool) -> Epoch[Task]:
+        """An epoch that is drawn by its first `next`, as that of a loader without workers is."""
+
+        def tasks() -> Iterator[Task]:
+            drawn = self.open(follows)
+            positions.append(drawn.position)
+            yield from drawn.values
+
+        positions: list[Any] = []
+        resumed = self._schedule.loaded is not None
+        return Epoch(tasks(), position=lambda: positions[0](), resumed=resumed)
+
+    def state(self, position: Position | None) -> tuple[int, object]:
+        number = self._counter.number if position is None else position.epoch_number
+        state = {"loader": self._describe(), "keys": _RNG_SEED_ORIGINS[self._draws_as_bare]}
+        return number, copy.deepcopy({**state, **self._schedule.state(position)})
+
+    def check(self, state: Any) -> None:
+        ours = {**self._describe(), "keys": _RNG_SEED_ORIGINS[self._draws_as_bare]}
+        with reading("state.loader"):  # release 0.1.0 had no entry "keys"
+            saved = {**state.get("loader", {}), "keys": state.get("keys", ours["keys"])}
+        for name in {**ours, **saved}:
+            if saved.get(name) != ours.get(name):
+                raise ValueError(
+                    f"The state does not match this loader: its {name} is "
+                    f"{saved.get(name)!r}, but the loader's is {ours.get(name)!r}"
+                )
+        self._schedule.check(state)
+
+    def load(self, state: Any) -> None:
+        self._schedule.loaded = copy.deepcopy(state)
+
+
+def _index_sampler_settings(loader: Any) -> list[object]:
+    """A stamp of the index samplers' attributes. In a later `epoch`, one may begin to draw."""
+    values: list[object] = []
+    for index_sampler in samplers_of(loader):
+        values += getattr(index_sampler, "__dict__", {}).values()
     return [value if isinstance(value, int | float | str) else id(value) for value in values]
 
 
-def _tasks(
-    batches: Iterator[np.ndarray], keys: list[int], seed: int
-) -> Iterator[tuple[Mark, Task]]:
-    checksum = 0
+def _tasks(batches: Iterator[np.ndarray], drawn: np.ndarray, epoch_rng_seed: int) -> Marked[Task]:
+    """Gives each batch an RNG seed: one of those `drawn`, or else one from the epoch's."""
+    checksum, rng_seeds = 0, drawn.tolist()
+    num_drawn = len(rng_seeds)
     for done, indices in enumerate(batches):
         checksum = zlib.crc32(indices.data, checksum)
-        key = keys[done] if done < len(keys) else seed + done
-        yield Mark(done + 1, checksum), Task(indices, key)
+        rng_seed = rng_seeds[done] if done < num_drawn else epoch_rng_seed + done
+        yield Bookmark(done + 1, checksum), Task(indices, rng_seed)
+
+
+def _skip_done(tasks: Marked[Task], under_way: Saved) -> Bookmark:
+    """Skips the tasks that a saved epoch had done, and checks that they are the same ones."""
+    bookmark = Bookmark(0, 0)
+    for bookmark, _ in itertools.islice(tasks, under_way["done"]):  # noqa: B007
+        pass
+    # Another rank has other seeds, but may load the state that rank 0 has saved.
+    has_same_order = bookmark.checksum == under_way["checksum"] or under_way["rank"] != rank()
+    if bookmark.done != under_way["done"] or not has_same_order:
+        raise ValueError(
+            "The state does not match this loader: its sampler does not repeat the "
+            f"first {under_way['done']} batches of the saved epoch"
+        )
+    return bookmark

@@ -1,46 +1,57 @@
-"""Times of any real dtype as int64 in the same order, so that no rounding lets the future in."""
+"""Turns times of any real dtype into int64 *ordinals*, which compare as the times do.
+
+The kernels compare only int64. Where a time has to be rounded on the way, it is rounded so that a
+seed sees less, never more: no rounding lets the future in.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_INT = np.iinfo(np.int64)
+_INT64 = np.iinfo(np.int64)
+_LARGEST_CONVERTIBLE = np.nextafter(2.0**63, 0)  # the largest float that is an int64 too
 
 
 def ordinals(times: Tensor, as_floats: bool) -> Tensor:
-    """A graph's. With `as_floats`, an integer that a float cannot hold counts as a little later."""
-    values = _array(times)
-    return torch.from_numpy(_ordered(_floats(values, np.inf)) if as_floats else values)
-
-
-def limits(times: Tensor, as_floats: bool) -> Tensor:
-    """The latest ordinal that a seed with each of these times may see."""
-    values = _array(times)
-    if np.isnan(values).any():
-        raise ValueError("A seed's time (input_time or edge_label_time) is NaN")
+    """The ordinals of a graph's times. `as_floats` says whether any of its times are floating."""
+    values = _widened(times)
     if as_floats:
-        return torch.from_numpy(_ordered(_floats(values, -np.inf)))
-    if values.dtype.kind == "f":
-        inside = np.floor(values.clip(_INT.min, np.nextafter(2.0**63, 0))).astype(np.int64)
-        values = np.where(values >= 2.0**63, _INT.max, inside)
+        values = _float_ordinals(_to_floats(values, round_toward=np.inf))
     return torch.from_numpy(values)
 
 
-def _array(times: Tensor) -> np.ndarray:
-    wide = torch.float64 if times.is_floating_point() else torch.int64
-    return times.detach().flatten().to("cpu", wide, copy=True).numpy()
+def limits(times: Tensor, as_floats: bool) -> Tensor:
+    """The latest ordinal that a seed may see, for each of the seeds' `times`."""
+    values = _widened(times)
+    if np.isnan(values).any():
+        raise ValueError("A seed's time (input_time or edge_label_time) is NaN")
+    if as_floats:
+        values = _float_ordinals(_to_floats(values, round_toward=-np.inf))
+    elif values.dtype.kind == "f":
+        floors = np.floor(values.clip(_INT64.min, _LARGEST_CONVERTIBLE)).astype(np.int64)
+        values = np.where(values >= 2.0**63, _INT64.max, floors)
+    return torch.from_numpy(values)
 
 
-def _floats(values: np.ndarray, toward: float) -> np.ndarray:
-    floats = values.astype(np.float64) + 0.0  # -0.0 is no earlier than 0.0
+def _widened(times: Tensor) -> np.ndarray:
+    """A flat copy on the host, as float64 or int64."""
+    dtype = torch.float64 if times.is_floating_point() else torch.int64
+    return times.detach().flatten().to("cpu", dtype, copy=True).numpy()
+
+
+def _to_floats(values: np.ndarray, round_toward: float) -> np.ndarray:
+    """`values` as float64. An integer that no float holds exactly is rounded in one direction."""
+    floats = values.astype(np.float64) + 0.0  # turns -0.0, which is no earlier than 0.0, into it
     if values.dtype.kind == "f":
         return floats
-    back = floats.clip(max=np.nextafter(2.0**63, 0)).astype(np.int64)
-    is_late = (back > values) | (floats >= 2.0**63)
-    is_wrong = (back < values) & ~is_late if toward > 0 else is_late
-    return np.where(is_wrong, np.nextafter(floats, toward), floats)
+    converted_back = floats.clip(max=_LARGEST_CONVERTIBLE).astype(np.int64)
+    was_rounded_up = (converted_back > values) | (floats >= 2.0**63)
+    was_rounded_down = (converted_back < values) & ~was_rounded_up
+    went_the_wrong_way = was_rounded_down if round_toward > 0 else was_rounded_up
+    return np.where(went_the_wrong_way, np.nextafter(floats, round_toward), floats)
 
 
-def _ordered(floats: np.ndarray) -> np.ndarray:
+def _float_ordinals(floats: np.ndarray) -> np.ndarray:
+    """A float's bits sort as it does, once those of the negative ones are inverted."""
     bits = floats.view(np.int64)
-    return np.where(bits < 0, bits ^ _INT.max, bits)
+    return np.where(bits < 0, bits ^ _INT64.max, bits)

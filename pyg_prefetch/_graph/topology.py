@@ -1,4 +1,4 @@
-"""A graph as the kernels read it: its edges sorted by target, and checked."""
+"""A graph as the sampling kernels read it: its edges sorted by target, and checked."""
 
 from collections.abc import Collection, Mapping
 from itertools import chain
@@ -9,162 +9,210 @@ import torch
 from torch import Tensor
 
 from .._kernels.columns import RELATION_COLUMNS
-from .._keys import StoreKey, end_types, of_type
+from .._keys import EdgeType, NodeType, StoreKey, end_types, of_type
 from .._transfer.memory import prefer_huge_pages
 from .sample import Sample
 from .times import ordinals
 
-NARROW_LIMIT = 2**31
-Parts = dict[StoreKey, Tensor]
+NARROW_LIMIT = 2**31  # up to so many nodes, their ids are stored as int32
+
+TensorsByType = dict[StoreKey, Tensor]
 
 
 class MissingCountError(IndexError, ValueError):
-    pass
+    """A node type has edges, but nothing says how many nodes it has."""
+
+
+class Csc(NamedTuple):
+    """One type's edges, sorted by target. Node i has the sources `row[colptr[i]:colptr[i + 1]]`."""
+
+    colptr: Tensor
+    row: Tensor
 
 
 class SortedGraph(NamedTuple):
-    """As PyG's samplers hold a graph. What belongs to edges is by position in `csc`."""
+    """A graph as PyG's samplers hold it. What belongs to edges is in the order of `csc`."""
 
-    counts: dict[StoreKey, int]
-    csc: dict[StoreKey, tuple[Tensor, Tensor]]  # each edge type's column pointers and sources
-    orders: Parts  # each position's edge id, unless the edges came sorted
-    node_times: Parts
-    edge_times: Parts
-    weights: Parts
+    node_counts: dict[NodeType, int]
+    csc: dict[EdgeType, Csc]
+    orders: TensorsByType  # the id of the edge at each position, unless the edges came sorted
+    node_times: TensorsByType
+    edge_times: TensorsByType
+    weights: TensorsByType
 
 
 class Topology:
-    """Every id in it is in range, because the kernels check no bounds."""
+    """A `SortedGraph` in the kernels' dtypes. Every id in it is in range, as they check no bounds.
+
+    Pickles hold its attributes by name, so renaming one needs a step in `__setstate__`.
+    """
 
     def __init__(self, graph: SortedGraph) -> None:
-        self.num_nodes, self.orders = (
-            graph.counts,
-            {k: v.long().contiguous() for k, v in graph.orders.items()},
-        )
-        self.node_types, self.edge_types = list(graph.counts), list(graph.csc)
-        self.bases = np.cumsum([0, *graph.counts.values()], dtype=np.int64)
+        self.num_nodes = graph.node_counts
+        self.node_types, self.edge_types = list(graph.node_counts), list(graph.csc)
+        # The kernels number the nodes of all types in a row. These are each type's first number.
+        self.bases = np.cumsum([0, *graph.node_counts.values()], dtype=np.int64)
         self.dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
-        self.csc = {kind: self._checked(kind, *pair) for kind, pair in graph.csc.items()}
-        given = [*graph.node_times.values(), *graph.edge_times.values()]
-        self.is_temporal = bool(given)
-        self.has_float_times = floats = any(times.is_floating_point() for times in given)
-        self.node_times = {kind: ordinals(t, floats) for kind, t in graph.node_times.items()}
-        self.times = {kind: ordinals(t, floats) for kind, t in graph.edge_times.items()}
-        self.weights = {kind: weights.detach().flatten() for kind, weights in graph.weights.items()}
-        for kind in self.csc:
-            self._prepare(kind)
+        self.csc = {key: self._checked(key, *pair) for key, pair in graph.csc.items()}
+        self.orders = {key: order.long().contiguous() for key, order in graph.orders.items()}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        added: dict[str, Parts] = {
-            name: {} for name in ("orders", "node_times", "times", "weights")
-        }  # since 0.1.0
-        vars(self).update(added, is_temporal=False, has_float_times=False)
+        all_times = [*graph.node_times.values(), *graph.edge_times.values()]
+        self.is_temporal = bool(all_times)
+        self.has_float_times = floats = any(times.is_floating_point() for times in all_times)
+        self.node_times = {key: ordinals(times, floats) for key, times in graph.node_times.items()}
+        # An edge's time is its own, or that of its source.
+        self.times = {key: ordinals(times, floats) for key, times in graph.edge_times.items()}
+        # Two rows for each weighted type: the weights, and their running sum within each target.
+        self.weights = {key: weights.detach().flatten() for key, weights in graph.weights.items()}
+        for edge_type in self.csc:
+            self._prepare_times_and_weights(edge_type)
+
+    def __getstate__(self) -> dict[str, object]:
+        state = {name: value for name, value in vars(self).items() if name != "_relations"}
+        state["csc"] = {edge_type: tuple(pair) for edge_type, pair in self.csc.items()}
+        return state
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        # Release 0.1.0 had no times and no weights, and kept the orders in the sampler.
+        self.orders, self.node_times, self.times, self.weights = {}, {}, {}, {}
+        self.is_temporal = self.has_float_times = False
         vars(self).update(state)
+        self.csc = {edge_type: Csc(*pair) for edge_type, pair in self.csc.items()}
 
-    def _checked(self, edge_type: StoreKey, colptr: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        sources, targets = (
-            count_of(self.num_nodes, edge_type, end) for end in end_types(edge_type)
-        )
+    def _checked(self, edge_type: EdgeType, colptr: Tensor, row: Tensor) -> Csc:
+        source_type, target_type = end_types(edge_type)
+        sources = count_of(self.num_nodes, edge_type, source_type)
+        targets = count_of(self.num_nodes, edge_type, target_type)
         check_ids(row, sources, f"An edge{of_type(edge_type)} starts at")
         colptr = colptr.long().contiguous()
-        in_order = len(colptr) == targets + 1 and (colptr[:-1] <= colptr[1:]).all()
-        if not (in_order and colptr[0] == 0 and colptr[-1] == len(row)):
+        if 0 < len(colptr) <= targets:  # a `GraphStore` with no size ends at its last target
+            colptr = torch.cat([colptr, colptr[-1:].expand(targets + 1 - len(colptr))])
+        ascends = len(colptr) == targets + 1 and (colptr[:-1] <= colptr[1:]).all()
+        if not (ascends and colptr[0] == 0 and colptr[-1] == len(row)):
             raise ValueError(
-                f"The edges{of_type(edge_type)} do not fit {targets} target nodes: an id is out of "
-                "range, or is_sorted=True was passed for edges that are not sorted by target"
+                f"The edges{of_type(edge_type)} do not fit {targets} target nodes: an id is out "
+                "of range, or is_sorted=True was passed for edges that are not sorted by target"
             )
         prefer_huge_pages(colptr)
         if sources > NARROW_LIMIT:
-            return colptr, row.long().contiguous()
-        # Half the cache misses, on huge pages, and safe from later edits of `edge_index`.
-        return colptr, torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)
+            return Csc(colptr, row.long().contiguous())
+        # The copy halves the cache misses, gets huge pages from NumPy, and is safe from later
+        # edits of `edge_index`.
+        return Csc(colptr, torch.from_numpy(np.empty(len(row), np.int32)).copy_(row))
 
-    def _prepare(self, kind: StoreKey) -> None:
-        """Gives each edge its time, in order, and the running sum of its column's weights."""
-        (colptr, row), source = self.csc[kind], end_types(kind)[0]
-        if source in self.node_times:
-            _check_length(
-                self.node_times[source], self.num_nodes[source], f"times{of_type(source)}"
-            )
-            self.times[kind] = self.node_times[source].index_select(0, row)
+    def _prepare_times_and_weights(self, edge_type: EdgeType) -> None:
+        colptr, row = self.csc[edge_type]
+        source_type = end_types(edge_type)[0]
+        if source_type in self.node_times:
+            source_times = self.node_times[source_type]
+            _check_length(source_times, self.num_nodes[source_type], f"times{of_type(source_type)}")
+            self.times[edge_type] = source_times.index_select(0, row)
         for name, part in (("times", self.times), ("weights", self.weights), ("ids", self.orders)):
-            if kind in part:
-                _check_length(part[kind], len(row), f"{name}{of_type(kind)}")
-        if kind in self.times and not ascends_in_columns(self.times[kind], colptr):
-            # As in `adj_t` and in a `GraphStore`, which are sorted without regard to time.
-            columns = np.repeat(np.arange(len(colptr) - 1), np.diff(np.from_dlpack(colptr)))
-            order = torch.from_numpy(np.lexsort([self.times[kind].numpy(), columns]))
-            self.csc[kind] = colptr, row[order]
-            self.orders.setdefault(kind, torch.arange(len(row), device="cpu"))
-            for part in (self.orders, self.times, self.weights):
-                part.update({kind: part[kind][order]} if kind in part else {})
-        if kind in self.weights:
-            from .._kernels.weights import accumulate
+            if edge_type in part:
+                _check_length(part[edge_type], len(row), f"{name}{of_type(edge_type)}")
+        if edge_type in self.times and not ascends_per_target(self.times[edge_type], colptr):
+            self._sort_by_time(edge_type)
+        if edge_type in self.weights:
+            self._add_running_sums(edge_type)
 
-            table = torch.from_numpy(np.empty((2, len(row))))
-            table[0], self.weights[kind] = self.weights[kind], table
-            accumulate(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
-            if not table[1].isfinite().all():
-                raise OverflowError(
-                    f"The weights{of_type(kind)} of one node's edges add up to infinity"
-                )
+    def _sort_by_time(self, edge_type: EdgeType) -> None:
+        """Sorts each target's edges by time, which PyG does not do for `adj_t` or a store."""
+        colptr, row = self.csc[edge_type]
+        targets = np.repeat(np.arange(len(colptr) - 1), np.diff(np.from_dlpack(colptr)))
+        order = torch.from_numpy(np.lexsort([self.times[edge_type].numpy(), targets]))
+        self.csc[edge_type] = Csc(colptr, row[order])
+        self.orders.setdefault(edge_type, torch.arange(len(row), device="cpu"))
+        for part in (self.orders, self.times, self.weights):
+            if edge_type in part:
+                part[edge_type] = part[edge_type][order]
+
+    def _add_running_sums(self, edge_type: EdgeType) -> None:
+        from .._kernels.weights import accumulate
+
+        colptr, row = self.csc[edge_type]
+        table = torch.from_numpy(np.empty((2, len(row))))
+        table[0] = self.weights[edge_type]
+        accumulate(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
+        if not table[1].isfinite().all():
+            raise OverflowError(
+                f"The weights{of_type(edge_type)} of one node's edges add up to infinity. "
+                "Scale them down"
+            )
+        self.weights[edge_type] = table
 
     def relations(self) -> np.ndarray:
-        """Made anew if sharing a tensor with another process has moved it."""
-        arrays = chain(*self.csc.values(), self.times.values(), self.weights.values())
-        addresses, table = list(map(Tensor.data_ptr, arrays)), vars(self).get("_relations")
-        if table is None or table[0] != addresses:
-            rows = [self._relation(kind) for kind in self.csc]
-            table = self._relations = (
-                addresses,
-                np.array(rows, np.int64).reshape(-1, RELATION_COLUMNS),
-            )
-        return table[1]
+        """The table from which the kernels learn where each edge type's arrays are.
 
-    def _relation(self, kind: StoreKey) -> list[int]:
-        colptr, row = self.csc[kind]
-        more = [part[kind].data_ptr() if kind in part else 0 for part in (self.times, self.weights)]
-        kinds = map(self.node_types.index, end_types(kind))
-        return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), *more, *kinds]
+        It is made again if an array has moved, as it does when it is shared with a worker.
+        """
+        arrays = chain(*self.csc.values(), self.times.values(), self.weights.values())
+        addresses = list(map(Tensor.data_ptr, arrays))
+        known = self.__dict__.get("_relations")
+        if known is None or known[0] != addresses:
+            rows = [self._relation(edge_type) for edge_type in self.csc]
+            known = addresses, np.array(rows, np.int64).reshape(-1, RELATION_COLUMNS)
+            self._relations = known
+        return known[1]
+
+    def _relation(self, edge_type: EdgeType) -> list[int]:
+        """One row of `relations`, in the order of the columns in `_kernels/columns.py`."""
+        colptr, row = self.csc[edge_type]
+        times = self.times[edge_type].data_ptr() if edge_type in self.times else 0
+        weights = self.weights[edge_type].data_ptr() if edge_type in self.weights else 0
+        ends = map(self.node_types.index, end_types(edge_type))
+        return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), times, weights, *ends]
 
     def tensors(self) -> list[Tensor]:
-        parts = self.orders, self.node_times, self.times, self.weights
-        return [t for part in (*self.csc.values(), *(p.values() for p in parts)) for t in part]
+        """All the tensors that sampling reads."""
+        found = list(chain.from_iterable(self.csc.values()))
+        for part in (self.orders, self.node_times, self.times, self.weights):
+            found += part.values()
+        return found
 
-    def in_own_dtype(self, sample: Sample, wide: Collection[StoreKey]) -> Sample:
-        """As pyg-lib gives ids. Edge ids of the types `wide` came from `orders`, and stay so."""
-        if self.dtype == torch.int64:
+    def in_own_dtype(self, sample: Sample, wide_types: Collection[EdgeType]) -> Sample:
+        """`sample` with its ids in the dtype of the graph's `edge_index`, as pyg-lib gives them.
+
+        The edge ids of `wide_types` were looked up in `orders`, and stay int64 as they do in PyG.
+        """
+        dtype = self.dtype
+        if dtype == torch.int64:
             return sample
-        if max(self.num_nodes.values()) - 1 > torch.iinfo(self.dtype).max:
-            raise OverflowError(f"Node ids do not fit the graph's index type {self.dtype}")
-        nodes, pairs, edges, groups = (
-            {kind: ids.to(self.dtype) for kind, ids in part.items()}
-            for part in (sample.node_ids, sample.edge_index, sample.edge_ids, sample.groups)
+        if max(self.num_nodes.values()) - 1 > torch.iinfo(dtype).max:
+            raise OverflowError(f"The node ids do not fit edge_index's {dtype}. Pass its long()")
+        return sample._replace(
+            node_ids={key: ids.to(dtype) for key, ids in sample.node_ids.items()},
+            edge_index={key: index.to(dtype) for key, index in sample.edge_index.items()},
+            edge_ids={
+                key: ids if key in wide_types else ids.to(dtype)
+                for key, ids in sample.edge_ids.items()
+            },
+            groups={key: groups.to(dtype) for key, groups in sample.groups.items()},
         )
-        edges |= {kind: sample.edge_ids[kind] for kind in wide}
-        return sample._replace(node_ids=nodes, edge_index=pairs, edge_ids=edges, groups=groups)
 
 
-def ascends_in_columns(values: Tensor, colptr: Tensor) -> bool:
+def ascends_per_target(values: Tensor, colptr: Tensor) -> bool:
+    """Whether `values`, one for each sorted edge, ascend among the edges of every target."""
     falls = torch.zeros(len(values) + 1, dtype=torch.bool, device="cpu")
     falls[1:-1] = values[1:] < values[:-1]
     falls[colptr] = False
     return not falls.any()
 
 
-def check_ids(ids: Tensor, count: int, what: str) -> None:
+def check_ids(ids: Tensor, count: int, subject: str) -> None:
+    """Raises unless all `ids` are integers below `count`. The message starts with `subject`."""
     if 0 in ids.shape:  # `torch.tensor([])` has a floating dtype
         return
     if ids.dtype.is_floating_point or ids.dtype == torch.bool:
-        raise TypeError(f"{what} an id of dtype {ids.dtype}, but ids must be integers")
+        raise TypeError(f"{subject} an id of dtype {ids.dtype}, but ids must be integers")
     # NumPy wakes no thread pool. DLPack, unlike `numpy()`, leaves the storage resizable.
     values = np.from_dlpack(ids) if type(ids) is Tensor and ids.is_cpu else ids
-    for bad in (int(values.min()), int(values.max())):
-        if not 0 <= bad < count:
-            raise IndexError(f"{what} node {bad}, which is out of range for {count} nodes")
+    for extreme in (int(values.min()), int(values.max())):
+        if not 0 <= extreme < count:
+            raise IndexError(f"{subject} node {extreme}, which is out of range for {count} nodes")
 
 
-def count_of(counts: Mapping[StoreKey, int], edge_type: StoreKey, node_type: StoreKey) -> int:
+def count_of(counts: Mapping[NodeType, int], edge_type: EdgeType, node_type: NodeType) -> int:
+    """The number of nodes at one end of `edge_type`, or an error that says how to state it."""
     if node_type not in counts:
         raise MissingCountError(
             f"The node type {node_type!r} of the edges {edge_type} has no features and no count. "

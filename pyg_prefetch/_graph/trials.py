@@ -1,6 +1,10 @@
-"""Batches like an epoch's, made without the user's generators and index sampler."""
+"""Trial batches: like those of an epoch, but made at set-up, and the same on every run and rank.
 
-from typing import Any
+They use neither the user's RNGs nor the loader's index sampler. Padding takes its sizes from them,
+the cache its ranking, and the device engine its check against the host.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -8,38 +12,51 @@ from torch.utils.data import SequentialSampler, SubsetRandomSampler, WeightedRan
 from .._compat.dataloaders import length_of
 from .sample import Task
 
+_GUESSED_BATCH_SIZE = 1024
 
-def epoch_shape(loader: Any) -> tuple[int, int]:
-    """The seeds in a batch and the batches in an epoch, or a guess."""
-    count, size = len(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
+
+class EpochSize(NamedTuple):
+    seeds_per_batch: int
+    batches: int
+
+
+def epoch_size(loader: Any) -> EpochSize:
+    """The size of a loader's epochs, or a guess where its index sampler does not tell."""
+    seeds, batch_size = len(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
     if isinstance(loader.batch_sampler, list | tuple):
-        size = max(map(len, loader.batch_sampler), default=None)
-    batches = max(1, length_of(loader) or count // (size or 1024))
-    return min(size or -(-count // batches), count), batches
+        batch_size = max(map(len, loader.batch_sampler), default=None)
+    batches = max(1, length_of(loader) or seeds // (batch_size or _GUESSED_BATCH_SIZE))
+    return EpochSize(min(batch_size or -(-seeds // batches), seeds), batches)
 
 
-def seed_chances(loader: Any) -> np.ndarray:
-    """How likely each seed is to be in a given batch."""
-    order, count = getattr(loader.batch_sampler, "sampler", None), len(loader.dataset)
+def seed_chances(loader: Any, is_valid: np.ndarray) -> np.ndarray:
+    """How likely each seed is to be in a given batch. An epoch that works draws only valid ones."""
+    index_sampler, count = getattr(loader.batch_sampler, "sampler", None), len(is_valid)
     weights: np.ndarray = np.ones(count)
-    if isinstance(order, SubsetRandomSampler):
-        weights = np.bincount(np.asarray(order.indices, np.int64), minlength=count) * 1.0
-    elif isinstance(order, WeightedRandomSampler):
-        weights = np.pad(np.array(order.weights.tolist()), (0, count - len(order.weights)))
-    weights *= epoch_shape(loader)[0] / max(weights.sum(), 1e-30)
+    if isinstance(index_sampler, SubsetRandomSampler):
+        weights = np.bincount(np.asarray(index_sampler.indices, np.int64), minlength=count) * 1.0
+    elif isinstance(index_sampler, WeightedRandomSampler):
+        given = np.array(index_sampler.weights.tolist())
+        weights = np.pad(given, (0, max(0, count - len(given))))
+    weights = weights[:count]
+    weights[~is_valid] = 0
+    weights *= epoch_size(loader).seeds_per_batch / max(weights.sum(), 1e-30)
     return weights
 
 
-def trial_tasks(loader: Any, count: int) -> list[Task]:
-    """The same for every run, rank and device."""
-    chances, (size, _) = seed_chances(loader), epoch_shape(loader)
+def trial_tasks(loader: Any, is_valid: np.ndarray, count: int) -> list[Task]:
+    """`count` tasks like the loader's, over the seeds that are valid. There are none if none is."""
+    chances, size = seed_chances(loader, is_valid), epoch_size(loader).seeds_per_batch
     if not chances.any():
         return []
-    rng = np.random.default_rng(0)
     if type(getattr(loader.batch_sampler, "sampler", None)) is SequentialSampler:
-        starts = np.linspace(0, len(chances) - size, count).astype(np.int64)
-        return [Task(np.arange(start, start + size), key) for key, start in enumerate(starts)]
-    repeats = bool(np.count_nonzero(chances) < size or chances.max() > 1)
-    weights = None if chances.min() == chances.max() else chances / size
-    draws = (rng.choice(len(chances), size, repeats, weights) for _ in range(count))
-    return [Task(indices, key) for key, indices in enumerate(draws)]
+        # Neighbouring seeds are often alike, so such batches differ from shuffled ones.
+        valid = np.flatnonzero(is_valid)
+        starts = np.linspace(0, max(0, len(valid) - size), count).astype(np.int64)
+        batches = [valid[start : start + size] for start in starts]
+    else:
+        rng = np.random.default_rng(0)
+        repeats = bool(np.count_nonzero(chances) < size or chances.max() > 1)
+        weights = None if chances.min() == chances.max() else chances / size
+        batches = [rng.choice(len(chances), size, repeats, weights) for _ in range(count)]
+    return [Task(indices, number, is_trial=True) for number, indices in enumerate(batches)]

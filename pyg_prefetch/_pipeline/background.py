@@ -18,9 +18,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from .item import Item
 from .lookahead import Gate
 from .weak import WeakList
 from .workers import GRACE, Job, Workers
@@ -35,21 +34,21 @@ _readers: WeakList["Reader"] = WeakList()
 _forking = threading.local()  # `.locks` holds the readers' locks while this thread forks
 
 
-class Feed:
+class Feed(Generic[T]):
     """One epoch's items, for the background thread to read one by one.
 
     `read` returns the next item, or None after the last. It is never called again after that, or
     after an error, though more jobs may already be queued.
     """
 
-    def __init__(self, read: Callable[[], Item | None]) -> None:
+    def __init__(self, read: Callable[[], T | None]) -> None:
         self.items_read = 0
         self.has_ended = False
         self.has_failed = False
         self._read = read
-        self._peeked: Job[Item | None] | None = None
+        self._peeked: Job[T | None] | None = None
 
-    def pull(self) -> Item | None:
+    def pull(self) -> T | None:
         """Returns the next item, or None after the last, or raises the error in its place."""
         self.peek()
         outcome = self._peeked
@@ -68,7 +67,7 @@ class Feed:
         try:
             item = self._read()
         except BaseException as error:  # `pull` raises it
-            self._peeked = Job[Item | None]().finish(error)
+            self._peeked = Job[T | None]().finish(error)
             return
         self._peeked = Job()
         self._peeked.value = item
@@ -125,8 +124,8 @@ class Reader(Workers):
 
 
 def pulls(
-    feeds: Iterator[Feed], reader: Reader, length: int | None
-) -> Iterator[Job[Item | None] | Gate]:
+    feeds: Iterator[Feed[T]], reader: Reader, length: int | None
+) -> Iterator[Job[T | None] | Gate]:
     """Submits a job to `reader` for each item of each epoch, and yields the jobs.
 
     This runs on the caller's thread, since advancing `feeds` starts an epoch, which may fork

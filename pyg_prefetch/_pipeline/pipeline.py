@@ -1,57 +1,134 @@
-"""Runs epochs: reads each source, and sends its values through the queues of its route."""
+"""Runs epochs: reads each one's values, and takes them through its stages, in order and bounded."""
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from threading import get_ident
+from time import perf_counter
+from typing import Any, NamedTuple
 
+from .._stats import Stats
 from .background import Feed, Reader, pulls
-from .item import Item, Route
 from .lookahead import Lookahead, Patience
-from .steps import Epoch, Place, Step
+from .stages import Chain, Epoch, Stage, split_chain
 from .weak import WeakList
 from .workers import Job, Workers
 
-Run = tuple[Epoch[object], Route]
-Read = Callable[[], Item | None]
+# Gives a way to name a range in the profiler, or None while no profiler is running.
+Profiler = Callable[[], Callable[[str], AbstractContextManager[object]] | None]
 
 _END = object()
 
 
+class Route:
+    """What all the items of one epoch share: their stages, and the `stats` that they count in."""
+
+    def __init__(self, chain: Chain, stats: Stats, profiler: Profiler) -> None:
+        self.legs, self.at_hand_over = split_chain(chain)
+        self.stats, self.profiler = stats, profiler
+
+
+class RoutedEpoch(NamedTuple):
+    epoch: Epoch[Any]
+    route: Route
+
+
+class Item:
+    """One batch on its way through the stages, with the time that each has taken."""
+
+    __slots__ = ("_profiled", "_times", "position", "route", "value")
+
+    def __init__(self, route: Route, value: object) -> None:
+        self.route = route
+        self.value: Any = value  # of whichever type the next stage takes
+        self.position: object = None  # where the epoch stands after this batch
+        self._times: list[tuple[str, float]] = []
+        self._profiled: list[tuple[str, float, int]] = []  # with the thread that ran the stage
+
+    def run(self, stages: tuple[Stage, ...]) -> "Item":
+        """Replaces the value by what `stages` make of it."""
+        named_range, start = self.route.profiler(), perf_counter()
+        try:
+            for timer, function, _ in stages:
+                if named_range is None or not timer:
+                    self.value = function(self.value)
+                else:
+                    with named_range(f"pyg_prefetch.{timer}"):
+                        self.value = function(self.value)
+                    self._profiled.append((timer, perf_counter() - start, get_ident()))
+                if timer:
+                    end = perf_counter()
+                    self._times.append((timer + "_seconds", end - start))
+                    start = end
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError(f"StopIteration was raised during {timer or 'loading'}") from error
+        return self
+
+    def count_as_delivered(self) -> None:
+        """Adds the item's times to `stats`, which so ignore the batches that were never used."""
+        stats = self.route.stats
+        stats.batches += 1
+        totals = stats.__dict__
+        for name, seconds in self._times:
+            totals[name] += seconds
+        # By default the profiler sees only the thread that started it, so leave a mark there.
+        for timer, seconds, thread in self._profiled:
+            if thread != get_ident() and (named_range := self.route.profiler()):
+                with named_range(f"pyg_prefetch.{timer} took {1e3 * seconds:.0f} ms on a thread"):
+                    pass
+
+
 class Pipeline:
-    """The threads and queues of one iteration. Its items lack only the steps at hand-over."""
+    """The threads and queues of one iteration. Its items lack only the stages at hand-over.
+
+    Args:
+        threads: The most threads in its pool.
+        setup: Called by each of its threads, before anything else.
+        timeout: The longest wait for a thread, in seconds.
+    """
 
     def __init__(self, threads: int, setup: Callable[[], None], timeout: float | None) -> None:
         self.patience = Patience(timeout, "a thread to sample, gather or pin the next batch")
         self._setup = setup
         self._pool = Workers(threads, setup)
         self._reader: Reader | None = None
-        self._queues: WeakList[Lookahead[Item] | Lookahead[Item | None] | Feed] = WeakList()
+        self._queues: WeakList[Lookahead[Item] | Lookahead[Item | None] | Feed[Item]] = WeakList()
 
-    def here(self, runs: Iterator[Run]) -> Iterator[Item]:
-        """Reads across the end of an epoch, unless the next has other queues."""
-        alike = itertools.groupby(runs, lambda run: [q[2:4] for q in run[1].queues])
-        chains = (self._chain(group, self.patience) for _, group in alike)
-        return itertools.chain.from_iterable(chains)
+    def here(self, epochs: Iterator[RoutedEpoch]) -> Iterator[Item]:
+        """The items of `epochs`, read by whoever calls `next`.
+
+        It reads across the end of an epoch, unless the next one needs other queues.
+        """
+        alike = itertools.groupby(epochs, _queue_settings)
+        return itertools.chain.from_iterable(
+            self._through_legs(group, self.patience) for _, group in alike
+        )
 
     def in_background(
         self,
-        runs: Iterator[Run],
+        epochs: Iterator[RoutedEpoch],
         loader: object,
         depth: int,
         length: int | None,
-        within: Callable[[Read], Item | None],
+        within: Callable[[Callable[[], Item | None]], Item | None],
     ) -> Iterator[Item]:
-        """Starts at once. Each item is read `within` the caller's modes."""
+        """The items of `epochs`, read `depth` ahead by one more thread, which starts at once.
+
+        That thread reads each item through `within`, which gives it the user's thread's modes.
+        `length` is that of the first epoch, if it is known and others follow.
+        """
         self._reader = Reader(loader, self._setup)
         what = f"the wrapped {type(loader).__name__} to give its next batch"
         self.patience = Patience(self.patience.seconds, what)
 
-        def feed(run: Run) -> Feed:
-            items = self._chain(iter([run]), Patience(None, ""))
-            self._queues.add(feed := Feed(partial(within, partial(next, items, None))))
+        def feed_of(epoch: RoutedEpoch) -> Feed[Item]:
+            items = self._through_legs(iter([epoch]), Patience(None, ""))
+            feed = Feed(partial(within, partial(next, items, None)))
+            self._queues.add(feed)
             return feed
 
-        jobs = pulls(map(feed, runs), self._reader, length)
+        jobs = pulls(map(feed_of, epochs), self._reader, length)
         ahead = Lookahead[Item | None](jobs, depth, self.patience)
         self._queues.add(ahead)
         ahead.fill(depth)
@@ -67,29 +144,37 @@ class Pipeline:
         for queue in self._queues:
             queue.clear()
 
-    def _chain(self, runs: Iterator[Run], patience: Patience) -> Iterator[Item]:
-        first = next(runs)
-        items = _read(itertools.chain([first], runs))
-        for index, (_, _, depth, serial, _) in enumerate(first[1].queues):
-            started = map(partial(self._start, index), items)
-            items = Lookahead(started, depth, patience, serial)
+    def _through_legs(self, epochs: Iterator[RoutedEpoch], patience: Patience) -> Iterator[Item]:
+        """The items of `epochs`, which all have the same queues, behind one queue for each leg."""
+        first = next(epochs)
+        items = _items_of(itertools.chain([first], epochs))
+        for number, leg in enumerate(first.route.legs):
+            started = map(partial(self._start_leg, number), items)
+            items = Lookahead(started, leg.ahead.depth, patience, leg.ahead.serial)
             self._queues.add(items)
         return items
 
-    def _start(self, index: int, item: Item) -> Item | Job[Item]:
-        first, pooled, _, _, is_heavy = item.route.queues[index]
-        if first:
-            item.run(first)
-        if not pooled:
+    def _start_leg(self, number: int, item: Item) -> Item | Job[Item]:
+        on_caller, on_pool, ahead = item.route.legs[number]
+        if on_caller:
+            item.run(on_caller)
+        if not on_pool:
             return item
-        if self._pool.count and (is_heavy is None or is_heavy(item.value)):
-            return self._pool.submit(partial(item.run, pooled))
-        return item.run(pooled)
+        is_worth_a_thread = ahead.is_worth_a_thread
+        if self._pool.count and (is_worth_a_thread is None or is_worth_a_thread(item.value)):
+            return self._pool.submit(partial(item.run, on_pool))
+        return item.run(on_pool)
 
 
-def _read(runs: Iterator[Run]) -> Iterator[Item]:
-    for epoch, route in runs:
-        read = (Step(epoch.stage, partial(next, epoch.values), Place.CALLER),)
+def _queue_settings(routed: RoutedEpoch) -> list[tuple[int, bool]]:
+    return [(leg.ahead.depth, leg.ahead.serial) for leg in routed.route.legs]
+
+
+def _items_of(epochs: Iterator[RoutedEpoch]) -> Iterator[Item]:
+    """An item for each value of each epoch. Reading the value is timed like a stage."""
+    for epoch, route in epochs:
+        # As a stage, this calls `next(values, _END)`.
+        read = (Stage(epoch.timer, partial(next, epoch.values)),)
         while (item := Item(route, _END).run(read)).value is not _END:
             if epoch.position is not None:
                 item.position = epoch.position()

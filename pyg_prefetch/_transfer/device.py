@@ -1,5 +1,7 @@
-"""Choosing the device. The only file that names a back end."""
+"""Chooses the device, and keeps our streams on it."""
 
+import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,10 +19,11 @@ DeviceLike = torch.device | str | int | None
 
 _PREFERRED = ("cuda", "xpu")
 _STREAM_API = ("Stream", "Event", "stream", "current_stream", "device", "set_device")
+_streams: dict[object, Any] = {}
 
 
 class DeviceHelper:
-    """Picks a device (CUDA, then XPU, then the CPU) and owns one side stream on it.
+    """Picks a device (CUDA, then XPU, then the CPU) and has a side stream on it.
 
     A GPU that is absent gives a warning and the CPU. Nothing touches the device before
     `maybe_init_stream`.
@@ -35,14 +38,13 @@ class DeviceHelper:
         self.stream_context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def maybe_init_stream(self) -> None:
-        """Creates the side stream, unless the target device has one already."""
+        """Takes the side stream of the target device, which is created on first use."""
         if not self.is_gpu:
             return
         # A launcher may set the rank's device after the loader is built.
         index = self.module.current_device() if self.device.index is None else self.device.index
-        # The allocator caches per stream, so a new stream each epoch would grow reserved memory.
         if self.stream is None or self.stream.device.index != index:
-            self.stream = self.module.Stream(torch.device(self.device.type, index))
+            self.stream = own_stream(self.module, torch.device(self.device.type, index))
             self.stream_context = partial(on_stream, self.module, self.stream)
 
     def maybe_wait_stream(self) -> None:
@@ -57,19 +59,40 @@ class DeviceHelper:
         return f"{type(self).__name__}({str(self.device)!r})"
 
 
+def own_stream(module: Any, device: torch.device, is_urgent: bool = False) -> Any:
+    """This process's side stream on `device`, or the device engine's urgent one.
+
+    All wrappers share them. torch caches memory per stream, so a new stream for each wrapper would
+    leave another copy of its buffers reserved.
+    """
+    name = os.getpid(), module.Stream, device, is_urgent
+    if name not in _streams:
+        options = {"priority": -1} if is_urgent else {}
+        _streams.setdefault(name, module.Stream(device, **options))  # another thread may be first
+    return _streams[name]
+
+
+def has_triton() -> bool:
+    """Whether Triton is installed. It is not imported."""
+    return importlib.util.find_spec("triton") is not None
+
+
 @contextmanager
 def on_stream(module: Any, stream: Any) -> Iterator[None]:
+    """Makes `stream` and its device current."""
     # Without the outer guard, leaving `stream` opens a context on the previous device.
     with module.device(stream.device), module.stream(stream):
         yield
 
 
-def _present(kind: str) -> bool:
-    is_available = getattr(getattr(torch, kind, None), "is_available", None)
+def _present(device_type: str) -> bool:
+    """Whether this machine has a device of that type."""
+    is_available = getattr(getattr(torch, device_type, None), "is_available", None)
     return is_available is None or bool(is_available())  # "meta" has no module
 
 
 def _choose(wanted: DeviceLike) -> torch.device:
+    """The device that the user's argument stands for."""
     if isinstance(wanted, bool) or not isinstance(wanted, DeviceLike):
         raise TypeError(f"device must be a torch.device, a string or an index, got {wanted!r}")
     if wanted is None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .device import DeviceHelper, on_stream
+from .device import DeviceHelper, on_stream, own_stream
 from .transfer import Shipment, Transfer
 from .tree import Tree, detached_copy, tensors_in
 from .upload import SMALL, upload_all
@@ -18,68 +18,83 @@ from .user_code import SideStreamMode
 
 T = TypeVar("T")
 
-WORTH_A_THREAD = 1 << 20  # bytes. Copying fewer takes less time than handing them over
 
+class Parcel(NamedTuple):
+    """A batch's host tensors, ready for `StreamTransfer.send`, which any thread may call."""
 
-class Unpacked(NamedTuple):
-    """A batch whose user code has run, so that any thread may send its tensors."""
-
-    tree: Tree
-    movers: list[Callable[[], object]]
+    tensors: list[Tensor]
+    # Takes their copies and the shipment, on the sending stream. Returns the shipment's `open`.
+    unpack: Callable[[list[Tensor], Shipment], Callable[[], object]]
     shipment: Shipment
 
-    def is_heavy(self) -> bool:
-        return sum([t.nbytes for t in self.tree.tensors if t.is_cpu]) >= WORTH_A_THREAD
 
+class Pace:
+    """Where the user's stream stood at a wrapper's last hand-over.
 
-class DeviceState:
-    """What outlives an epoch."""
+    It outlasts the epoch, since an epoch may be too short to hold the loop back.
+    """
 
-    # Where the consumer stood at the last hand-over: epochs may be too short to hold it back.
     consumer: torch.Stream | None = None
-    stepped: torch.Event | None = None
-    urgent: torch.Stream | None = None  # the allocator caches per stream, so there is only one
+    step_done: torch.Event | None = None  # of the step before that hand-over
 
 
 class StreamTransfer(Transfer):
-    """To the device that is current when it opens."""
+    """Moves one iteration's batches to the GPU that is current when it opens.
+
+    Copies run on a *side stream* of ours. The *consumer* is the stream of the user's step.
+    """
 
     stream: torch.Stream
-    _current: torch.Stream
+    _current: torch.Stream  # the consumer of the hand-over under way
 
-    def __init__(self, helper: DeviceHelper, keep: Collection[str], state: DeviceState) -> None:
+    def __init__(self, helper: DeviceHelper, keep: Collection[str], pace: Pace) -> None:
         super().__init__(helper.device, keep)
         self.module = helper.module
-        self._helper, self._state = helper, state
-        # Its own copy: another iterator's latest hand-over may be as late as this one's.
-        self._consumer, self._stepped = state.consumer, state.stepped
+        self._helper, self._pace = helper, pace
+        # Its own copy, since another iterator's last hand-over may be as recent as this one's.
+        self._consumer, self._step_done = pace.consumer, pace.step_done
         self._is_capturing = getattr(self.module, "is_current_stream_capturing", bool)
-        self._held: deque[tuple[torch.Event, object, Callable[[], object]]] = deque()
+        self._held: deque[tuple[torch.Event, object, Callable[[], object] | None]] = deque()
 
     def open(self) -> None:
         self._helper.maybe_init_stream()
         self.stream = self._helper.stream
         self.device = self.stream.device
 
+    def on_engine_stream(self) -> "StreamTransfer":
+        """A transfer for the device engine, which this one releases and closes.
+
+        Its stream has a high priority, and never waits for the step, as the side stream may.
+        """
+        other = StreamTransfer(self._helper, self.keep, self._pace)
+        other.device, other._held = self.device, self._held
+        other.stream = own_stream(self.module, self.device, is_urgent=True)
+        return other
+
     def close(self) -> None:
         for event, _, _ in list(self._held):
             event.synchronize()
         self._release()
 
-    def hold(self, event: torch.Event, read: object, then: Callable[[], object] = bool) -> None:
-        """Keeps what is `read` alive until `event` has passed, and `then` calls a function.
+    def hold(
+        self, event: torch.Event, in_use: object, then: Callable[[], object] | None = None
+    ) -> None:
+        """Keeps what is `in_use` alive until `event` has passed, and `then` calls a function.
 
         torch knows nothing of what a Triton kernel reads, nor of a pinned tensor from NumPy.
         """
-        self._held.append((event, read, then))
+        self._held.append((event, in_use, then))
 
     def _release(self) -> None:
+        """Lets go of all that is held for an event that has passed."""
         with suppress(IndexError):  # `close` may be called from another thread meanwhile
             while self._held and self._held[0][0].query():
-                self._held.popleft()[2]()
+                _, _, then = self._held.popleft()
+                if then is not None:
+                    then()
 
     def enter_thread(self) -> None:
-        """Without this, the threads of every rank would open a context on device 0."""
+        """Sets our device, or the threads of every rank would open a context on device 0."""
         self.module.set_device(self.device)
 
     def current_stream(self) -> torch.Stream:
@@ -100,57 +115,63 @@ class StreamTransfer(Transfer):
                 module.set_stream(previous)
 
     def allocate(self, purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """From torch's caching host allocator. Small tensors are packed later, so stay plain."""
+        """An empty pinned tensor. A small one is not pinned, as it is packed with others later."""
         if math.prod(shape) * dtype.itemsize <= SMALL:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self.module.device(self.device.index):  # pinning opens a context on the current one
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
-    def unpack(self, batch: object) -> Unpacked:
-        """Runs the user's code in `batch`."""
+    def parcel_of(self, batch: object) -> Parcel:
+        """Takes any batch apart. The user's code in it, such as a custom `.to`, runs here."""
         tree = Tree(batch, self.keep)
-        shipment = Shipment(bool, [t for t in tree.tensors if t.device == self.device])
+        shipment = Shipment(tensors=[t for t in tree.tensors if t.device == self.device])
         if shipment.tensors:  # the loader may still be writing them on its stream
             shipment.events.append(self.current_stream().record_event())
         movers: list[Callable[[], object]] = []
         for path, mover in tree.movers:
-            held, move = tensors_in(mover), partial(self.call_to, path, detached_copy(mover))
-            if any(t.requires_grad for t in held):
+            inside, move = tensors_in(mover), partial(self.call_to, path, detached_copy(mover))
+            if any(tensor.requires_grad for tensor in inside):
                 movers.append(move)  # at hand-over, like every learned tensor
             else:
-                moved = self.run(move, after_consumer=not all(t.is_cpu for t in held))
+                moved = self.run(move, after_consumer=not all(tensor.is_cpu for tensor in inside))
                 shipment.include(moved)
                 movers.append(moved.open)
-        return Unpacked(tree, movers, shipment)
 
-    def send(self, unpacked: Unpacked) -> Shipment:
-        tree, movers, shipment = unpacked
-        pinned: list[Tensor] = []
-        tensors = self.on_side(self.upload, tree.tensors, shipment, pinned.append)
-        self.seal(shipment, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
-        shipment.open = partial(self._open, tree, tensors, movers)
-        return shipment
+        def unpack(copies: list[Tensor], _: Shipment) -> Callable[[], object]:
+            return partial(self._rebuild, tree, copies, movers)
 
-    def _open(
+        return Parcel(tree.tensors, unpack, shipment)
+
+    def _rebuild(
         self, tree: Tree, tensors: list[Tensor], movers: list[Callable[[], object]]
     ) -> object:
+        """The batch around its copied tensors. The learned ones are only moved now."""
         return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])
 
-    def upload(
-        self, tensors: list[Tensor], shipment: Shipment, hold: Callable[[Tensor], object]
-    ) -> list[Tensor]:
-        moved, owners = upload_all(tensors, self.device, hold)
-        shipment.tensors += owners
-        sent = [old.nbytes for old, new in zip(tensors, moved, strict=True) if old is not new]
-        shipment.counts.append(("bytes_sent", sum(sent)))
-        return moved
+    def send(self, parcel: Parcel) -> Shipment:
+        """Queues the copies of a parcel. Our stream must be current, as it is in `on_side`."""
+        tensors, unpack, shipment = parcel
+        pinned: list[Tensor] = []  # those that the copies read where they lie
+        copies, allocations = upload_all(tensors, self.device, pinned.append)
+        sent = [old.nbytes for old, new in zip(tensors, copies, strict=True) if old is not new]
+        shipment.tensors += allocations
+        shipment.counts += [("bytes_sent", sum(sent))]
+        shipment.open = unpack(copies, shipment)
+        self._seal(shipment, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
+        return shipment
 
-    def seal(self, shipment: Shipment, read: object = None) -> None:
-        """Ends the side stream's work on `shipment`, and holds what that `read`s meanwhile."""
+    def _seal(self, shipment: Shipment, in_use: object) -> None:
+        """Marks the end of our stream's work on `shipment`. What is `in_use` is held till then."""
         event = self.stream.record_event()
         shipment.events.append(event)
-        if read:
-            self.hold(event, read)
+        if in_use:
+            self.hold(event, in_use)
+
+    def move_late(self, value: object) -> object:
+        """Moves a value that could be read only at hand-over, on the consumer's stream."""
+        if type(value) is Tensor and value.device == self.device:
+            return value
+        return self.move(value).open()
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
         with self.module.device(self.device):
@@ -170,14 +191,14 @@ class StreamTransfer(Transfer):
             with on_stream(self.module, self.stream), mode:
                 result = code()
         finally:
-            self.seal(shipment, mode.pinned)
+            self._seal(shipment, mode.pinned)
         # Compiled code hides its calls, but not its result.
         shipment.tensors = mode.survivors(tensors_in(result))
         shipment.counts.append(("bytes_sent", mode.bytes_sent))
         return shipment
 
     def hand_over(self, shipment: Shipment) -> object:
-        """`receive`, on the stream that `throttle` has just found."""
+        """Receives a shipment on the stream that `throttle` has just found."""
         return self.receive(shipment, self._current)
 
     def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:
@@ -194,25 +215,12 @@ class StreamTransfer(Transfer):
         self._current = self.current_stream()
         if self._is_capturing():
             return value
-        before_last, consumer = self._stepped, self._consumer
-        self._stepped = self._state.stepped = None if consumer is None else consumer.record_event()
-        self._consumer = self._state.consumer = self._current
-        if before_last is not None:
-            before_last.synchronize()
+        step_before_last, consumer = self._step_done, self._consumer
+        self._step_done = None if consumer is None else consumer.record_event()
+        self._consumer = self._current
+        self._pace.step_done, self._pace.consumer = self._step_done, self._consumer
+        if step_before_last is not None:
+            step_before_last.synchronize()
         if self._held:
             self._release()
         return value
-
-
-class UrgentTransfer(StreamTransfer):
-    """The device engine's. Its stream goes first, and never waits for the step as `main`'s may."""
-
-    def __init__(self, main: StreamTransfer) -> None:
-        vars(self).update(vars(main))  # so `main` releases what this one holds
-        self._main = main
-
-    def open(self) -> None:
-        self.device, urgent = self._main.device, self._state.urgent
-        if urgent is None or urgent.device != self.device:
-            urgent = self._state.urgent = self.module.Stream(self.device, priority=-1)
-        self.stream = urgent

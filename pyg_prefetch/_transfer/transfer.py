@@ -12,16 +12,21 @@ from torch import Tensor
 from .tree import Tree, detached_copy
 
 
+def _not_sent_yet() -> object:
+    raise RuntimeError("A shipment was opened before it was sent")
+
+
 @dataclass(slots=True)
 class Shipment:
     """A batch whose copies are queued. Only `Transfer.receive` makes it safe to read."""
 
-    open: Callable[[], object]
+    open: Callable[[], object] = _not_sent_yet  # gives the batch
     tensors: list[Tensor] = field(default_factory=list)  # at least one per device allocation
-    events: list[torch.Event] = field(default_factory=list)
+    events: list[torch.Event] = field(default_factory=list)  # the batch is complete after these
     counts: list[tuple[str, Any]] = field(default_factory=list)  # for `stats`
 
     def include(self, other: "Shipment") -> None:
+        """Takes over what `other` needs at hand-over, as this batch is made from that one."""
         self.tensors += other.tensors
         self.events += other.events
         self.counts += other.counts
@@ -34,13 +39,13 @@ class Transfer:
         self.device, self.keep = device, keep
 
     def open(self) -> None:
-        """Nothing touches the device before this."""
+        """Prepares the device for an iteration. Nothing touches it before this."""
 
     def close(self) -> None:
         """Returns once the device reads no host memory that it holds."""
 
     def enter_thread(self) -> None:
-        pass
+        """Prepares one of our threads for using the device."""
 
     def current_stream_context(self) -> Callable[[], AbstractContextManager[None]]:
         """A way for another thread to use the stream that is current here."""
@@ -55,6 +60,7 @@ class Transfer:
         return Shipment(lambda: moved, counts=[("bytes_sent", sent)])
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Moves plain tensors at once. Autograd sees it."""
         return [t if t.device == self.device else t.to(self.device) for t in tensors]
 
     def run(self, code: Callable[[], object]) -> Shipment:
@@ -63,31 +69,35 @@ class Transfer:
         return Shipment(lambda: result)
 
     def receive(self, shipment: Shipment) -> object:
+        """The batch in `shipment`, safe to read on the current stream."""
         return shipment.open()
 
     def hand_over(self, shipment: Shipment) -> object:
+        """The batch in `shipment`, as the user gets it."""
         return shipment.open()
 
     def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
+        """Calls the own `.to` of an object that lies at `path` in a batch."""
         what = f"{type(obj).__name__}.to({str(self.device)!r})"
         options = {"non_blocking": True} if non_blocking and _takes_non_blocking(obj.to) else {}
         try:
             moved = obj.to(self.device, **options)
         except Exception as error:
-            raise _like(error, f"Could not move {path}: {what} raised: {error}") from error
+            raise _error_like(error, f"Could not move {path}: {what} raised: {error}") from error
         if moved is None:
             raise TypeError(f"Could not move {path}: {what} returned None, not the moved object")
         return moved
 
 
 def _takes_non_blocking(method: Callable[..., object]) -> bool:
+    """Whether a `.to` method accepts the argument `non_blocking`."""
     if not inspect.ismethod(method):  # written in C, so without a signature
         return False
     parameters = inspect.signature(method).parameters
     return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _like(error: Exception, message: str) -> Exception:
+def _error_like(error: Exception, message: str) -> Exception:
     """An error of the same type where that can be built: callers catch out-of-memory by type."""
     try:
         return type(error)(message)

@@ -15,8 +15,9 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._features import budget, resident
 from pyg_prefetch._features.cache import CacheContents, contents_of
-from pyg_prefetch._graph.loaders import GraphLoader
-from pyg_prefetch._graph.ranking import CacheClient
+from pyg_prefetch._paths.context import LoaderClient
+
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 
 
 def cached(data, device, cache, seeds=None, **options):
@@ -222,7 +223,7 @@ def test_ranking_is_close_to_counting_visits_and_draws_nothing(cls, options, lea
     inner = cls(community_graph(), [8, 8], batch_size=32, **options)
     loader = PrefetchLoader(inner, "cpu", fast_sampling=not options.get("disjoint"))
     state = torch.get_rng_state().tolist(), random.getstate()
-    ours = CacheClient(GraphLoader(inner), frozenset()).visits()[None]
+    ours = LoaderClient(inner, frozenset()).visits()[None]
     assert (torch.get_rng_state().tolist(), random.getstate()) == state
     batches = loader.cycle()
     counted, asked = (

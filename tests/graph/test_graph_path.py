@@ -32,7 +32,7 @@ from torch_geometric.sampler import NegativeSampling
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._assembly import assembler as build
 from pyg_prefetch._compat.internals import forget_workers
-from pyg_prefetch._features import column as gather
+from pyg_prefetch._features import host as gather
 from pyg_prefetch._graph import indices as order
 from pyg_prefetch._transfer import memory
 
@@ -98,7 +98,10 @@ RANDOM_USER_CODE = {
     "hook-in-workers": {"transform_sampler_output": drop_an_edge, "num_workers": 1},
     "transform-after-workers": {"transform": jitter, "num_workers": 1, "filter_per_worker": False},
 }
-pytestmark = pytest.mark.filterwarnings("ignore:Cannot convert to bidirectional")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Cannot convert to bidirectional"),
+    pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator"),
+]
 
 
 def make(data=graph, cls=NeighborLoader, own_sampler=False, **options):
@@ -129,7 +132,7 @@ def test_same_batches_bit_for_bit(device, case, own_sampler):
 @pytest.mark.parametrize("options", [{"feature_cache": "3kB"}, {"background": True}])
 def test_same_batches_through_the_kernel_and_recycled_memory(device, case, options, monkeypatch):
     monkeypatch.setattr(gather, "KERNEL_FROM", 1)
-    monkeypatch.setattr(memory, "_WORTH_REUSING", 1)
+    monkeypatch.setattr(memory, "_MIN_RECYCLED_BYTES", 1)
     assert_same_as_bare(lambda: make(**CASES[case], own_sampler=True), device, **options)
 
 
@@ -250,7 +253,7 @@ def test_default_keeps_a_sampler_that_works():
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_threads_of_transform_and_gather(device, monkeypatch, background, workers):
-    gathers, transforms, original = set(), set(), build.Builder.gather
+    gathers, transforms, original = set(), set(), build.Assembler.gather
 
     def noted(*args):
         gathers.add(threading.current_thread().name)
@@ -261,7 +264,7 @@ def test_threads_of_transform_and_gather(device, monkeypatch, background, worker
         assert torch.equal(batch.x, graph().x[batch.n_id])
         return batch
 
-    monkeypatch.setattr(build.Builder, "gather", noted)
+    monkeypatch.setattr(build.Assembler, "gather", noted)
     loader = make(transform=transform, num_workers=workers)
     options = {"fast_sampling": True, "background": background, "num_threads": 2}
     assert len(read(PrefetchLoader(loader, device, **options), device)) == 7
@@ -298,7 +301,7 @@ class OwnCollate(NeighborLoader):
 @pytest.mark.parametrize(
     ("options", "path"),
     [
-        ({}, "graph"),
+        ({"worker_init_fn": int}, "graph"),
         ({"transform_sampler_output": drop_an_edge}, "graph"),
         ({"cls": OwnCollate}, "ordinary"),
     ],
@@ -386,7 +389,7 @@ def test_gather_kernel_on_results_that_bypass_the_caches(width, monkeypatch):
     monkeypatch.setattr("pyg_prefetch._kernels.gather.STREAM_FROM", 0)
     table = torch.randint(256, (2**20 // width + 1, width), dtype=torch.uint8)
     ids = torch.randint(len(table), (min(2**22 // width + 3, 2**19),))
-    column = gather.Column("x", table)
+    column = gather.HostFeature("x", table)
     assert torch.equal(column.gather(ids, partial(memory.Recycler().allocate, 1)), table[ids])
     with pytest.raises(IndexError, match="Id -1"):
         column.gather(torch.tensor([0, -1]), memory.plain)
@@ -491,7 +494,9 @@ def test_property_setter_takes_the_ordinary_path(device):
 
 
 def test_two_iterators_share_persistent_workers_as_when_bare(device):
-    with PrefetchLoader(make(**CASES["persistent"]), device, fast_sampling=True) as loader:
+    with PrefetchLoader(
+        make(**CASES["persistent"], worker_init_fn=int), device, fast_sampling=True
+    ) as loader:
         first, second = iter(loader), iter(loader)  # the second starts the workers' epoch again
         seeds = [batch.input_id for batch in itertools.chain([next(second)], first, second)]
     assert sorted(torch.cat(seeds).tolist()) == list(range(200))
@@ -499,8 +504,8 @@ def test_two_iterators_share_persistent_workers_as_when_bare(device):
 
 @pytest.mark.parametrize("transform", [None, jitter])
 def test_no_batch_is_lost_to_a_timeout(device, monkeypatch, transform):
-    gate, original = threading.Event(), build.Builder.gather
-    monkeypatch.setattr(build.Builder, "gather", lambda *args: gate.wait(60) and original(*args))
+    gate, original = threading.Event(), build.Assembler.gather
+    monkeypatch.setattr(build.Assembler, "gather", lambda *args: gate.wait(60) and original(*args))
     options = {"fast_sampling": True, "depth": 3, "timeout": 0.5}
     batches = iter(PrefetchLoader(make(transform=transform), device, **options))
     with pytest.raises(TimeoutError, match="a thread to sample, gather"):

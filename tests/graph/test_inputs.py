@@ -14,7 +14,7 @@ from torch_geometric.utils import sort_edge_index
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._graph import topologies
+from pyg_prefetch._graph import sorting
 
 
 def overriding(base):
@@ -266,8 +266,10 @@ def test_seed_that_is_never_drawn_may_be_out_of_range(load):
 
 
 def test_graph_is_checked_once(load, monkeypatch):
-    calls, check = [], topologies.check_edges
-    monkeypatch.setattr(topologies, "check_edges", lambda data: calls.append(1) or check(data))
+    calls, check = [], sorting.check_edges
+    for module in ("_graph.sorting", "_samplers.pyg"):
+        name = f"pyg_prefetch.{module}.check_edges"
+        monkeypatch.setattr(name, lambda view: calls.append(1) or check(view))
     loader = load(graph())
     list(loader), list(loader)
     assert len(calls) == 1

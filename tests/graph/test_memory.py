@@ -17,8 +17,10 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
 from pyg_prefetch import _rng as generators
-from pyg_prefetch._features.column import Column
+from pyg_prefetch._features.host import HostFeature
 from pyg_prefetch._transfer import memory
+
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 
 
 def fast(data, device="cpu", loader=(), **options):
@@ -28,7 +30,7 @@ def fast(data, device="cpu", loader=(), **options):
 
 def test_column_holds_the_memory_and_sizes_that_it_was_given():
     x = torch.arange(2.0**19).view(-1, 2)
-    column, expected = Column("x", x), x[-1:].clone()
+    column, expected = HostFeature("x", x), x[-1:].clone()
     x.data = torch.zeros(3, 1)
     assert torch.equal(column.gather(torch.tensor([2**18 - 1]), memory.plain), expected)
     column.value.untyped_storage().resize_(0)
@@ -92,7 +94,7 @@ def reducer():
 
 
 def test_pickling_waits_for_the_threads_only_if_it_moves_their_graph(reducer, monkeypatch):
-    inside, gate, gather = threading.Event(), threading.Event(), Column.gather
+    inside, gate, gather = threading.Event(), threading.Event(), HostFeature.gather
 
     def slow(*args):
         inside.set()
@@ -100,7 +102,7 @@ def test_pickling_waits_for_the_threads_only_if_it_moves_their_graph(reducer, mo
         return gather(*args)
 
     data = graph()
-    monkeypatch.setattr(Column, "gather", slow)
+    monkeypatch.setattr(HostFeature, "gather", slow)
     loader = fast(data, timeout=0.01)
     with pytest.raises(TimeoutError):
         next(batches := iter(loader))

@@ -12,9 +12,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from pyg_prefetch._engines.device import DeviceEngine
 from pyg_prefetch._engines.structure import Structure
-from pyg_prefetch._features.column import Column
-from pyg_prefetch._features.pinned import PinnedRows
-from pyg_prefetch._graph.sample import SampleSpec, Seeds
+from pyg_prefetch._features.device import PinnedFeature
+from pyg_prefetch._features.host import HostFeature
+from pyg_prefetch._graph.sample import SampleSpec, Seeds, Task
 from pyg_prefetch._graph.topology import SortedGraph, Topology
 
 done = set()
@@ -42,13 +42,13 @@ for fanouts, replace, orders in (([5, 40, -1], False, {}), ([5], True, {None: to
     graph = Topology(SortedGraph({None: 2}, csc, orders, {}, {}, {}))
     spec = SampleSpec(np.array([fanouts]), replace, "directional", False)
     engine = DeviceEngine(Structure(graph, cpu, lambda t: t), spec, mock.Mock())
-    started = engine.start(Seeds({None: torch.arange(2)}, 0, ()))
-    started.scratch.outputs.fill_(1)  # as if something had been found
+    started = engine.start(Task(np.arange(2), 0, seeds=Seeds({None: torch.arange(2)}, 0, ())))
+    started.workspace.outputs.fill_(1)  # as if something had been found
     engine.finish(started)
 
 ids, slots = torch.arange(2), torch.arange(2, dtype=torch.int32)
 tables = torch.ones(2, 100), torch.ones(2, 6, dtype=torch.uint8)[:, ::2]
 for table, is_cached in itertools.product(tables, (False, True)):
     cache = (table.contiguous(), slots) if is_cached else (None, None)
-    PinnedRows(Column("x", table), cpu).gather(ids, *cache)
+    PinnedFeature(HostFeature("x", table), cpu).gather(ids, *cache)
 print(*sorted({name for name, *_ in done}))

@@ -12,7 +12,7 @@ from support import WRITES, graph, hetero_graph, same, seeded
 from torch_geometric.data import Data
 
 from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
-from pyg_prefetch._engines import device as device_engine
+from pyg_prefetch._engines import launches
 
 BLOCK = 16
 SAMPLING_KERNELS = ["label_seeds", "count_edges", "choose_edges", "count_nodes", "label_nodes"]
@@ -21,8 +21,7 @@ SAMPLING_KERNELS += ["write_edges", "write_nodes"]
 
 @pytest.fixture
 def small_blocks(sim, triton, monkeypatch):
-    monkeypatch.setattr(device_engine, "_BLOCK", BLOCK)
-    monkeypatch.setattr(device_engine._grid, "__defaults__", (BLOCK,))
+    monkeypatch.setattr(launches, "BLOCK", BLOCK)
 
 
 @pytest.fixture

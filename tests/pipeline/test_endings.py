@@ -15,6 +15,8 @@ from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
 
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
+
 
 def interrupted_at(count, loader):
     """Raises Ctrl-C at the caller's `count`th call or return. False if the epoch is shorter."""

@@ -7,12 +7,14 @@ import threading
 from contextlib import nullcontext, suppress
 
 import psutil
+import pytest
 import simacc
 from support import Source, graph, numbered
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
 
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 EPOCHS = int(os.environ.get("PYG_PREFETCH_SOAK", "300"))
 
 

@@ -17,7 +17,7 @@ from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._engines import device as engine
-from pyg_prefetch._features.pinned import PinnedRows
+from pyg_prefetch._features.device import PinnedFeature
 from pyg_prefetch._transfer.streams import StreamTransfer
 
 pytestmark = [
@@ -231,6 +231,8 @@ def test_the_users_negatives_are_drawn_where_they_were(gpu, workers):
 
 def test_no_thread_no_worker_and_no_wait_but_for_events(sim, monkeypatch):
     monkeypatch.setattr("os.fork", None)
+    # Unlike a GPU, the simulator deals urgent streams from the same pool of 32 as the others.
+    monkeypatch.setattr("pyg_prefetch._transfer.device._streams", {})
     loader = wrap(nodes(small(f"{sim}:1"), num_workers=2), f"{sim}:1", transform=lambda b: b)
     list(loader)
     with simacc.watch() as report:
@@ -238,8 +240,8 @@ def test_no_thread_no_worker_and_no_wait_but_for_events(sim, monkeypatch):
     assert (report.problems, report.devices) == ([], {1})
     assert {line for line in report.trace if line.startswith("sync")} == {"sync event"}
     streams = {line.split()[1] for line in report.trace if line.startswith("d2h")}
-    assert streams == {f"dev1/s{loader._kept.device.urgent.stream_id}"}
-    assert loader._kept.device.urgent != loader.device_helper.stream
+    assert len(streams) == 1
+    assert streams.isdisjoint({"dev1/s0", f"dev1/s{loader.device_helper.stream.stream_id}"})
 
 
 def live():
@@ -270,7 +272,7 @@ def test_structure_that_does_not_fit_is_pinned_or_left_to_the_host(sim):
             patch.setattr(engine.DeviceEngine, "__init__", freeing([ballast]))
             del ballast
             loader = assert_same_as_host(lambda: nodes(data, seeds=SEEDS[:8]), torch.device(sim, 0))
-        assert loader._kept.device_engine.engine.structure.csc[None][1].is_pinned()
+        assert live() - before < 400_000  # which the sources of the edges alone would take
         next(iter(loader))
         loader.close()
     assert report.problems == []
@@ -325,15 +327,15 @@ def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler")
 
 
-def wrong_rows(self, ids, cache, slots, gather=PinnedRows.gather):
+def wrong_rows(self, ids, cache, slots, gather=PinnedFeature.gather):
     return gather(self, ids.flip(0), cache, slots)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "message"),
     [
-        (engine, "_next_key", lambda key: key // 2, "differ"),
-        (PinnedRows, "gather", wrong_rows, "'x' differs"),
+        (engine, "_next_rng_seed", lambda key: key // 2, "differ"),
+        (PinnedFeature, "gather", wrong_rows, "'x' differs"),
         (engine.DeviceEngine, "start", no_compiler, "C compiler"),
     ],
 )

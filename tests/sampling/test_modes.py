@@ -28,6 +28,7 @@ from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
 from pyg_prefetch._engines import host
 from pyg_prefetch._graph import times
 
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 QUICK = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
 

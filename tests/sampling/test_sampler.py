@@ -19,7 +19,7 @@ from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._engines import host
 from pyg_prefetch._graph import topology
-from pyg_prefetch._graph.sample import SampleSpec, Seeds
+from pyg_prefetch._graph.sample import SampleSpec, Seeds, Task
 from pyg_prefetch._transfer import memory
 
 
@@ -112,8 +112,9 @@ def test_ids_past_two_to_the_31_do_not_wrap():
     edge_type = ("many", "to", "few")
     csc = {edge_type: (torch.tensor([0, 2]), torch.tensor([far, 2**32 + 5]))}
     graph = topology.Topology(topology.SortedGraph({"many": 2**33, "few": 1}, csc, {}, {}, {}, {}))
-    engine = host.HostEngine(graph, SampleSpec(np.array([[-1]]), False, "directional", False), [])
-    out = engine.sample(Seeds({"few": torch.tensor([0])}, 0, ()), memory.plain)
+    job = host.NeighborJob(graph, SampleSpec(np.array([[-1]]), replace=False))
+    task = Task(np.arange(1), 0, seeds=Seeds({"few": torch.tensor([0])}, 0, ()))
+    out = host.HostEngine(job, memory.plain, []).start(task)
     assert out.node_ids["many"].tolist() == [far, 2**32 + 5]
 
 
@@ -171,9 +172,9 @@ def test_seed_or_source_out_of_range_in_a_wrapped_loader(device, bad, fast_sampl
 @pytest.mark.parametrize(
     ("fanout", "message"),
     [
-        ({WRITES: [1]}, "no entry for edge type.*cites"),
+        ({WRITES: [1]}, "cites.*num_neighbors"),
         (NumNeighbors({("a", "b", "c"): [1]}, [1]), r"unknown edge type \('a', 'b', 'c'\)"),
-        (NumNeighbors({WRITES: [1]}, [1, 1]), "writes.*has 1 hops"),
+        (NumNeighbors({WRITES: [1]}, [1, 1]), "Number of hops must be the same.*num_neighbors"),
         ([1.5], r"\[1\.5\]"),
     ],
 )

@@ -97,6 +97,8 @@ def module_attributes(device_type):
         "is_current_stream_capturing": lambda: False,
         "get_device_properties": get_device_properties,
         "mem_get_info": mem_get_info,
+        "memory_allocated": memory_in_use,
+        "memory_reserved": memory_in_use,  # `mem_get_info` counts cached blocks as free
     }
 
 
@@ -110,6 +112,11 @@ def get_device_properties(device=None):
 def mem_get_info(device=None):
     """Returns the free and the total bytes of device memory."""
     return TOTAL_MEMORY - live_bytes()["device"], TOTAL_MEMORY
+
+
+def memory_in_use(device=None):
+    """Returns the bytes of device memory that tensors take."""
+    return live_bytes()["device"]
 
 
 def stream_class(device_type):

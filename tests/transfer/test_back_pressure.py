@@ -7,8 +7,10 @@ from support import graph, numbered, numbers
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._pipeline import item
+from pyg_prefetch._pipeline import pipeline
 from pyg_prefetch._transfer.tree import storages_of
+
+pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def test_nothing_waits_during_a_graph_capture(sim, steps, monkeypatch):
 
 def test_that_wait_is_not_blamed_on_loading(sim, monkeypatch):
     now = [0]
-    for module in (item, _iteration):
+    for module in (pipeline, _iteration):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     event = getattr(torch, sim).Event
     monkeypatch.setattr(event, "synchronize", lambda _: now.append(now.pop() + 1), raising=False)

@@ -1,0 +1,135 @@
+"""Finds what is certainly wrong in a graph or its seeds, before a kernel can crash on it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._keys import EdgeType, StoreKey, end_types, of_type
+from .inputs import Inputs, NodeInputs
+from .topology import SortedGraph, ascends_per_target, check_ids, count_of
+from .view import GraphView
+
+
+def check_edges(graph: GraphView) -> None:
+    """Raises unless every `edge_index` joins nodes that exist.
+
+    This has to come before PyG's sorting, which hides a target that is out of range, or writes
+    past its array.
+    """
+    edge_indices = graph.edge_indices
+    uncounted = graph.uncounted_types
+    counted = {key: count for key, count in graph.node_counts.items() if key not in uncounted}
+    for edge_type, edge_index in edge_indices.items():
+        counts = counted if edge_index.numel() else graph.node_counts
+        ends = zip(edge_index, end_types(edge_type), ("starts", "ends"), strict=True)
+        for ids, node_type, verb in ends:
+            count = count_of(counts, edge_type, node_type)
+            check_ids(ids, count, f"An edge{of_type(edge_type)} {verb} at")
+
+
+def find_clashes(graph: GraphView) -> dict[EdgeType, str]:
+    """A message for each type whose `adj_t` and `edge_index` list different edges."""
+    clashes = {}
+    for edge_type in graph.adjacencies:
+        if edge_type not in graph.edge_indices:
+            continue
+        in_matrix = torch.stack(graph.edges(edge_type)).long()
+        if not torch.equal(in_matrix, graph.edge_indices[edge_type].cpu().long()):
+            clashes[edge_type] = (
+                f"adj_t and edge_index{of_type(edge_type)} do not list the same edges in the same "
+                "order, so it is unclear which the edges' attributes follow. Delete the other"
+            )
+    return clashes
+
+
+def check_sorted_graph(graph: GraphView, sorted_graph: SortedGraph) -> None:
+    """Raises for times or weights that cannot be sampled by, and for a false `is_sorted=True`."""
+    for edge_type, clash in find_clashes(graph).items():
+        if edge_type in sorted_graph.edge_times or edge_type in sorted_graph.weights:
+            raise ValueError(clash)
+    for key, times in (sorted_graph.node_times | sorted_graph.edge_times).items():
+        _check_values(graph, key, times, Tensor.isnan, "time_attr", "NaN")
+    for key, weights in sorted_graph.weights.items():
+        _check_values(
+            graph, key, weights, _is_no_weight, "weight_attr", "negative, infinite or NaN"
+        )
+    for edge_type in graph.sampled_by_edge_index:
+        if edge_type in sorted_graph.csc and edge_type not in sorted_graph.orders:
+            _check_claimed_order(graph, sorted_graph, edge_type)
+
+
+def _is_no_weight(values: Tensor) -> Tensor:
+    return ~values.isfinite() | (values < 0)
+
+
+def _check_values(
+    graph: GraphView,
+    key: StoreKey,
+    values: Tensor,
+    is_bad: Callable[[Tensor], Tensor],
+    argument: str,
+    fault: str,
+) -> None:
+    """Raises if any of a type's times or weights `is_bad`, and names the attribute."""
+    if not is_bad(values).any():
+        return
+
+    # PyG's sampler keeps the values without their name, so look for an attribute like them.
+    def is_alike(other: Tensor) -> bool:
+        has_same_form = other.numel() == values.numel() and other.dtype == values.dtype
+        return has_same_form and bool(is_bad(other).any())
+
+    names = " or ".join(map(repr, graph.names_where(key, is_alike)))
+    raise ValueError(f"The {argument} {names}{of_type(key)} has a value that is {fault}")
+
+
+def _check_claimed_order(graph: GraphView, sorted_graph: SortedGraph, edge_type: EdgeType) -> None:
+    """Raises unless edges that were passed with `is_sorted=True` are sorted by target and time."""
+    colptr, row = sorted_graph.csc[edge_type]
+    sources, targets = graph.edges(edge_type)
+    target_ids = np.from_dlpack(targets)
+    # If the sources differ, the graph has other edges now than the sampler was built with.
+    if (target_ids[1:] < target_ids[:-1]).any() and torch.equal(row, sources):
+        raise ValueError(
+            f"is_sorted=True, but the edges{of_type(edge_type)} are not sorted by target. "
+            "Leave is_sorted out"
+        )
+    times = sorted_graph.edge_times.get(edge_type)
+    if (source_times := sorted_graph.node_times.get(end_types(edge_type)[0])) is not None:
+        times = source_times.cpu()[row]
+    if times is not None and not ascends_per_target(times.flatten().cpu(), colptr):
+        raise ValueError(
+            f"is_sorted=True, but the edges{of_type(edge_type)} of each target are not sorted by "
+            "time, so the future would leak. Leave is_sorted out"
+        )
+
+
+def check_inputs(graph: GraphView, inputs: Inputs, draws_all: bool, drops_last: bool) -> None:
+    """Raises for seeds that cannot be sampled.
+
+    Unless an epoch `draws_all` of them, a seed is checked only when it is drawn.
+    """
+    for _, ids in inputs.ends():
+        if ids.ndim != 1:
+            raise ValueError(f"The seeds have shape {list(ids.shape)}, but must be a list of ids")
+    inputs.check_time_shape()
+    seeds = inputs.ends()[0][1]
+    if seeds.is_floating_point() and looks_like_mask(graph, inputs):
+        raise TypeError(f"input_nodes is a mask of dtype {seeds.dtype}. Pass its .bool()")
+    if not draws_all:
+        return
+    inputs.check_range(graph.node_counts)
+    for name, values in inputs.extras().items():
+        if len(values) < len(seeds) and not drops_last:
+            raise ValueError(f"{name} has {len(values)} entries for {len(seeds)} seeds")
+
+
+def looks_like_mask(graph: GraphView, inputs: Inputs) -> bool:
+    """Whether the seed nodes are a zero or a one for every node."""
+    if not isinstance(inputs, NodeInputs):
+        return False
+    ids = inputs.nodes
+    has_entry_per_node = len(ids) > 2 and len(ids) == graph.node_counts.get(inputs.input_type)
+    return has_entry_per_node and bool(((ids == 0) | (ids == 1)).all())

@@ -1,0 +1,123 @@
+"""Makes a `Topology`: by sorting a graph's edges, or from those that a PyG sampler has sorted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._keys import EdgeType, StoreKey, of_type
+from .errors import check_edges, check_sorted_graph
+from .topology import Csc, SortedGraph, TensorsByType, Topology
+from .view import GraphView
+
+
+def read_topology(
+    graph: GraphView,
+    time_attr: str | None = None,
+    weight_attr: str | None = None,
+    is_sorted: bool = False,
+    share_memory: bool = False,
+) -> Topology:
+    """Checks and sorts a graph. The order is that of PyG's sampler, so both give one result."""
+    check_edges(graph)
+    node_times, edge_times = read_times(graph, time_attr)
+    weights = _read_weights(graph, weight_attr)
+    csc, orders = graph.sort_by_target(is_sorted, share_memory, node_times, edge_times)
+    sorted_graph = SortedGraph(
+        graph.node_counts,
+        csc,
+        orders,
+        node_times,
+        _in_sorted_order(edge_times, orders),
+        _in_sorted_order(weights, orders),
+    )
+    check_sorted_graph(graph, sorted_graph)
+    return Topology(sorted_graph)
+
+
+def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsByType:
+    found = {edge_type: values.cpu() for edge_type, values in per_edge.items()}
+    for edge_type in found.keys() & orders.keys():
+        found[edge_type] = found[edge_type][orders[edge_type]]
+    return found
+
+
+def read_times(graph: GraphView, name: str | None) -> tuple[TensorsByType, TensorsByType]:
+    """The times in the attribute `name`: those of node types, and those of edge types."""
+    if name is None:
+        return {}, {}
+    of_nodes, of_edges = graph.find(name)
+    subject = f"time_attr={name!r}"
+    if of_nodes and of_edges:
+        raise ValueError(f"{subject} is an attribute of both nodes and edges. Rename one of them")
+    if of_nodes:
+        return _one_number_each(subject, of_nodes, graph.node_counts, "nodes"), {}
+    if of_edges:
+        return {}, _one_number_each(subject, of_edges, graph.edge_counts, "edges")
+    raise ValueError(f"{subject} is an attribute of no edges or nodes")
+
+
+def _read_weights(graph: GraphView, name: str | None) -> TensorsByType:
+    if name is None:
+        return {}
+    of_nodes, of_edges = graph.find(name)
+    if not graph.is_hetero:  # with as many edges as nodes, PyG may take them for the nodes'
+        of_edges = of_edges or of_nodes
+    subject = f"weight_attr={name!r}"
+    if not of_edges:
+        raise ValueError(f"{subject} is an attribute of no edges")
+    return _one_number_each(subject, of_edges, graph.edge_counts, "edges")
+
+
+def _one_number_each(
+    subject: str, found: dict[StoreKey, object], counts: dict[StoreKey, int], unit: str
+) -> TensorsByType:
+    """The values in `found` as flat tensors, which must have the lengths in `counts`."""
+    flat = {}
+    for key, given in found.items():
+        values = torch.as_tensor(given).detach()
+        count = counts.get(key, values.numel())
+        if values.numel() != count or values.is_complex():
+            raise ValueError(
+                f"{subject}{of_type(key)} needs one real number for each of {count} {unit}, "
+                f"but is {values.dtype} of shape {list(values.shape)}"
+            )
+        flat[key] = values.flatten()
+    return flat
+
+
+def sorted_graph_in(sampler: Any, graph: GraphView) -> SortedGraph:
+    """The arrays that PyG's `NeighborSampler` or `HGTSampler` has made of `graph`."""
+    if hasattr(sampler, "colptr_dict"):
+        edge_types: list[Any] = sampler.edge_types
+        if graph.is_behind_user_code:  # PyG has a store's types in a set, whose order varies
+            edge_types = graph.edge_types
+        by_name: dict[Any, EdgeType] = {"__".join(key): key for key in edge_types}
+        csc = {
+            edge_type: Csc(sampler.colptr_dict[name], sampler.row_dict[name])
+            for name, edge_type in by_name.items()
+        }
+    else:
+        by_name, csc = {}, {None: Csc(sampler.colptr, sampler.row)}
+
+    def tensors_in(name: str) -> TensorsByType:
+        part = getattr(sampler, name, None)
+        values = part if isinstance(part, dict) else {None: part}
+        return {
+            by_name.get(key, key): value if isinstance(value, Tensor) else torch.as_tensor(value)
+            for key, value in values.items()
+            if value is not None
+        }
+
+    counts = graph.node_counts
+    if hasattr(sampler, "num_nodes") and not graph.is_behind_user_code:  # as when it was built
+        built = sampler.num_nodes if graph.is_hetero else {None: sampler.num_nodes}
+        counts = {node_type: count or 0 for node_type, count in built.items()}
+    return SortedGraph(
+        counts,
+        csc,
+        orders=tensors_in("perm"),
+        node_times=tensors_in("node_time"),
+        edge_times=tensors_in("edge_time"),
+        weights=tensors_in("edge_weight"),
+    )

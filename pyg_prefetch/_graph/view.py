@@ -1,0 +1,559 @@
+"""The one reader of the user's graph: a `Data`, a `HeteroData`, or a pair of stores.
+
+The rest of the package asks a `GraphView`, and does not know which of them it is.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Batch, Data, EdgeLayout, HeteroData, remote_backend_utils
+from torch_geometric.data.data import BaseData
+from torch_geometric.index import index2ptr, ptr2index
+from torch_geometric.sampler.base import DataType
+from torch_geometric.sampler.utils import sort_csc, to_csc
+from torch_geometric.typing import TensorFrame
+
+from .._compat.internals import contents, keyed_stores
+from .._features.host import is_dense_array
+from .._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
+from .._memo import memory_stamp
+from .._refusal import Refusal
+from .._transfer.containers import ATOMS, classify
+from .adjacency import Adjacency, SparseTensorAdjacency, TorchAdjacency
+from .attribute import Attribute, Completer, FrameParts, Level, Values
+from .sample import Sample
+from .topology import Csc, TensorsByType, count_of
+
+
+class Contents(NamedTuple):
+    """What a graph holds besides its edges."""
+
+    attributes: list[Attribute]  # with each `TensorFrame` in its parts
+    completers: list[Completer]
+
+
+class GraphView(ABC):
+    """A graph as it stands at one moment. Each answer is worked out once, when it is first needed.
+
+    Make a new view when this one no longer `shows` the graph.
+    """
+
+    is_hetero: bool
+    is_batch = False  # whether it is a `Batch` of several graphs
+    is_behind_user_code = False  # whether reading its features calls the user's code
+
+    # Why the graph path cannot make its batches, why they have to be whole on the host before
+    # they are moved, and why they cannot be padded.
+    path_refusal: Refusal | None = None
+    direct_refusal: Refusal | None = None
+    pad_refusal: Refusal | None = None
+
+    def __init__(self, data: object) -> None:
+        self.data = data
+        self._first_stamp: list[object] | None = None
+
+    def shows(self, data: object) -> bool:
+        """Whether `data` is this graph, and has not changed since this was first asked."""
+        if self._first_stamp is None:
+            self._first_stamp = self.stamp()
+            return data is self.data
+        return data is self.data and self.stamp() == self._first_stamp
+
+    @cached_property
+    def feature_bytes(self) -> tuple[int, int]:
+        """The size of the dense arrays with a row per node, and of those with a row per edge."""
+        totals = {"node": 0, "edge": 0, "graph": 0}
+        for attribute in self.contents.attributes:
+            value = attribute.value
+            if isinstance(value, Tensor | np.ndarray) and is_dense_array(value):
+                totals[attribute.level] += value.nbytes
+        return totals["node"], totals["edge"]
+
+    def can_pyg_filter(self) -> bool:
+        """Whether PyG's own loaders read all its rows, and read them rightly."""
+        for attribute in self.contents.attributes:
+            value = attribute.value
+            is_array = isinstance(value, list | tuple | np.ndarray | Tensor)
+            if attribute.level != "graph" and is_array and not is_dense_array(value):
+                return False
+        matrices = self.adjacencies.values()
+        return not self.is_behind_user_code and all(each.can_pyg_filter for each in matrices)
+
+    @property
+    @abstractmethod
+    def node_counts(self) -> dict[NodeType, int]: ...
+
+    @property
+    @abstractmethod
+    def edge_types(self) -> list[EdgeType]: ...
+
+    @property
+    @abstractmethod
+    def edge_counts(self) -> dict[EdgeType, int]:
+        """The number of edges of each type that has any stored."""
+
+    @property
+    @abstractmethod
+    def contents(self) -> Contents: ...
+
+    @abstractmethod
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        """The sources and the targets of one type's edges, on the host, by edge id."""
+
+    @abstractmethod
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        """The attributes called `name`: those of node types, and those of edge types."""
+
+    @abstractmethod
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        """Each type's edges in the order of PyG's sampler, and their ids if that order is new."""
+
+    @abstractmethod
+    def blank_batch(self) -> BaseData:
+        """A new graph of the batches' class, with their attributes in the order of PyG's."""
+
+    @abstractmethod
+    def stamp(self) -> list[object]:
+        """A stamp that changes when an attribute is added, removed, replaced or reshaped."""
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        """The node types that have neither features nor a `num_nodes`."""
+        return set()
+
+    @property
+    def edge_indices(self) -> TensorsByType:
+        """The `edge_index` of each type that has one, as a plain tensor."""
+        return {}
+
+    @property
+    def adjacencies(self) -> dict[EdgeType, Adjacency]:
+        """The `adj_t` of each type that has one."""
+        return {}
+
+    @property
+    def sampled_by_edge_index(self) -> list[EdgeType]:
+        """The types whose edges a sampler takes from `edge_index`, and not from a matrix."""
+        return []
+
+    def row_counts(self) -> dict[Slot, int]:
+        """The number of rows of every array in memory, whether or not it fits the graph."""
+        return {}
+
+    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
+        """The names of the dense tensors in one store of which `fits` is true."""
+        return []
+
+
+def view_of(data: object, batch_class: type | None = None) -> GraphView:
+    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need."""
+    if isinstance(data, Data | HeteroData):
+        return DataView(data)
+    try:
+        DataType.from_data(data)
+    except ValueError as error:
+        raise TypeError(f"data is not a graph: {error}") from None
+    return StoreView(data, batch_class)
+
+
+def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
+    """The contents of one store of `graph`, which is added if it is missing."""
+    # Not `graph[key]`, which would take a node type for a relation of the same name.
+    if key is None:
+        return contents(keyed_stores(graph)[None])
+    if isinstance(key, str):
+        return contents(graph.get_node_store(key))
+    return contents(graph.get_edge_store(*key))
+
+
+class DataView(GraphView):
+    """A `Data` or a `HeteroData`."""
+
+    data: Any
+
+    def __init__(self, data: Data | HeteroData) -> None:
+        super().__init__(data)
+        self.is_hetero = isinstance(data, HeteroData)
+        self.is_batch = isinstance(data, Batch)
+        self._node_stores: dict[NodeType, Any] = keyed_stores(data)
+        self._edge_stores: dict[EdgeType, Any] = self._node_stores
+        if self.is_hetero:
+            self._node_stores = dict(data.node_items())
+            self._edge_stores = dict(data.edge_items())
+        self.path_refusal = self._find_path_refusal()
+        if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
+            self.direct_refusal = Refusal(
+                f"{type(data).__name__} has its own way to move, and needs the batch on the host"
+            )
+
+    def _find_path_refusal(self) -> Refusal | None:
+        for cls in type(self.data).__mro__:
+            if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
+                continue
+            if any(getattr(member, "fset", None) for member in vars(cls).values()):
+                return Refusal(f"{cls.__name__} has a property setter")
+        if any("adj" in contents(store) for store in self._edge_stores.values()):
+            return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
+        return None
+
+    @cached_property
+    def _stated_node_counts(self) -> dict[NodeType, int | None]:
+        return {node_type: store.num_nodes for node_type, store in self._node_stores.items()}
+
+    @cached_property
+    def node_counts(self) -> dict[NodeType, int]:
+        return {node_type: count or 0 for node_type, count in self._stated_node_counts.items()}
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        return {node_type for node_type, n in self._stated_node_counts.items() if n is None}
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        return list(self._edge_stores)
+
+    @cached_property
+    def edge_indices(self) -> TensorsByType:
+        found = {}
+        for edge_type, store in self._edge_stores.items():
+            if (edge_index := contents(store).get("edge_index")) is not None:
+                found[edge_type] = _plain_edge_index(edge_type, edge_index)
+        return found
+
+    @cached_property
+    def adjacencies(self) -> dict[EdgeType, Adjacency]:
+        found: dict[EdgeType, Adjacency] = {}
+        for edge_type, store in self._edge_stores.items():
+            matrix = contents(store).get("adj_t")
+            if isinstance(matrix, Tensor):
+                found[edge_type] = TorchAdjacency(edge_type, matrix)
+            elif matrix is not None:
+                found[edge_type] = SparseTensorAdjacency(edge_type, matrix)
+        return found
+
+    @property
+    def sampled_by_edge_index(self) -> list[EdgeType]:
+        return [
+            edge_type
+            for edge_type in self.edge_indices
+            if not contents(self._edge_stores[edge_type]).keys() & {"adj", "adj_t"}
+        ]
+
+    @cached_property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        # Not `num_edges`, which may trust the length of an attribute instead.
+        counts = {edge_type: index.shape[1] for edge_type, index in self.edge_indices.items()}
+        for edge_type, adjacency in self.adjacencies.items():
+            if edge_type not in counts:
+                counts[edge_type] = adjacency.num_edges()
+        return counts
+
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        if edge_type in self.adjacencies:
+            sources, targets = self.adjacencies[edge_type].edges()
+        else:
+            sources, targets = self.edge_indices.get(edge_type, _no_edges())
+        return sources.cpu(), targets.cpu()
+
+    @cached_property
+    def contents(self) -> Contents:
+        found = Contents([], [])
+        for key, store in keyed_stores(self.data).items():
+            is_sampled = key is not None or not self.is_hetero
+            for name, value in contents(store).items():
+                if isinstance(value, ATOMS):
+                    continue
+                if is_sampled and name in ("num_nodes", "edge_index"):
+                    continue
+                if name == "adj_t" and key in self.adjacencies:
+                    continue
+                level = _level_of(store, name) if is_sampled else "graph"
+                dim = 0 if level == "graph" else self.data.__cat_dim__(name, value, store)
+                attribute = Attribute((key, name), level, value, dim, contents(store))
+                if type(value) is TensorFrame and level != "graph":
+                    frame = FrameParts(attribute)
+                    found.attributes.extend(frame.parts)
+                    found.completers.append(frame.join)
+                else:
+                    found.attributes.append(attribute)
+        return found
+
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        of_nodes = {key: store[name] for key, store in self._node_stores.items() if name in store}
+        of_edges = {key: store[name] for key, store in self._edge_stores.items() if name in store}
+        if self.is_hetero or not of_nodes:
+            return of_nodes, of_edges
+        # The one store of a `Data` holds both, and PyG tells them apart by length and by name.
+        return (of_nodes, {}) if self.data.is_node_attr(name) else ({}, of_edges)
+
+    def row_counts(self) -> dict[Slot, int]:
+        counts = {}
+        for key, store in (self._node_stores | self._edge_stores).items():
+            for name, value in contents(store).items():
+                if type(value) is TensorFrame:
+                    counts[key, name] = len(value)
+                elif isinstance(value, Tensor | np.ndarray) and value.ndim and "adj" not in name:
+                    dim = self.data.__cat_dim__(name, value, store)
+                    if isinstance(dim, int):
+                        counts[key, name] = value.shape[dim]
+        return counts
+
+    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
+        store = keyed_stores(self.data).get(key)
+        values = {} if store is None else contents(store)
+        return [
+            name
+            for name, value in values.items()
+            if isinstance(value, Tensor) and is_dense_array(value) and fits(value)
+        ]
+
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        csc, orders = {}, {}
+        for edge_type, store in self._edge_stores.items():
+            source_type, target_type = end_types(edge_type)
+            targets = count_of(self.node_counts, edge_type, target_type)
+            if isinstance(self.adjacencies.get(edge_type), TorchAdjacency):
+                row, col, order = sort_csc(*self.adjacencies[edge_type].edges())
+                colptr = index2ptr(col, targets)
+            else:
+                times = node_times.get(source_type), edge_times.get(edge_type)
+                if "adj" in store:  # PyG cannot sort those by time, so `Topology` does
+                    times = None, None
+                edges = self._edges_alone(edge_type, targets)
+                colptr, row, order = to_csc(edges, "cpu", share_memory, is_sorted, *times)
+            csc[edge_type] = Csc(colptr.cpu(), row.cpu())
+            if order is not None:
+                orders[edge_type] = order.cpu()
+        return csc, orders
+
+    def _edges_alone(self, edge_type: EdgeType, targets: int) -> Data:
+        """One type's edges as a graph of their own, in a form that PyG's `to_csc` takes."""
+        store = contents(self._edge_stores[edge_type])
+        edges: dict[str, object] = {name: store[name] for name in ("adj", "adj_t") if name in store}
+        if edge_type in self.edge_indices:
+            plain = self.edge_indices[edge_type]
+            # An `EdgeIndex` knows whether it is sorted. pyg-lib refuses rows that have gaps.
+            is_usable = isinstance(store["edge_index"], EdgeIndex) and plain.stride(1) == 1
+            plain = plain if plain.stride(1) == 1 else plain.contiguous()
+            edges["edge_index"] = store["edge_index"] if is_usable else plain
+        return Data(**edges, num_nodes=targets)
+
+    def blank_batch(self) -> BaseData:
+        return copy.copy(self.data)
+
+    @cached_property
+    def _dense_arrays(self) -> tuple[list[Tensor], list[np.ndarray]]:
+        values = [attribute.value for attribute in self.contents.attributes]
+        tensors = [v for v in values if isinstance(v, Tensor) and is_dense_array(v)]
+        return tensors, [v for v in values if isinstance(v, np.ndarray)]
+
+    def stamp(self) -> list[object]:
+        stores = keyed_stores(self.data)
+        mappings = list(map(contents, stores.values()))
+        names = chain.from_iterable(mappings)
+        values = chain.from_iterable(map(dict.values, mappings))
+        return [*stores, *names, *map(id, values), *memory_stamp(*self._dense_arrays)]
+
+
+def _level_of(store: Any, name: str) -> Level:
+    if store.is_node_attr(name):
+        return "node"
+    return "edge" if store.is_edge_attr(name) else "graph"
+
+
+def _no_edges() -> Tensor:
+    return torch.empty(2, 0, dtype=torch.int64, device="cpu")
+
+
+def _plain_edge_index(edge_type: EdgeType, edge_index: object) -> Tensor:
+    """`edge_index` as a tensor of shape [2, n], or an error that says how to make it one."""
+    subject = f"edge_index{of_type(edge_type)}"
+    if not isinstance(edge_index, Tensor):
+        raise TypeError(
+            f"{subject} is a {type(edge_index).__name__}, not a tensor. "
+            "Convert it with torch.as_tensor"
+        )
+    if edge_index.layout != torch.strided:
+        raise TypeError(f"{subject} is a sparse matrix. Store its transpose as adj_t instead")
+    if edge_index.ndim != 2 or edge_index.shape[0] != 2:
+        if edge_index.shape == (0,):  # as `torch.tensor([])` gives
+            return _no_edges()
+        remedy = "Transpose it" if edge_index.shape[1:] == (2,) else "Stack sources over targets"
+        raise ValueError(f"{subject} has shape {list(edge_index.shape)}, not [2, n]. {remedy}")
+    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+
+
+class _Stored(NamedTuple):
+    """One attribute in a `FeatureStore`."""
+
+    attr: Any  # its `TensorAttr`
+    is_per_edge: bool
+
+
+class StoreView(GraphView):
+    """A `FeatureStore` and a `GraphStore`. A batch's features are fetched in one request."""
+
+    is_behind_user_code = True
+    direct_refusal = Refusal("a FeatureStore is read on the host")
+    pad_refusal = Refusal("the rows of a FeatureStore cannot be zeroed")
+
+    def __init__(self, data: Any, batch_class: type | None) -> None:
+        super().__init__(data)
+        self._features, self._structure = data
+        self._batch_class = batch_class
+        # A type may be stored in several layouts. PyG samples from the first of these.
+        preferred = [EdgeLayout.CSC, EdgeLayout.COO, EdgeLayout.CSR]
+        self._edge_attrs: dict[EdgeType, Any] = {}
+        for attr in self._structure.get_all_edge_attrs():
+            first = self._edge_attrs.setdefault(attr.edge_type, attr)
+            is_better = preferred.index(attr.layout) < preferred.index(first.layout)
+            if is_better and attr.edge_type is not None:
+                self._edge_attrs[attr.edge_type] = attr
+        self.is_hetero = None not in self._edge_attrs
+
+    @cached_property
+    def node_counts(self) -> dict[NodeType, int]:
+        attrs = self._features.get_all_tensor_attrs()
+        if not self.is_hetero:
+            return {None: self._count_untyped_nodes(attrs)}
+        names: list[NodeType] = [
+            attr.group_name for attr in attrs if isinstance(attr.group_name, str)
+        ]
+        names += chain.from_iterable(map(end_types, self._edge_attrs))
+        return {
+            name: remote_backend_utils.num_nodes(self._features, self._structure, name)
+            for name in dict.fromkeys(names)
+        }
+
+    def _count_untyped_nodes(self, attrs: list[Any]) -> int:
+        if (size := self._edge_attrs[None].size) is not None:
+            return int(max(size))
+        for attr in attrs:
+            if attr.attr_name in ("x", "pos"):
+                return int(self._features.get_tensor_size(attr)[0])
+        raise ValueError(
+            "The GraphStore does not say how many nodes there are. Pass size= to put_edge_index"
+        )
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        return list(self._edge_attrs)
+
+    @cached_property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        return {edge_type: len(self.edges(edge_type)[0]) for edge_type in self._edge_attrs}
+
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        attr = self._edge_attrs[edge_type]
+        sources, targets = self._structure.get_edge_index(attr)
+        if attr.layout == EdgeLayout.CSR:
+            sources = ptr2index(sources)
+        elif attr.layout == EdgeLayout.CSC:
+            targets = ptr2index(targets)
+        return sources.cpu(), targets.cpu()
+
+    @cached_property
+    def _stored(self) -> dict[Slot, _Stored]:
+        found = {}
+        for attr in self._features.get_all_tensor_attrs():
+            is_per_edge = isinstance(attr.group_name, tuple)
+            if not self.is_hetero and not is_per_edge:
+                rows = self._features.get_tensor_size(attr)[0]
+                # Counting the edges means fetching them all, so only in case of doubt.
+                if rows != self.node_counts[None] or "edge" in attr.attr_name:
+                    is_per_edge = rows == self.edge_counts[None]
+            key = attr.group_name if self.is_hetero else None
+            found[key, attr.attr_name] = _Stored(attr, is_per_edge)
+        return found
+
+    @property
+    def contents(self) -> Contents:
+        return Contents([], [self._fetch_rows])
+
+    def _fetch_rows(self, values: Values, sample: Sample) -> None:
+        """Adds the rows of all stored attributes to a batch's `values`."""
+        wanted = {}
+        for slot, (attr, is_per_edge) in self._stored.items():
+            ids = (sample.edge_ids if is_per_edge else sample.node_ids).get(slot[0])
+            if slot not in values and ids is not None:
+                wanted[slot] = _with_index(attr, ids)
+            values.setdefault(slot, None)
+        rows = self._features.multi_get_tensor(list(wanted.values()))
+        values.update(zip(wanted, rows, strict=True))
+
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        of_nodes, of_edges = dict[NodeType, object](), dict[EdgeType, object]()
+        for (key, own_name), (attr, is_per_edge) in self._stored.items():
+            if own_name == name:
+                found = of_edges if is_per_edge else of_nodes
+                found[key] = self._features.get_tensor(_with_index(attr, None))
+        return of_nodes, of_edges
+
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        rows, colptrs, orders = self._structure.csc()
+        if not self.is_hetero:
+            rows, colptrs, orders = {None: rows}, {None: colptrs}, {None: orders}
+        csc = {edge_type: Csc(colptrs[edge_type], rows[edge_type]) for edge_type in rows}
+        return csc, {edge_type: order for edge_type, order in orders.items() if order is not None}
+
+    def blank_batch(self) -> BaseData:
+        blank = (self._batch_class or (HeteroData if self.is_hetero else Data))()
+        placeholder = torch.empty(0, device="cpu")
+        for edge_type in self._edge_attrs:
+            add_store(blank, edge_type)["edge_index"] = placeholder
+        for (key, name), stored in self._stored.items():
+            store = add_store(blank, key)
+            if not stored.is_per_edge:
+                store["num_nodes"] = placeholder
+            store[name] = placeholder
+        for node_type in self.node_counts:
+            add_store(blank, node_type)
+        return blank
+
+    def stamp(self) -> list[object]:
+        names = [
+            (attr.group_name, attr.attr_name) for attr in self._features.get_all_tensor_attrs()
+        ]
+        return [*map(id, self.data), *names]  # type: ignore[call-overload]
+
+
+def _with_index(attr: Any, index: Tensor | None) -> Any:
+    """A copy of a `TensorAttr` that asks for the rows `index`, or for all."""
+    attr = copy.copy(attr)
+    attr.index = index
+    return attr
+
+
+def features_device(data: object, device_type: str) -> torch.device | None:
+    """The device of this type on which the graph has tensors, if there is exactly one."""
+    stores = keyed_stores(data).values() if isinstance(data, BaseData) else ()
+    values = chain.from_iterable(contents(store).values() for store in stores)
+    devices = {value.device for value in values if isinstance(value, Tensor)}
+    matching = [device for device in devices if device.type == device_type]
+    return matching[0] if len(matching) == 1 else None

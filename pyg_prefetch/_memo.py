@@ -1,0 +1,86 @@
+"""Keeping a value between epochs, and noticing when what it was made from has changed.
+
+A *stamp* is any value that describes the inputs of some work, and compares equal for as long as
+the work need not be done again. Settings are their own stamps. The functions here make stamps of
+arrays and other objects, which cannot be compared by value, or not quickly.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+import numpy as np
+from torch import Tensor
+
+from ._compat.internals import version
+
+T = TypeVar("T")
+
+_shape_of = operator.attrgetter("shape")
+_is_learned = operator.attrgetter("requires_grad")
+
+
+class Memos:
+    """Values by name, each kept with the stamp of what it was made from."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[object, object]] = {}
+
+    def get(self, name: str, stamp: object, make: Callable[[], T]) -> T:
+        """The value that is kept under `name`. It is made first, if the stamp is a new one."""
+        entry = self._entries.get(name)
+        if entry is None or entry[0] != stamp:
+            # The old value goes first, since it may hold the memory that the new one needs.
+            entry = None
+            self.drop(name)
+            entry = stamp, make()
+            self._entries[name] = entry
+        return cast(T, entry[1])
+
+    def drop(self, name: str) -> None:
+        self._entries.pop(name, None)
+
+    def clear(self) -> None:
+        self._entries = {}
+
+
+_memos_by_owner: weakref.WeakKeyDictionary[object, Memos] = weakref.WeakKeyDictionary()
+
+
+def memos_of(owner: object) -> Memos:
+    """The memos that last as long as one of the user's objects, which we must not change.
+
+    No value or stamp in them may refer to `owner`, or it would never be freed.
+    """
+    return _memos_by_owner.setdefault(owner, Memos())
+
+
+class Identity:
+    """A stamp that says which objects were used. It holds them, so their ids cannot be reused."""
+
+    def __init__(self, *objects: object) -> None:
+        self._objects = objects
+        self._ids = list(map(id, objects))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._ids == other._ids
+
+
+def memory_stamp(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> list[object]:
+    """A stamp of where dense arrays lie and what shape they have, whatever their values.
+
+    It is taken for every batch, so it makes no Python call per array.
+    """
+    return [
+        *map(Tensor.data_ptr, tensors),
+        *map(Tensor.stride, tensors),
+        *map(_is_learned, tensors),
+        *map(_shape_of, tensors),
+        *map(_shape_of, arrays),
+    ]
+
+
+def edit_stamp(array: Tensor | np.ndarray) -> object:
+    """A stamp that changes with every edit that torch counts. It counts none for NumPy."""
+    return version(array) if isinstance(array, Tensor) else None

@@ -1,0 +1,154 @@
+"""Starts an epoch: gathers the facts, asks for the decision, and opens the path that it names."""
+
+import torch
+from torch.utils.data import DataLoader
+
+from .._advice import remedies_for
+from .._assembly.features import cache_refusal, device_refusal, pad_refusal
+from .._collate.facts import collate_facts
+from .._compat.callers import warn
+from .._compat.dataloaders import has_state
+from .._compat.internals import profiler
+from .._compat.ranks import local_ranks
+from .._decision import decide
+from .._facts import DeviceFacts, Facts, GraphFacts, LoaderFacts
+from .._graph.view import GraphView
+from .._pipeline import cores
+from .._pipeline.pipeline import Route, RoutedEpoch
+from .._refusal import Obstacle, ObstacleError
+from .._samplers.base import Sampler
+from .._samplers.find import find_sampler
+from .._stats import Advice, Stats
+from .._transfer import device as devices
+from .._transfer.streams import StreamTransfer
+from .._transfer.transfer import Transfer
+from .collate import CollatePath
+from .context import Context
+from .graph import GraphPath
+from .on_device import DevicePath
+from .ordinary import OrdinaryPath
+from .path import Destination, Path
+
+# Below both of these, a graph more or less stays in the CPU's caches.
+_SMALL_FEATURE_BYTES, _SMALL_EDGE_COUNT = 64 << 20, 100_000
+
+
+def choose_path(
+    context: Context, destination: Destination, obstacle: Obstacle | None = None
+) -> Path:
+    """The path that an epoch would take now. Raises if an option cannot apply."""
+    sampler = find_sampler(context.loader, context.memos)
+    facts = _gather_facts(context, destination, sampler, obstacle or context.failure)
+    decision = decide(facts)
+    arguments = context, destination, facts, decision
+    if decision.path == "collate":
+        return CollatePath(*arguments)
+    if decision.path == "ordinary" or sampler is None:
+        return OrdinaryPath(*arguments, sampler)
+    path_class = DevicePath if decision.engine == "device" else GraphPath
+    return path_class(*arguments, sampler)
+
+
+def open_epoch(
+    context: Context, destination: Destination, follows: bool
+) -> tuple[Path, RoutedEpoch]:
+    """Sets the next epoch up. An obstacle on the way is one more fact for another decision."""
+    obstacle = None
+    while True:
+        path = choose_path(context, destination, obstacle)
+        stats = announce(path)
+        try:
+            epoch, chain = path.open(stats, follows)
+        except ObstacleError as error:
+            obstacle = error.obstacle
+            if obstacle.is_failure:
+                context.failure = obstacle
+        else:
+            return path, RoutedEpoch(epoch, Route(chain, stats, profiler))
+
+
+def announce(path: Path) -> Stats:
+    """Gives the decision's warnings, once for a wrapper. Returns new `Stats` that report it."""
+    decision, facts, warned_of = path.decision, path.facts, path.context.warned_of
+    for option, message in decision.warnings:
+        if option not in warned_of:
+            warned_of.add(option)
+            warn(message)
+    remedies = {
+        timer: [remedy.value for remedy in found]
+        for timer, found in remedies_for(facts, decision).items()
+    }
+    return Stats(
+        decision.path,
+        decision.reason,
+        decision.sampler,
+        facts.options.background,
+        decision.threads,
+        engine=decision.engine,
+        advice=Advice(facts.device.has_streams, remedies),
+    )
+
+
+def _gather_facts(
+    context: Context, destination: Destination, sampler: Sampler | None, obstacle: Obstacle | None
+) -> Facts:
+    device, loader = _device_facts(destination.transfer), _loader_facts(context, destination)
+    if sampler is None:
+        collate = collate_facts(context.loader)
+        return Facts(context.options, device, loader, collate=collate, obstacle=obstacle)
+    sampler_facts, graph = sampler.facts(), GraphFacts()
+    if sampler_facts.path_refusal is None:  # otherwise the graph may mean anything to the loader
+        graph = _graph_facts(context, device, sampler.graph)
+    return Facts(context.options, device, loader, sampler_facts, graph, obstacle=obstacle)
+
+
+def _device_facts(transfer: Transfer) -> DeviceFacts:
+    has_streams = isinstance(transfer, StreamTransfer)
+    return DeviceFacts(
+        transfer.device.type,
+        has_streams,
+        has_triton=has_streams and devices.has_triton(),
+        is_rocm=torch.version.hip is not None,
+        cores=cores.usable_cores() / local_ranks(transfer.device),
+    )
+
+
+def _loader_facts(context: Context, destination: Destination) -> LoaderFacts:
+    loader = context.loader
+    # Some subclasses of `DataLoader`, such as our wrapper, never call its constructor.
+    settings = vars(loader) if isinstance(loader, DataLoader) else {}
+    return LoaderFacts(
+        type(loader).__name__,
+        is_data_loader="num_workers" in settings,
+        num_workers=settings.get("num_workers", 0),
+        has_persistent_workers=bool(settings.get("persistent_workers")),
+        has_worker_init_fn=settings.get("worker_init_fn") is not None,
+        has_state=has_state(loader),
+        has_cache=context.cache is not None,
+        has_own_transfer=destination.own_move is not None,
+    )
+
+
+def _graph_facts(context: Context, device: DeviceFacts, graph: GraphView) -> GraphFacts:
+    """The facts about a graph. Those that the device and the options make moot are left out."""
+    options, attributes = context.options, graph.contents.attributes
+    is_small = False
+    if device.type == "cpu" and not graph.is_behind_user_code:
+        has_few_edges = sum(graph.edge_counts.values()) < _SMALL_EDGE_COUNT
+        is_small = has_few_edges and sum(graph.feature_bytes) < _SMALL_FEATURE_BYTES
+    on_device = on_cache = None
+    if device.has_streams:
+        on_cache = cache_refusal(attributes, options.keep_on_host)
+    if device.has_streams and options.engine != "host":
+        cache_bytes = 0 if context.cache is None else context.cache.max_bytes
+        on_device = device_refusal(
+            graph, options.keep_on_host, cache_bytes, options.engine == "device"
+        )
+    return GraphFacts(
+        is_small,
+        graph.is_behind_user_code,
+        graph.direct_refusal,
+        pad_refusal(graph) if options.pad else None,
+        on_device,
+        on_cache,
+    )

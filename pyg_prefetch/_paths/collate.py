@@ -1,0 +1,43 @@
+"""The collate path: we join the graphs of PyG's `DataLoader` into batches ourselves."""
+
+from typing import Any
+
+from .._collate.stages import CollateStages
+from .._compat.sharing import guard_pickling
+from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
+from .._state import Resumable
+from .._stats import Stats
+from .path import Path
+
+
+class CollatePath(Path):
+    """Wires the stages in `_collate/stages.py`."""
+
+    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+        context, decision, facts = self.context, self.decision, self.facts.collate
+        assert facts is not None
+        allocate = self.batch_memory(may_pin=decision.joins_on_pool)
+        collate = CollateStages(
+            self.loader, facts, context.memos, context.index_batches, allocate, stats
+        )
+        collate.set_up()
+
+        chain: list[Stage | Ahead] = [
+            Stage("source", collate.read),
+            Stage("gathering", collate.select),
+        ]
+        if decision.joins_on_pool or (decision.background_depth and facts.items_from != "code"):
+            guard_pickling()
+            chain.append(Stage("", collate.hold))
+        if decision.joins_on_pool:
+            chain += Stage("gathering", collate.join, Place.POOL), Ahead(decision.making_depth)
+        else:
+            chain.append(Stage("gathering", collate.join))
+        if decision.pads:
+            collate.set_up_padding()
+            chain.append(Stage("gathering", collate.pad))
+        epoch = context.index_batches.open(context.options.background)
+        return epoch, chain + self.from_host_batches(stats)
+
+    def resumable(self) -> Resumable:
+        return self.context.index_batches

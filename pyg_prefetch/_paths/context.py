@@ -1,0 +1,69 @@
+"""What all the epochs of one wrapper share."""
+
+from collections.abc import Iterable
+
+from .._assembly.features import cache_candidate
+from .._collate.indices import IndexBatches
+from .._compat.dataloaders import EpochCounter
+from .._features.cache import Candidate, FeatureCache, contents_of
+from .._graph.schedule import Schedule
+from .._memo import Memos
+from .._options import Options
+from .._refusal import Obstacle
+from .._samplers.base import Visits
+from .._samplers.find import find_sampler
+from .._transfer.streams import Pace
+
+
+class Context:
+    """A wrapper's loader and options, and all that it keeps from one epoch to the next.
+
+    What could be worked out again is in `memos`, and goes when the wrapper is closed. The rest
+    decides which batches come next, and stays.
+    """
+
+    def __init__(
+        self, loader: Iterable[object], options: Options, cache: FeatureCache | None
+    ) -> None:
+        self.loader, self.options = loader, options
+        self.memos = Memos()
+        self.counter = EpochCounter(loader)
+        self.schedule = Schedule(loader)  # for the graph path
+        self.index_batches = IndexBatches(loader, self.counter)  # for the collate path
+        self.pace = Pace()
+        self.warned_of: set[str] = set()  # options, each of which gets one warning
+        self.failure: Obstacle | None = None  # trying again would only fail again
+
+        self.cache = None if cache is None else contents_of(cache)
+        if self.cache is not None:
+            # The cache holds its clients weakly.
+            self._cache_client = LoaderClient(loader, options.keep_on_host)
+            self.cache.clients.add(self._cache_client)
+
+    def close(self) -> None:
+        self.memos.clear()
+        self.failure = None
+
+
+class LoaderClient:
+    """Tells a feature cache what one loader will ask for."""
+
+    def __init__(self, loader: object, keep_on_host: frozenset[str]) -> None:
+        self._loader, self._keep_on_host = loader, keep_on_host
+
+    def candidates(self) -> list[Candidate]:
+        sampler = find_sampler(self._loader, Memos())
+        if sampler is None:
+            return []
+        facts = sampler.facts()
+        if facts.has_transform or facts.path_refusal is not None:
+            return []
+        attributes = sampler.graph.contents.attributes
+        found = (cache_candidate(attribute, self._keep_on_host) for attribute in attributes)
+        return [candidate for candidate in found if candidate is not None]
+
+    def visits(self) -> Visits:
+        sampler = find_sampler(self._loader, Memos())
+        assert sampler is not None  # or it would have had no candidates
+        sampler.validate()
+        return sampler.visits()

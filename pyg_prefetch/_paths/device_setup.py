@@ -1,0 +1,249 @@
+"""Sets the device engine up for an epoch, and finds the obstacles that only trying can show."""
+
+from collections.abc import Iterator
+from functools import partial
+from subprocess import CalledProcessError
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._assembly.assembler import Assembler, Pad
+from .._assembly.features import cache_candidate, host_array, pageable_refusal, uncached_feature
+from .._engines.device import LABEL_BYTES, DeviceEngine
+from .._engines.structure import Structure, shared_structure, structure_bytes
+from .._features.cache import is_out_of_memory
+from .._features.device import (
+    CachedDeviceFeature,
+    MirroredFeature,
+    PageableFeature,
+    PinnedFeature,
+    Placement,
+    placement_of,
+)
+from .._features.feature import Feature
+from .._features.host import HostFeature
+from .._graph.attribute import Attribute
+from .._graph.sample import Sample
+from .._keys import slot_name
+from .._memo import Identity, memos_of
+from .._refusal import ObstacleError, Refusal
+from .._samplers.base import Sampler
+from .._transfer import memory
+from .._transfer.streams import StreamTransfer
+from .context import Context
+
+_MEMORY_SHARE = 0.1  # of the free memory, which the engine may take without being asked for
+_LEAST_CAPABILITY = 7  # Triton compiles the kernels for no older CUDA GPU
+_ENGINE = "device engine"  # its name in the memos
+
+
+class _Placed(NamedTuple):
+    """A host array, and how the device engine reads it."""
+
+    attribute: Attribute
+    source: HostFeature
+    placement: Placement
+    uncached: Feature
+    feature: Feature  # the same, or a cache around it
+
+
+class DeviceSetup:
+    """The set-up of one epoch. Unless the user insists on the engine, it takes little memory."""
+
+    def __init__(
+        self, context: Context, sampler: Sampler, transfer: StreamTransfer, pad: Pad | None
+    ) -> None:
+        self._context, self._sampler, self._transfer, self._pad = context, sampler, transfer, pad
+        self._job = sampler.neighbor_job()
+        self._user_insists = context.options.engine == "device"
+
+    def run(self) -> tuple[DeviceEngine, Assembler]:
+        """The engine, checked against the host, and its assembler. Or else an `ObstacleError`."""
+        transfer = self._transfer
+        try:
+            return transfer.on_side(self._set_up)
+        except Exception as error:
+            transfer.stream.synchronize()  # a kernel may still read what is about to be freed
+            self._context.memos.drop(_ENGINE)
+            if isinstance(error, ObstacleError):
+                refusal, is_failure = error.obstacle.refusal, False
+            elif not is_out_of_memory(error):
+                refusal, is_failure = _failure(transfer.device, error), True
+            elif self._user_insists:
+                raise
+            else:
+                cause = f"{transfer.device} ran out of memory during its set-up"
+                refusal, is_failure = Refusal(cause, "Free some"), False
+        # Outside the handler, whose traceback would keep the memory allocated.
+        raise ObstacleError(refusal, is_failure)
+
+    def _set_up(self) -> tuple[DeviceEngine, Assembler]:
+        topology, spec, _ = self._job
+        self._refuse_unreadable_arrays()
+        stamp = Identity(topology), self._transfer.device, spec.fanouts.tobytes(), spec.replace
+        engine = self._context.memos.get(_ENGINE, stamp, self._make_engine)
+
+        saves_memory = engine.structure.is_on_host
+        placed: list[_Placed] = []
+
+        def choose_feature(attribute: Attribute) -> Feature:
+            array = host_array(attribute)
+            if array is None:
+                return uncached_feature(attribute)
+            placed.append(self._place(attribute, array, saves_memory))
+            return placed[-1].feature
+
+        make_layout = partial(self._sampler.layout, choose_feature)
+        assembler = Assembler(make_layout, engine, self._transfer.allocate, self._pad)
+        for each in placed:
+            if isinstance(each.uncached, MirroredFeature) and not self._is_cached_whole(
+                each.source
+            ):
+                each.uncached.mirror()  # now, so that a lack of memory shows now
+        outlines = list(map(self._outline, placed))
+        memos_of(engine).get("comparison", outlines, partial(self._compare, engine, list(placed)))
+        placed.clear()
+        return engine, assembler
+
+    def _host_arrays(self) -> Iterator[tuple[Attribute, HostFeature, Placement]]:
+        """The arrays on the host that the cache does not hold whole."""
+        for attribute in self._sampler.graph.contents.attributes:
+            if (array := host_array(attribute)) is not None:
+                source = HostFeature(attribute.slot, array, attribute.dim)
+                if not self._is_cached_whole(source):
+                    yield attribute, source, placement_of(array, attribute.dim)
+
+    def _is_cached_whole(self, source: HostFeature) -> bool:
+        cache = self._context.cache
+        held = None if cache is None else cache.rows_of(source, source.place())
+        return held is not None and held.is_whole
+
+    def _has_all_rows(self, attribute: Attribute, source: HostFeature) -> bool:
+        """Whether every id that the engine can give is in range. No kernel checks that."""
+        topology, (key, _) = self._job.topology, attribute.slot
+        if attribute.level == "node":
+            return source.num_rows >= topology.num_nodes.get(key, 0)
+        return key not in topology.csc or source.num_rows >= len(topology.csc[key].row)
+
+    def _refuse_unreadable_arrays(self) -> None:
+        for attribute, source, placement in self._host_arrays():
+            if not self._has_all_rows(attribute, source):
+                name = slot_name(attribute.slot)
+                raise ObstacleError(Refusal(f"{name} has fewer rows than the graph needs"))
+            if placement is Placement.PAGEABLE:
+                raise ObstacleError(pageable_refusal(attribute.slot))
+
+    def _place(
+        self, attribute: Attribute, array: Tensor | np.ndarray, saves_memory: bool
+    ) -> _Placed:
+        """Decides how a host array is read, for as long as the layout lasts."""
+        transfer, cache = self._transfer, self._context.cache
+        source = HostFeature(attribute.slot, array, attribute.dim)
+        uncached: Feature = PageableFeature(source)
+        if not self._has_all_rows(attribute, source):  # the host's gather checks its ids
+            return _Placed(attribute, source, Placement.PAGEABLE, uncached, uncached)
+        placement = placement_of(array, attribute.dim, saves_memory)
+        if placement is Placement.MIRROR:
+            uncached = MirroredFeature(source, transfer)
+        elif placement is Placement.PINNED:
+            uncached = PinnedFeature(source, transfer.device)
+        feature = uncached
+        if cache is not None and (candidate := cache_candidate(attribute, transfer.keep)):
+            feature = CachedDeviceFeature(
+                uncached, source, cache, transfer.stream, is_counted=candidate.is_ranked
+            )
+        return _Placed(attribute, source, placement, uncached, feature)
+
+    def _make_engine(self) -> DeviceEngine:
+        topology, device = self._job.topology, self._transfer.device
+        structure = shared_structure(topology, device)
+        if not self._user_insists:
+            self._refuse_old_gpu()
+            self._refuse_much_memory(0 if structure else structure_bytes(topology))
+        if structure is None:
+            structure = self._make_structure()
+        return DeviceEngine(structure, self._job.spec, self._transfer.stream)
+
+    def _refuse_old_gpu(self) -> None:
+        gpu = self._transfer.module.get_device_properties(self._transfer.device)
+        if gpu.major < _LEAST_CAPABILITY:
+            cause = (
+                f"its kernels need compute capability {_LEAST_CAPABILITY}.0, "
+                f"and {gpu.name} has {gpu.major}.{gpu.minor}"
+            )
+            raise ObstacleError(Refusal(cause))
+
+    def _refuse_much_memory(self, for_structure: int) -> None:
+        module, device = self._transfer.module, self._transfer.device
+        needed = for_structure + LABEL_BYTES * sum(self._job.topology.num_nodes.values())
+        for _, source, placement in self._host_arrays():
+            needed += source.nbytes if placement is Placement.MIRROR else 0
+        # The driver counts torch's cache as taken, but torch gives it back when memory runs short.
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        if needed > _MEMORY_SHARE * (module.mem_get_info(device)[0] + cached):
+            cause = (
+                f"it would take {needed / 1e6:.0f} MB, over {_MEMORY_SHARE:.0%} of the free "
+                f"memory of {device}"
+            )
+            raise ObstacleError(Refusal(cause, "Pass engine='device' to allow that"))
+
+    def _make_structure(self) -> Structure:
+        topology, device = self._job.topology, self._transfer.device
+        try:
+            return Structure(topology, device, partial(Tensor.to, device=device))
+        except torch.OutOfMemoryError:
+            if not self._user_insists:
+                raise
+        return Structure(topology, device, Tensor.pin_memory)
+
+    def _outline(self, placed: _Placed) -> object:
+        """A stamp of all that decides which kernel reads an array."""
+        source, cache = placed.source, self._context.cache
+        held = None if cache is None else cache.rows_of(source, source.place())
+        strides = source.value.stride() if isinstance(source.value, Tensor) else None
+        form = source.name, source.dtype, source.row_shape, strides
+        return form, placed.placement, None if held is None else held.is_whole
+
+    def _compare(self, engine: DeviceEngine, placed: list[_Placed]) -> None:
+        """Raises unless a trial batch equals the host's. Few machines have run these kernels."""
+        host = self._sampler.trial_engine()
+        for task in self._sampler.trial_tasks(1):
+            expected: Sample = host.finish(host.start(task))
+            sample = engine.finish(engine.start(task._replace(seeds=self._job.draw_seeds(task))))
+            _compare_samples(sample, expected)
+            for each in placed:
+                key = each.attribute.slot[0]
+                name = "node_ids" if each.attribute.level == "node" else "edge_ids"
+                (rows,) = each.feature.read(getattr(sample, name)[key], memory.plain).tensors
+                expected_rows = each.source.gather(getattr(expected, name)[key], memory.plain)
+                if not torch.equal(_as_bytes(rows.cpu()), _as_bytes(expected_rows)):
+                    subject = slot_name(each.attribute.slot)
+                    raise AssertionError(f"its {subject} differs from the host's")
+            engine.reserve()
+
+
+def _compare_samples(sample: Sample, expected: Sample) -> None:
+    counts = sample.nodes_per_hop, sample.edges_per_hop
+    if counts != (expected.nodes_per_hop, expected.edges_per_hop):
+        raise AssertionError("its counts differ from the host's")
+    for name in ("node_ids", "edge_index", "edge_ids"):
+        for key, ids in getattr(sample, name).items():
+            if not torch.equal(ids.cpu(), getattr(expected, name)[key]):
+                raise AssertionError(f"its {name} differ from the host's")
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's bytes, so that NaN equals NaN."""
+    return tensor.flatten().view(torch.uint8) if tensor.numel() else tensor
+
+
+def _failure(device: torch.device, error: Exception) -> Refusal:
+    """The refusal for an unexpected `error` at set-up."""
+    # Triton builds its launcher with a C compiler, the first time that it runs.
+    if isinstance(error, CalledProcessError) or "C compiler" in str(error):
+        remedy = "Triton needs a C compiler and Python's headers at run time: install them"
+    else:
+        remedy = "Please report it, with what `python -m pyg_prefetch` prints"
+    return Refusal(f"it failed on {device} with {error!r}", remedy)

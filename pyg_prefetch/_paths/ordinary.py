@@ -1,0 +1,86 @@
+"""The ordinary path: any iterable makes its own batches, and we move them."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._compat.dataloaders import EpochCounter
+from .._decision import Decision
+from .._facts import Facts
+from .._pipeline.stages import Chain, Epoch
+from .._samplers.base import Sampler
+from .._state import Resumable
+from .._stats import Stats
+from .context import Context
+from .path import Destination, Path
+
+# The index sampler's epoch number and the loader's own state, or the error in place of them.
+Snapshot = tuple[int, object] | Exception
+
+
+class OrdinaryPath(Path):
+    """Reads the loader as a `for` loop would."""
+
+    def __init__(
+        self,
+        context: Context,
+        destination: Destination,
+        facts: Facts,
+        decision: Decision,
+        sampler: Sampler | None,
+    ) -> None:
+        super().__init__(context, destination, facts, decision)
+        self.sampler = sampler  # if the loader samples from a graph
+
+    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+        counter = self.context.counter
+        iterable = self._iterable()
+        resumed, counter.resumed = counter.resumed, False
+        epoch = Epoch(iter(iterable), resumed=resumed)
+        # A loader that is read ahead is past the batch in use, so each batch needs its position.
+        is_read_ahead = self.decision.sending_depth or self.decision.background_depth
+        if is_read_ahead and self.decision.resume_refusal is None:
+            state = OwnState(self.loader, counter)
+            epoch.position, epoch.start = state.snapshot, state.snapshot()
+        return epoch, self.from_host_batches(stats)
+
+    def _iterable(self) -> Iterable[object]:
+        if self.sampler is None:
+            return self.context.loader
+        sampler = self.sampler.built_in() if self.decision.swaps_sampler else self.sampler
+        return sampler.whole_batch_loader()
+
+    def resumable(self) -> Resumable:
+        return OwnState(self.loader, self.context.counter)
+
+    def batch_function(self) -> Callable[[Any], object]:
+        return self._iterable()  # type: ignore[return-value]
+
+
+class OwnState:
+    """Saves and loads the position of a loader that has a `state_dict` of its own."""
+
+    kind = "loader"
+
+    def __init__(self, loader: Any, counter: EpochCounter) -> None:
+        self._loader, self._counter = loader, counter
+
+    def snapshot(self) -> Snapshot:
+        """The loader's state as it is now."""
+        try:
+            return self._counter.number, copy.deepcopy(self._loader.state_dict())
+        except Exception as error:  # `state` raises it: it concerns only those who ask for one
+            return error
+
+    def state(self, position: Snapshot | None) -> tuple[int, object]:
+        snapshot = self.snapshot() if position is None else position
+        if isinstance(snapshot, Exception):
+            raise snapshot
+        return copy.deepcopy(snapshot)
+
+    def check(self, state: object) -> None:
+        """Only the loader could tell whether `state` is sound, and it does so when it loads it."""
+
+    def load(self, state: object) -> None:
+        self._loader.load_state_dict(copy.deepcopy(state))
+        self._counter.resumed = True

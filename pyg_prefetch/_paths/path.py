@@ -1,0 +1,132 @@
+"""What the paths have in common: their interface, and the stages with which each of them ends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._decision import WORTH_A_THREAD, Decision
+from .._facts import Facts
+from .._options import Options
+from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
+from .._state import Resumable
+from .._stats import Stats, add
+from .._transfer.memory import Allocate, Recycler
+from .._transfer.streams import Parcel, StreamTransfer
+from .._transfer.transfer import Shipment, Transfer
+from .._transfer.tree import detached_copy
+from .context import Context
+
+
+class Destination(NamedTuple):
+    """Where one iteration's batches go, and how."""
+
+    transfer: Transfer
+    own_move: Callable[[object], object] | None  # a subclass's `non_blocking_transfer`
+
+
+class Path(ABC):
+    """Carries out a `Decision`. Making one is cheap and touches no device; `open` does the work."""
+
+    def __init__(
+        self, context: Context, destination: Destination, facts: Facts, decision: Decision
+    ) -> None:
+        self.context, self.facts, self.decision = context, facts, decision
+        self.loader: Any = context.loader
+        self._destination, self.transfer = destination, destination.transfer
+        self.gpu = self.transfer if isinstance(self.transfer, StreamTransfer) else None
+
+    @abstractmethod
+    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+        """Sets an epoch up, and returns its values and stages. It may raise `ObstacleError`.
+
+        `follows` says that the epoch before it is still in use, as in `cycle()`.
+        """
+
+    @abstractmethod
+    def resumable(self) -> Resumable:
+        """What saves and loads the position, unless the decision has a `resume_refusal`."""
+
+    def batch_function(self) -> Callable[[Any], object]:
+        """A function that gives the host batch of some indices, as calling the loader does."""
+        return self.loader  # type: ignore[no-any-return]
+
+    def batch_memory(self, may_pin: bool = True) -> Allocate:
+        """Where batches are put together: pinned for a GPU, and otherwise reused."""
+        if self.gpu is not None and may_pin:
+            return self.gpu.allocate
+        recycler = self.context.memos.get("host memory", None, Recycler)
+        # Those in flight, the one in use, and the one that the loop has yet to drop.
+        return partial(recycler.allocate, self.decision.depth + 2)
+
+    def from_host_batches(self, stats: Stats) -> list[Stage | Ahead]:
+        """The stages that take a whole host batch to the user."""
+        options = self.context.options
+        stages = _shipping_stages(options, self._destination)
+        if not stages:
+            return []
+        # Serial, because a loader may refill one buffer for every batch.
+        ahead = Ahead(self.decision.sending_depth, serial=True, is_worth_a_thread=_is_heavy)
+        return [*stages, ahead, *self.from_shipments(stats)]
+
+    def from_shipments(self, stats: Stats) -> list[Stage]:
+        """The stages that take a `Shipment` to the user, through the wrapper's `transform`."""
+        return _receiving_stages(self.context.options, self.transfer, stats)
+
+
+def deliver_one(options: Options, destination: Destination, batch: object) -> object:
+    """Takes one host batch to the user at once, outside any epoch."""
+    stages = _shipping_stages(options, destination)
+    if not stages:
+        return batch
+    try:
+        for stage in stages + _receiving_stages(options, destination.transfer, Stats()):
+            batch = stage.function(batch)
+    finally:
+        destination.transfer.close()
+    return batch
+
+
+def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
+    """The stages that make a `Shipment` of a host batch. None, if the user can have it as it is."""
+    transfer, own_move = destination
+    if own_move is not None:
+        return [Stage("staging", lambda batch: transfer.run(partial(own_move, batch)))]
+    if isinstance(transfer, StreamTransfer):
+        send = partial(transfer.on_side, transfer.send)
+        return [Stage("staging", transfer.parcel_of), Stage("staging", send, Place.POOL)]
+    if transfer.device.type != "cpu":
+        return [Stage("staging", transfer.move)]
+    if options.transform is not None:  # it may assign to the loader's own batch
+        return [Stage("", lambda batch: Shipment(partial(detached_copy, batch)))]
+    return []
+
+
+def _receiving_stages(options: Options, transfer: Transfer, stats: Stats) -> list[Stage]:
+    stages = []
+    if options.transform is not None and options.background:
+        stages.append(Stage("transform", partial(_transform, transfer, options.transform)))
+    if isinstance(transfer, StreamTransfer):
+        stages.append(Stage("throttle", transfer.throttle, Place.HAND_OVER))
+    if options.transform is not None and not options.background:
+        apply = partial(_transform, transfer, options.transform)
+        stages.append(Stage("transform", apply, Place.HAND_OVER))
+    return [*stages, Stage("", partial(_deliver, transfer, stats), Place.HAND_OVER)]
+
+
+def _is_heavy(parcel: Parcel) -> bool:
+    return sum([tensor.nbytes for tensor in parcel.tensors if tensor.is_cpu]) >= WORTH_A_THREAD
+
+
+def _transform(
+    transfer: Transfer, transform: Callable[[Any], object], shipment: Shipment
+) -> Shipment:
+    transformed = transfer.run(lambda: transform(transfer.receive(shipment)))
+    transformed.include(shipment)
+    return transformed
+
+
+def _deliver(transfer: Transfer, stats: Stats, shipment: Shipment) -> object:
+    if shipment.counts:
+        add(stats, shipment.counts)
+    return transfer.hand_over(shipment)

@@ -1,0 +1,173 @@
+"""The interface of a sampling algorithm. The rest of the package knows no other side of one."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._assembly.layout import ChooseFeature, Layout
+from .._compat.dataloaders import length_of
+from .._engines.engine import Engine
+from .._engines.host import NeighborJob
+from .._facts import SamplerFacts
+from .._graph.sample import Task
+from .._graph.trials import epoch_size, trial_tasks
+from .._graph.view import GraphView, view_of
+from .._keys import NodeType, end_types
+from .._memo import Memos
+from .._transfer import memory
+from .._transfer.memory import Allocate
+
+Visits = dict[NodeType, np.ndarray]  # a number for each node
+
+_MOST_RANKING_TRIALS = 64
+
+
+class Sampler(ABC):
+    """The algorithm with which one loader samples its graph. A new one is made for each epoch.
+
+    To add an algorithm, write a subclass in a file of its own, and list it in `find.py`. With the
+    abstract methods alone, it gets threads, the fast gather, the cache and resuming.
+
+    Args:
+        loader: A `DataLoader` that has its graph as `data`. It is never changed.
+        memos: Where to keep what should outlast the epoch.
+    """
+
+    def __init__(self, loader: Any, memos: Memos) -> None:
+        self.loader, self.memos = loader, memos
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, loader: object) -> bool:
+        """Whether this is the algorithm of `loader`."""
+
+    @abstractmethod
+    def facts(self) -> SamplerFacts:
+        """What the decision needs to know. It must be cheap, and must not touch a device."""
+
+    @abstractmethod
+    def validate(self) -> None:
+        """Raises for inputs that are wrong, and warns of doubtful ones, before any kernel runs."""
+
+    @abstractmethod
+    def engine(self, allocate: Allocate) -> Engine[Any]:
+        """An engine that samples on the host. It is pickled if workers are spawned."""
+
+    @abstractmethod
+    def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """What the batches hold, made from `current_graph()`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, object]:
+        """What must be equal for a saved position to mean the same batches.
+
+        An entry that a later release adds must be absent where its feature is not in use.
+        """
+
+    @cached_property
+    def graph(self) -> GraphView:
+        """The loader's graph as it was when the epoch began."""
+        return self.read_graph()
+
+    def read_graph(self) -> GraphView:
+        """A new view of the loader's graph."""
+        return view_of(self.loader.data)
+
+    def current_graph(self) -> GraphView:
+        """`graph`, which is first read again if the user has changed it. A layout needs this."""
+        if not self.graph.shows(self.loader.data):
+            self.graph = self.read_graph()
+            self.graph.shows(self.loader.data)  # it notices the changes from here on
+        return self.graph
+
+    @property
+    def transform(self) -> Callable[[Any], object] | None:
+        """What the loader applies to each finished batch."""
+        return None
+
+    def describe_loader(self) -> dict[str, object]:
+        """The entries of `describe` that every algorithm has."""
+        loader = self.loader
+        return {
+            "node count": list(self.graph.node_counts.values()),
+            "seed count": len(loader.dataset),
+            "batch_size": loader.batch_size,
+            "length": length_of(loader),
+            "sampler": type(loader.sampler).__name__,
+        }
+
+    def settings_holders(self) -> list[object]:
+        """The objects whose attributes say how the loader samples. The user may assign to them."""
+        return [self.loader]
+
+    def watcher(self) -> Callable[[Any], Any] | None:
+        """A stage that inspects what `bare_engine` has started, if the sampler needs one."""
+        return None
+
+    def nodes_per_seed(self) -> float:
+        """How many nodes the sampling starts from, for each index in a batch."""
+        return 1
+
+    def built_in(self) -> "Sampler":
+        """The built-in sampler that stands in for this one. Only one of PyG's has another."""
+        return self
+
+    def whole_batch_loader(self) -> Iterable[object]:
+        """The loader as the ordinary path reads it, when it has to make its batches itself."""
+        self.validate()
+        return self.loader  # type: ignore[no-any-return]
+
+    def neighbor_job(self) -> NeighborJob:
+        """What padding and the device engine need. It is asked for only if `facts` allow them."""
+        raise NotImplementedError(f"{type(self).__name__} does not sample hop by hop")
+
+    def valid_seeds(self) -> np.ndarray:
+        """Which of the indices that the loader draws from could be sampled."""
+        return np.ones(len(self.loader.dataset), bool)
+
+    def trial_tasks(self, count: int) -> list[Task]:
+        """`count` tasks for trial batches, which any of this sampler's engines can sample."""
+        return trial_tasks(self.loader, self.valid_seeds(), count)
+
+    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        """An engine that ignores a task's RNG seed, and draws as the bare loader does.
+
+        It is asked for if the decision leaves the draws to the loader, as with PyG's samplers.
+        """
+        raise NotImplementedError(f"{type(self).__name__} samples only by RNG seed")
+
+    def trial_engine(self) -> Engine[Any]:
+        """An engine on the host that runs none of the user's code."""
+        return self.engine(memory.plain)
+
+    def visits(self) -> Visits:
+        """Estimates how often an epoch asks for each node, so that the cache can rank them.
+
+        It counts them in trial batches. Out-degree orders the nodes that those do not tell apart.
+        """
+        counts = {key: np.zeros(n, np.float32) for key, n in self.graph.node_counts.items()}
+        for edge_type, edge_index in self.graph.edge_indices.items():
+            sources = counts[end_types(edge_type)[0]]
+            degrees = torch.bincount(edge_index[0], minlength=len(sources)).numpy(force=True)
+            mean_degree = max(1, degrees.sum()) / max(1, len(degrees))
+            sources += 0.5 * degrees / (degrees + mean_degree)  # less than one visit
+
+        batches = epoch_size(self.loader).batches
+        trials = max(1, min(batches // 4, _MOST_RANKING_TRIALS))
+        engine = self.trial_engine()
+        for task in self.trial_tasks(trials):
+            for node_type, ids in engine.finish(engine.start(task)).node_ids.items():
+                np.add.at(counts[node_type], ids.numpy(), np.float32(1))
+        return {key: count * np.float32(batches / trials) for key, count in counts.items()}
+
+
+def checksum_of(arrays: Iterable[Tensor]) -> int:
+    """A checksum for `describe`, of a few thousand evenly spaced values from each array."""
+    probes = [array[:: len(array) // 2048 + 1].tolist() for array in arrays]
+    return zlib.crc32(repr(probes).encode())

@@ -1,0 +1,213 @@
+"""What all the samplers have in common that run in PyG's `NodeLoader` or `LinkLoader`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch_geometric.loader import LinkLoader, NodeLoader
+
+from .. import _rng
+from .._assembly.layout import ChooseFeature, Layout, NodeLinkLayout
+from .._compat.callers import warn
+from .._compat.dataloaders import altered, overridden
+from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS
+from .._engines.engine import Engine
+from .._engines.pyg import Hook, Output, PygEngine, by_type
+from .._facts import SamplerFacts
+from .._graph import doubts
+from .._graph.errors import check_inputs
+from .._graph.indices import visits_all
+from .._graph.inputs import Inputs, check_pair_shape, read_inputs, with_flat_columns
+from .._graph.processes import kept_for_workers
+from .._graph.sample import Task
+from .._graph.topology import MissingCountError
+from .._graph.view import GraphView, view_of
+from .._keys import NodeType
+from .._memo import Memos, memos_of
+from .._refusal import Refusal
+from .._transfer import memory
+from .._transfer.memory import Allocate
+from .base import Sampler
+
+
+def base_sampler_of(loader: object) -> Any:
+    """The `BaseSampler` that a node or link loader holds. None for any other loader."""
+    if isinstance(loader, NodeLoader):
+        return loader.node_sampler
+    return loader.link_sampler if isinstance(loader, LinkLoader) else None
+
+
+def is_unchanged(base_sampler: object, cls: type) -> bool:
+    """Whether it is of exactly the class `cls`, with none of its sampling methods replaced."""
+    return type(base_sampler) is cls and not vars(base_sampler).keys() & SAMPLER_STEPS
+
+
+class NodeLinkSampler(Sampler):
+    """A sampler that one of PyG's node or link loaders holds as a `BaseSampler`."""
+
+    def __init__(self, loader: Any, memos: Memos) -> None:
+        super().__init__(loader, memos)
+        self.base_sampler = base_sampler_of(loader)
+
+    @abstractmethod
+    def check_graph(self) -> None:
+        """Raises for a graph that the sampler would crash on, or give false edges of."""
+
+    @abstractmethod
+    def times(self) -> doubts.Times:
+        """The times by which it samples, if any."""
+
+    def has_hops(self) -> bool:
+        """Whether it is known to follow edges from the seeds."""
+        return False
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors that sampling reads."""
+        orders = by_type(self.base_sampler.edge_permutation).values()
+        return [tensor for tensor in (*self.inputs.tensors(), *orders) if type(tensor) is Tensor]
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return read_inputs(self.loader.input_data, getattr(self.loader, "neg_sampling", None))
+
+    def read_graph(self) -> GraphView:
+        return view_of(self.loader.data, self.loader.custom_cls)
+
+    def with_loader_facts(self, facts: SamplerFacts) -> SamplerFacts:
+        """Adds to the algorithm's own `facts` those of the loader around it."""
+        loader = self.loader
+        return replace(
+            facts,
+            path_refusal=self._path_refusal(facts),
+            has_transform=loader.transform is not None,
+            has_hook=loader.transform_sampler_output is not None,
+            has_own_negatives=self.inputs.has_own_negatives,
+            filters_in_workers=bool(loader.num_workers and loader.filter_per_worker),
+        )
+
+    def _path_refusal(self, facts: SamplerFacts) -> Refusal | None:
+        loader = self.loader
+        base = NodeLoader if isinstance(loader, NodeLoader) else LinkLoader
+        if method := overridden(loader, base, LOADER_STEPS):
+            return Refusal(f"{type(loader).__name__} overrides {method}")
+        if facts.path_refusal is not None:
+            return facts.path_refusal
+        if loader.batch_sampler is None:
+            return Refusal("the loader has batch_size=None")
+        return self.graph.path_refusal
+
+    def validate(self) -> None:
+        self._once(self._check_and_warn)
+
+    def validate_leniently(self, errors: tuple[type[Exception], ...]) -> None:
+        """Validates for code that we do not know, to which what looks like `errors` may be fine."""
+
+        def check() -> None:
+            try:
+                self._check_and_warn()
+            except errors as error:
+                warn(str(error))
+
+        self._once(check)
+
+    def _once(self, check: Callable[[], None]) -> None:
+        """Runs `check` unless this loader has passed it with the same graph, seeds and sampler."""
+        loader = self.loader
+        stamp = id(loader.data), id(loader.input_data), id(base_sampler_of(loader))
+        memos_of(loader).get("validation", stamp, check)
+
+    def _check_and_warn(self) -> None:
+        graph, inputs, batch_sampler = self.graph, self.inputs, self.loader.batch_sampler
+        check_pair_shape(getattr(self.loader, "edge_label_index", None))
+        draws_all = visits_all(batch_sampler)
+        check_inputs(graph, inputs, draws_all, drops_last=draws_all and batch_sampler.drop_last)
+        self.check_graph()
+        for message in (
+            *doubts.doubts_about_seeds(graph, inputs, self.has_hops()),
+            *doubts.doubts_about_labels(graph, inputs),
+            *doubts.doubts_about_times(graph, inputs, self.times()),
+            *doubts.doubts_about_graph(graph),
+        ):
+            warn(message)
+
+    def valid_seeds(self) -> np.ndarray:
+        return self.inputs.are_valid(self.graph.node_counts)
+
+    def settings_holders(self) -> list[object]:
+        return [self.loader, self.loader.input_data, self.base_sampler]
+
+    def nodes_per_seed(self) -> float:
+        return self.inputs.nodes_per_seed
+
+    @property
+    def transform(self) -> Callable[[Any], object] | None:
+        return self.loader.transform  # type: ignore[no-any-return]
+
+    def layout(self, choose_feature: ChooseFeature) -> Layout:
+        graph = self.current_graph()
+        return NodeLinkLayout(self.loader, graph, self.inputs, choose_feature, self.tensors())
+
+    def engine(self, allocate: Allocate) -> Engine[Any]:
+        return self.bare_engine(allocate)
+
+    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
+        return self.engine_with_hook(call, allocate)
+
+    def engine_with_hook(
+        self, sample_output: Callable[[Task], Output], allocate: Allocate
+    ) -> PygEngine:
+        """An engine around `sample_output` that runs the loader's hook where the loader would."""
+        loader, orders = self.loader, self.base_sampler.edge_permutation
+        hook: Hook | None = loader.transform_sampler_output
+        if loader.num_workers and loader.filter_per_worker:
+            return PygEngine(sample_output, orders, self.graph, allocate, start_hook=hook)
+        return PygEngine(sample_output, orders, self.graph, allocate, finish_hook=hook)
+
+    def trial_engine(self) -> Engine[Any]:
+        return self.engine_without_hook(memory.plain)
+
+    def engine_without_hook(self, allocate: Allocate) -> PygEngine:
+        """An engine that only calls the `BaseSampler`, and reads its output without our kernel."""
+        call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
+        orders = self.base_sampler.edge_permutation
+        return PygEngine(call, orders, self.graph, allocate, use_kernel=False)
+
+    def can_assemble(self) -> bool:
+        """Whether our assembler should make the batches of a bare loader, and not PyG's code."""
+        return self.graph.path_refusal is None or not self.graph.can_pyg_filter()
+
+    def whole_batch_loader(self) -> Iterable[object]:
+        self.validate_leniently((MissingCountError,))
+        return self.loader_with(base_sampler_of(self.loader))
+
+    def loader_with(self, base_sampler: object) -> Iterable[object]:
+        """The loader, or a copy of it if it needs another sampler, or seeds of another shape."""
+        loader = self.loader
+        changes = {"input_data": with_flat_columns(loader.input_data)}
+        changes["node_sampler" if isinstance(loader, NodeLoader) else "link_sampler"] = base_sampler
+        if all(getattr(loader, name) is value for name, value in changes.items()):
+            return loader  # type: ignore[no-any-return]
+        purpose = f"a copy with a {type(base_sampler)}"
+        return kept_for_workers(self.memos, purpose, loader, lambda: altered(loader, **changes))
+
+
+class _BaseSamplerCall:
+    """Samples a task with a `BaseSampler`, which draws from the global RNGs and not by its seed."""
+
+    def __init__(
+        self, base_sampler: object, inputs: Inputs, node_counts: dict[NodeType, int]
+    ) -> None:
+        self._base_sampler, self._inputs, self._node_counts = base_sampler, inputs, node_counts
+
+    def __call__(self, task: Task) -> Output:
+        inputs = self._inputs.take(task.indices)
+        inputs.check_range(self._node_counts)  # pyg-lib would read past its arrays
+        if not task.is_trial:
+            return inputs.sample_with(self._base_sampler)
+        with _rng.PrivateGenerators(_rng.seeded(task.rng_seed)).as_globals():
+            return inputs.sample_with(self._base_sampler)

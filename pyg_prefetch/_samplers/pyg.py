@@ -1,0 +1,248 @@
+"""The samplers that are not ours: PyG's own, with pyg-lib or torch-sparse, and the user's."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import Any
+
+import torch_geometric.typing
+from torch import Tensor
+from torch_geometric import sampler as pyg
+
+from .._assembly.layout import ChooseFeature, Layout
+from .._compat.callers import warn
+from .._engines.engine import Engine
+from .._engines.pyg import Output, by_type
+from .._facts import SamplerFacts
+from .._graph.doubts import Times
+from .._graph.errors import check_edges, check_sorted_graph
+from .._graph.indices import may_use_globals
+from .._graph.inputs import NodeInputs, has_repeats
+from .._graph.sorting import sorted_graph_in
+from .._graph.topology import SortedGraph, Topology
+from .._memo import Identity, memos_of
+from .._refusal import Refusal
+from .._transfer.memory import Allocate, prefer_huge_pages
+from .base import Sampler, Visits
+from .neighbor import BuiltInNeighbors, NeighborSampler, NeighborSettings, copy_of_pyg
+from .node_link import NodeLinkSampler, base_sampler_of, is_unchanged
+
+
+class _PygSampler(NodeLinkSampler):
+    """One of PyG's own samplers, unchanged. Its batches must equal those of the bare loader."""
+
+    @cached_property
+    def sorted_graph(self) -> SortedGraph:
+        return sorted_graph_in(self.base_sampler, self.graph)
+
+    @cached_property
+    def arrays_stamp(self) -> Identity:
+        """A stamp of the arrays that the sampler holds, which the user could replace."""
+        csc, weights = self.sorted_graph.csc, self.sorted_graph.weights
+        return Identity(*(array for pair in csc.values() for array in pair), *weights.values())
+
+    def check_graph(self) -> None:
+        # Kept with the sampler, so that loaders which share one share the work.
+        memos_of(self.base_sampler).get("graph check", self.arrays_stamp, self._check_arrays)
+
+    def _check_arrays(self) -> None:
+        check_edges(self.graph)
+        is_read = self.reads_weights()
+        sorted_graph = self.sorted_graph if is_read else self.sorted_graph._replace(weights={})
+        check_sorted_graph(self.graph, sorted_graph)
+
+    def reads_weights(self) -> bool:
+        return False
+
+    def times(self) -> Times:
+        of_nodes, of_edges = self.sorted_graph.node_times, self.sorted_graph.edge_times
+        names = []
+        for key, times in list((of_nodes | of_edges).items())[:1]:
+            # PyG's sampler keeps the times without their name, and the edges' in another order.
+            names = self.graph.names_where(key, partial(_has_same_range, times))
+        likeliest = max(names, key=lambda name: "time" in name, default="")
+        return Times(likeliest, of_nodes, of_edges)
+
+    def describe(self) -> dict[str, object]:
+        raise NotImplementedError("PyG's samplers draw from RNGs that cannot be saved")
+
+    def layout(self, choose_feature: ChooseFeature) -> Layout:
+        layout = super().layout(choose_feature)
+        layout.follows_adjacency = False
+        return layout
+
+    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        self.prepare_back_end()
+        return super().bare_engine(allocate)
+
+    def whole_batch_loader(self) -> Iterable[object]:
+        loader = super().whole_batch_loader()
+        self.prepare_back_end()
+        return loader
+
+    def prepare_back_end(self) -> None:
+        """Does what matters only if pyg-lib or torch-sparse really samples."""
+        memos_of(self.base_sampler).get("huge pages", self.arrays_stamp, self._use_huge_pages)
+
+    def _use_huge_pages(self) -> None:
+        for colptr, row in self.sorted_graph.csc.values():  # they are read at random
+            prefer_huge_pages(colptr)
+            prefer_huge_pages(row)
+
+
+def _has_same_range(values: Tensor, other: Tensor) -> bool:
+    """Whether `other` could be `values` in another order."""
+    if (other.numel(), other.dtype) != (values.numel(), values.dtype) or not values.numel():
+        return False
+    return bool(
+        other.min().item() == values.min().item() and other.max().item() == values.max().item()
+    )
+
+
+def _swap_refusal(base_sampler: object) -> Refusal:
+    name = type(base_sampler).__name__
+    return Refusal(f"the loader's {name} is not PyG's unchanged NeighborSampler")
+
+
+class PygNeighbors(_PygSampler):
+    """PyG's `NeighborSampler`, for which the built-in one can stand in."""
+
+    @classmethod
+    def serves(cls, loader: object) -> bool:
+        return is_unchanged(base_sampler_of(loader), pyg.NeighborSampler)
+
+    @cached_property
+    def _settings(self) -> NeighborSettings:
+        theirs = self.base_sampler
+        return NeighborSettings(theirs, theirs.is_temporal, theirs.edge_weight is not None)
+
+    def facts(self) -> SamplerFacts:
+        modes, installed = self._settings.modes, torch_geometric.typing
+        pyg_lib_can = installed.WITH_PYG_LIB and "induced" not in modes
+        torch_sparse_can = installed.WITH_TORCH_SPARSE and not {"disjoint", "weighted"} & {*modes}
+        facts = SamplerFacts(
+            "PyG",
+            is_built_in=False,
+            has_back_end=bool(pyg_lib_can or torch_sparse_can),
+            swap_refusal=self._settings.refusal(),
+            device_refusal=self._settings.device_refusal(),
+            pad_refusal=self._settings.pad_refusal(),
+            estimated_batch_bytes=self._settings.estimated_batch_bytes(self),
+        )
+        return self.with_loader_facts(facts)
+
+    def has_hops(self) -> bool:
+        return bool(self._settings.fanouts)
+
+    def reads_weights(self) -> bool:
+        return any(fanout >= 0 for fanout in self._settings.fanouts)
+
+    def built_in(self) -> Sampler:
+        self.validate()
+        make_topology = partial(Topology, self.sorted_graph)
+        self.check_graph()  # the arrays may have been replaced since
+        topology = memos_of(self.base_sampler).get("topology", self.arrays_stamp, make_topology)
+        scratch: list[Any] = self.memos.get("scratch space", Identity(topology), list)
+        stand_in = BuiltInNeighbors(self.loader, self.memos)
+        stand_in.base_sampler = copy_of_pyg(self.base_sampler, topology, scratch)
+        stand_in.graph, stand_in.inputs = self.graph, self.inputs
+        return stand_in
+
+    def visits(self) -> Visits:
+        # The built-in sampler has the same distribution, and leaves the global RNGs alone.
+        return super().visits() if self._settings.refusal() else self.built_in().visits()
+
+    def watcher(self) -> Callable[[Output], Output] | None:
+        # An index sampler of the user's may repeat seeds without saying so.
+        may_repeat = may_use_globals(self.loader.batch_sampler)
+        is_unchanged_output = (
+            self.loader.transform_sampler_output is None or not self.loader.num_workers
+        )
+        if may_repeat and is_unchanged_output and self._mislabels_repeated_seeds():
+            return self._warn_if_seeds_repeat
+        return None
+
+    def prepare_back_end(self) -> None:
+        super().prepare_back_end()
+        if self._mislabels_repeated_seeds():
+            stamp = id(self.loader.input_data)
+            memos_of(self.loader).get("search for repeats", stamp, self._warn_if_seeds_may_repeat)
+
+    def _mislabels_repeated_seeds(self) -> bool:
+        """Whether pyg-lib samples in a mode in which a repeated seed gives false edges."""
+        is_safe_mode = {"disjoint", "induced"} & set(self._settings.modes)
+        has_seed_nodes = isinstance(self.inputs, NodeInputs)
+        return bool(torch_geometric.typing.WITH_PYG_LIB and has_seed_nodes and not is_safe_mode)
+
+    def _warn_if_seeds_may_repeat(self) -> None:
+        """Looks at the seeds and the index sampler, which often tell beforehand."""
+        batch_sampler = self.loader.batch_sampler
+        if getattr(batch_sampler, "batch_size", None) == 1:
+            return
+        order = getattr(batch_sampler, "sampler", None)
+        indices = order if isinstance(order, list) else getattr(order, "indices", [])
+        ((_, seeds),) = self.inputs.ends()
+        if getattr(order, "replacement", False) or has_repeats(seeds) or has_repeats(indices):
+            self._warn_of_repeats()
+
+    def _warn_if_seeds_repeat(self, output: Output) -> Output:
+        seeds = by_type(output.node)[self.inputs.input_type][: len(output.metadata[0])]
+        if has_repeats(seeds):
+            self._warn_of_repeats()
+        return output
+
+    def _warn_of_repeats(self) -> None:
+        message = (
+            "A batch may have repeated seeds, and pyg-lib then gives false edges. Use the built-in "
+            "sampler: pass fast_sampling=True, or import the loader from pyg_prefetch"
+        )
+        memos_of(self.loader).get("warning of repeats", None, partial(warn, message))
+
+
+class PygHgt(_PygSampler):
+    """PyG's `HGTSampler`, which needs torch-sparse."""
+
+    @classmethod
+    def serves(cls, loader: object) -> bool:
+        return is_unchanged(base_sampler_of(loader), pyg.HGTSampler)
+
+    def facts(self) -> SamplerFacts:
+        refusal = _swap_refusal(self.base_sampler)
+        facts = SamplerFacts("PyG", is_built_in=False, swap_refusal=refusal, has_fanout=False)
+        return self.with_loader_facts(facts)
+
+
+class CustomSampler(NodeLinkSampler):
+    """Any other sampler in a node or link loader. The loader then makes its batches itself."""
+
+    @classmethod
+    def serves(cls, loader: object) -> bool:
+        return base_sampler_of(loader) is not None
+
+    def facts(self) -> SamplerFacts:
+        sampler_class = type(self.base_sampler)
+        is_pygs = sampler_class.__module__.startswith("torch_geometric.")
+        is_ours = issubclass(sampler_class, NeighborSampler)
+        facts = SamplerFacts(
+            "built-in" if is_ours else "PyG" if is_pygs else "custom",
+            is_built_in=False,
+            path_refusal=Refusal(f"{sampler_class.__name__} is a custom sampler"),
+            swap_refusal=_swap_refusal(self.base_sampler),
+        )
+        return self.with_loader_facts(facts)
+
+    def check_graph(self) -> None:
+        check_edges(self.graph)
+
+    def times(self) -> Times:
+        return Times("", {}, {})
+
+    def can_assemble(self) -> bool:
+        return not self.graph.can_pyg_filter()  # its output may mean more to PyG than to us
+
+    def describe(self) -> dict[str, object]:
+        raise NotImplementedError("A custom sampler draws from RNGs that cannot be saved")
+
+    def whole_batch_loader(self) -> Iterable[object]:
+        if not self.graph.is_behind_user_code:  # a distributed sampler's stores hold only a part
+            self.validate_leniently((IndexError, TypeError, ValueError))
+        return self.loader_with(self.base_sampler)
