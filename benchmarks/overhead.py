@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data, HeteroData
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._transfer.tree import Tree
+from pyg_prefetch._transfer.tree import BatchTree
 
 
 def microseconds(code: Callable[[], object], calls: int, items: int = 1) -> Callable[[], float]:
@@ -35,7 +35,7 @@ def many_small_tensors(types: int, each: int) -> HeteroData:
 
 def rebuild(batch: HeteroData) -> None:
     """Takes `batch` apart and builds it again, as a transfer does, but copies no tensor."""
-    tree = Tree(batch)
+    tree = BatchTree(batch)
     tree.build(tree.tensors)
 
 

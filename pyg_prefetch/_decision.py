@@ -63,7 +63,7 @@ def decide(facts: Facts) -> Decision:
     else:
         decision = _for_other_loader(facts)
     if facts.options.pad:
-        if (refusal := _pad_refusal(facts, decision)) is not None:
+        if (refusal := _why_not_padded(facts, decision)) is not None:
             raise ValueError(f"pad=True cannot apply: {refusal}")
         decision = replace(decision, pads=True)
     decision = _with_engine(facts, decision)
@@ -277,7 +277,7 @@ def _tasks_refusal(facts: Facts, decision: Decision) -> Refusal | None:
     return sampler.swap_refusal or Refusal("it needs the built-in sampler", _SWAP_IN_BUILT_IN)
 
 
-def _pad_refusal(facts: Facts, decision: Decision) -> Refusal | None:
+def _why_not_padded(facts: Facts, decision: Decision) -> Refusal | None:
     if facts.sampler is not None:
         refusal = facts.sampler.pad_refusal or facts.graph.pad_refusal
         return refusal or _tasks_refusal(facts, decision)
@@ -302,7 +302,7 @@ def _with_engine(facts: Facts, on_host: Decision) -> Decision:
     if wanted == "host" or not facts.device.has_streams:
         return on_host
 
-    refusal = _device_refusal(facts, on_host)
+    refusal = _why_not_on_device(facts, on_host)
     if refusal is None and facts.sampler is not None:
         return _device_engine(facts, facts.sampler, on_host)
     has_failed = facts.obstacle is not None and facts.obstacle.is_failure
@@ -313,7 +313,7 @@ def _with_engine(facts: Facts, on_host: Decision) -> Decision:
     return replace(on_host, device_refusal=refusal, warnings=warnings)
 
 
-def _device_refusal(facts: Facts, on_host: Decision) -> Refusal | None:
+def _why_not_on_device(facts: Facts, on_host: Decision) -> Refusal | None:
     """Why not the device engine. What has no remedy comes first, so that no remedy is in vain."""
     sampler, device = facts.sampler, facts.device
     if sampler is None or sampler.path_refusal is not None:

@@ -9,11 +9,11 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ._compat.dataloaders import length_of, only_next
+from ._compat.dataloaders import length_of, without_restarting
 from ._paths.choose import open_epoch
 from ._paths.context import Context
 from ._paths.path import Destination
-from ._pipeline.background import wait_until_unread
+from ._pipeline.background import wait_for_background_threads
 from ._pipeline.cores import unbind_thread
 from ._pipeline.pipeline import Item, Pipeline, RoutedEpoch
 from ._stats import Stats, add, start_counts
@@ -36,8 +36,12 @@ class Iteration(Iterator[Any]):
         self, context: Context, destination: Destination, progress: Progress, forever: bool
     ) -> None:
         began = perf_counter()
-        loader, timeout, transfer = context.loader, context.options.patience, destination.transfer
-        wait_until_unread(loader, timeout)
+        loader, timeout, transfer = (
+            context.loader,
+            context.options.lock_timeout,
+            destination.transfer,
+        )
+        wait_for_background_threads(loader, timeout)
         transfer.open()
         if forever:
             context.counter.set(context.counter.number)
@@ -70,7 +74,7 @@ class Iteration(Iterator[Any]):
             if item is not None and item.route.at_hand_over:
                 item.run(item.route.at_hand_over)
         except BaseException as error:
-            if self._pipeline.patience.ran_out(error):
+            if self._pipeline.timeout.ran_out(error):
                 raise  # the batch is still on its way, and the next call waits again
             if self._items is None and isinstance(error, CancelledError):
                 raise StopIteration from None  # closed from another thread
@@ -122,7 +126,7 @@ def _endless_epochs(
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:
     """Yields `values`, and raises if there are none, since `cycle()` would then spin for ever."""
-    for value in only_next(values):
+    for value in without_restarting(values):
         may_be_empty = True
         yield value
     if not may_be_empty:

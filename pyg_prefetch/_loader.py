@@ -18,7 +18,7 @@ from ._options import Options, key_set
 from ._paths.choose import announce, choose_path
 from ._paths.context import Context
 from ._paths.path import Destination, deliver_one
-from ._pipeline.background import wait_until_unread
+from ._pipeline.background import wait_for_background_threads
 from ._pipeline.weak import WeakList
 from ._refusal import Refusal
 from ._samplers.find import find_sampler
@@ -81,7 +81,7 @@ class PrefetchLoader(Forwarding):
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"loader must be iterable, got {loader!r}")
         frameworks.refuse_prepared(loader)
-        original = frameworks.being_rebuilt(type(self), loader) if injected else None
+        original = frameworks.wrapper_being_rebuilt(type(self), loader) if injected else None
         if original is not None:
             # Lightning passes only what a subclass's own signature names.
             vars(self).update({**original._lasting_vars(), **vars(self)})
@@ -91,7 +91,7 @@ class PrefetchLoader(Forwarding):
                 depth, num_threads, background, timeout, transform, keep, fast_sampling, engine, pad
             )
             self._configure(options, device, feature_cache)
-        vars(self)["loader"] = frameworks.with_injected(loader, injected)
+        vars(self)["loader"] = frameworks.with_injected_sampler(loader, injected)
         self._attach()
 
     def _configure(
@@ -232,10 +232,10 @@ class PrefetchLoader(Forwarding):
         saved = checkpoints.state_to_load(self, state_dict, counter.number)
         if isinstance(source, Refusal):
             raise TypeError(f"This loader cannot resume: {source}")
-        _state.check(source, saved)
+        _state.check_envelope(source, saved)
         for iteration in self._iterations:
             iteration.close()
-        wait_until_unread(self.loader, self._options.patience)
+        wait_for_background_threads(self.loader, self._options.lock_timeout)
         source.load(saved["state"])
         counter.set(saved["epoch"])
         self._progress.position = None

@@ -46,7 +46,7 @@ class Options:
                 raise ValueError(f"timeout must be positive and finite, got {self.timeout!r}")
 
     @property
-    def patience(self) -> float | None:
+    def lock_timeout(self) -> float | None:
         """`timeout` as a float that is no larger than locks accept."""
         return None if self.timeout is None else float(min(self.timeout, threading.TIMEOUT_MAX / 2))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._state import reading
+from ._state import damaged_if_unreadable
 
 RngState = dict[str, Any]  # of all three, in types that `torch.load(weights_only=True)` accepts
 
@@ -50,11 +50,11 @@ def is_same(first: RngState, second: RngState) -> bool:
 
 def check(state: RngState, path: str) -> None:
     """Raises if a saved `state` cannot be restored. `path` says where it lies in the state dict."""
-    with reading(f"{path}.torch"):
+    with damaged_if_unreadable(f"{path}.torch"):
         torch.Generator().set_state(state["torch"].cpu())
-    with reading(f"{path}.python"):
+    with damaged_if_unreadable(f"{path}.python"):
         random.Random(0).setstate(state["python"])
-    with reading(f"{path}.numpy"):
+    with damaged_if_unreadable(f"{path}.numpy"):
         np.random.RandomState(_numpy_algorithm()(0)).set_state(state["numpy"])
 
 

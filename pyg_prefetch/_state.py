@@ -43,7 +43,7 @@ def is_envelope(saved: object) -> bool:
     return isinstance(saved, Mapping) and set(saved) >= _ENVELOPE_KEYS
 
 
-def check(source: Resumable, saved: object) -> None:
+def check_envelope(source: Resumable, saved: object) -> None:
     """Raises unless `saved` is an envelope that `source` can load."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the dict that state_dict returned, got {type(saved).__name__}")
@@ -64,14 +64,14 @@ def check(source: Resumable, saved: object) -> None:
     source.check(saved["state"])
 
 
-def check_count(value: object, path: str) -> None:
+def check_saved_count(value: object, path: str) -> None:
     """Raises unless `value`, found at `path` in a saved state, is an integer of at least 0."""
     if not isinstance(value, Integral) or int(value) < 0:
         raise ValueError(f"The state is damaged: {path} is {value!r}")
 
 
 @contextmanager
-def reading(path: str) -> Iterator[None]:
+def damaged_if_unreadable(path: str) -> Iterator[None]:
     """Turns any error in its block into one that says that the state is damaged at `path`."""
     try:
         yield

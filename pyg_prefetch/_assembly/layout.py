@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from .._compat.internals import contents, keyed_stores, set_directed_edges, shallow_copy
-from .._compat.sharing import Guard
+from .._compat.sharing import PicklingGuard
 from .._features.feature import Feature
 from .._features.host import is_dense_array, is_gatherable
 from .._graph.attribute import Attribute, Values
@@ -75,7 +75,7 @@ class Layout(ABC):
                 self.late_constants[attribute.slot] = value
             if isinstance(value, Tensor) and is_dense_array(value):
                 tensors.append(value.detach())
-        self.guard = Guard(tensors)
+        self.guard = PicklingGuard(tensors)
 
         # A bare loader gives each `edge_index` on the device that the graph has its own on.
         self.edge_index_devices: dict[Slot, torch.device] = {

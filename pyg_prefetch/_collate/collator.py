@@ -9,7 +9,7 @@ from torch_geometric.loader.dataloader import Collater
 
 from .. import _rng
 from .._compat import internals
-from .._transfer.memory import plain
+from .._transfer.memory import allocate_pageable
 from .comparison import check_against_pyg
 from .from_graphs import select_from_graphs
 from .from_storage import StoredGraphs, innermost_dataset, storage_fingerprint, storage_ids
@@ -85,7 +85,7 @@ class GraphCollator:
         def join_graphs(graphs: Any) -> object:
             selected = self.select_items(graphs)
             if isinstance(selected, Selection):
-                selected = ReadyBatch(join_selection(selected, plain))
+                selected = ReadyBatch(join_selection(selected, allocate_pageable))
             reasons.append(selected.why_left_to_pyg)
             return selected.batch
 
@@ -110,7 +110,7 @@ class GraphCollator:
         else:
             selection.blank = blank = internals.blank_batch(first_graph)
         try:
-            check_against_pyg(join_selection(selection, plain), expected)
+            check_against_pyg(join_selection(selection, allocate_pageable), expected)
         except Exception as error:
             self._failures[selection.schema] = describe_failure(error)
             raise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import internals
-from .._transfer.tree import Tree
+from .._transfer.tree import BatchTree
 from .schema import AnyGraph, CannotJoinError
 
 
@@ -27,7 +27,10 @@ def have_equal_contents(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, Tensor):
-        parts_of_a, parts_of_b = Tree(a).tensors, Tree(b).tensors  # a sparse tensor has several
+        parts_of_a, parts_of_b = (
+            BatchTree(a).tensors,
+            BatchTree(b).tensors,
+        )  # a sparse tensor has several
         return a.shape == b.shape and all(map(_have_same_bits, parts_of_a, parts_of_b))
     if isinstance(a, np.ndarray) and a.dtype != object:
         return bool(a.shape == b.shape and a.tobytes() == b.tobytes())

@@ -11,7 +11,7 @@ from torch_geometric.data import InMemoryDataset
 from torch_geometric.loader.dataloader import Collater
 
 from .._compat import internals
-from .._compat.dataloaders import has_state, overridden
+from .._compat.dataloaders import first_overridden, has_state
 from .._facts import CollateFacts
 from .from_storage import innermost_dataset
 from .schema import is_single_graph
@@ -46,7 +46,7 @@ def collate_facts(loader: object) -> CollateFacts | None:
 
 def _customisation_of(loader: Any) -> str:
     """How a loader departs from the plain `DataLoader` over a map-style data set, or ""."""
-    if method := overridden(loader, DataLoader, internals.TORCH_LOADER_STEPS):
+    if method := first_overridden(loader, DataLoader, internals.TORCH_LOADER_METHODS):
         return f"{type(loader).__name__} overrides {method}"
     if has_state(loader):
         return f"{type(loader).__name__} has a state_dict of its own"
@@ -66,7 +66,7 @@ def _gives_plain_slices(dataset: object) -> bool:
     return (
         isinstance(dataset, InMemoryDataset)
         and dataset.transform is None
-        and not overridden(dataset, InMemoryDataset, _ITEM_METHODS)
+        and not first_overridden(dataset, InMemoryDataset, _ITEM_METHODS)
         and not hasattr(type(dataset), "__getitems__")
     )
 

@@ -19,10 +19,10 @@ import torch
 
 from .. import _rng
 from .._compat import internals
-from .._compat.dataloaders import EpochCounter, length_of, only_next, samplers_of
+from .._compat.dataloaders import EpochCounter, index_samplers_of, length_of, without_restarting
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
-from .._state import check_count, reading
+from .._state import check_saved_count, damaged_if_unreadable
 
 # All that decides the sampler's next draws, in types that `torch.load(weights_only=True)` accepts.
 RngSnapshot = dict[str, Any]
@@ -102,7 +102,7 @@ class IndexBatches:
         if not loader.num_workers:
             return batches
         # Workers run ahead, and a sampler may draw as it goes and at its end.
-        batches = only_next(batches)
+        batches = without_restarting(batches)
         ahead = deque(itertools.islice(batches, loader.prefetch_factor * loader.num_workers))
         return _staying_ahead(ahead, batches)
 
@@ -179,7 +179,7 @@ class IndexBatches:
 
     def _has_only_torch_samplers(self) -> bool:
         """Whether the index samplers are torch's, which draw only from torch, and only at first."""
-        return all(type(s).__module__.startswith("torch.") for s in samplers_of(self._loader))
+        return all(type(s).__module__.startswith("torch.") for s in index_samplers_of(self._loader))
 
     def _has_global_state(self, state: _rng.RngState) -> bool:
         """Whether the global RNGs that the index sampler may use are now in `state`."""
@@ -189,7 +189,7 @@ class IndexBatches:
 
     def _own_generators(self) -> list[torch.Generator]:
         """The `generator` of the loader and of its index samplers, where they have one."""
-        owners = [self._loader, *samplers_of(self._loader)]
+        owners = [self._loader, *index_samplers_of(self._loader)]
         found = [getattr(owner, "generator", None) for owner in owners]
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -229,7 +229,7 @@ class IndexBatches:
     def check(self, state: Any) -> None:
         """Raises `ValueError` if `state` is damaged or comes from another loader."""
         self._check_resumable()
-        with reading("state"):
+        with damaged_if_unreadable("state"):
             described, now, under_way = {**state["loader"]}, state["now"], state["under_way"]
         for name, ours in self._describe().items():
             if described.get(name) != ours:
@@ -240,13 +240,13 @@ class IndexBatches:
         self._check_snapshot(now, "state.now")
         if under_way is None:
             return
-        with reading("state.under_way"):
+        with damaged_if_unreadable("state.under_way"):
             at_iter, at_first_batch = under_way["at_iter"], under_way["at_first_batch"]
         self._check_snapshot(at_iter, "state.under_way.at_iter")
         if at_first_batch is not None:
             self._check_snapshot(at_first_batch, "state.under_way.at_first_batch")
         for name in ("done", "checksum", "rank"):
-            check_count(under_way.get(name), f"state.under_way.{name}")
+            check_saved_count(under_way.get(name), f"state.under_way.{name}")
 
     def load(self, state: Any) -> None:
         """Makes the next epoch resume from `state`, which has passed `check`."""
@@ -257,7 +257,7 @@ class IndexBatches:
             raise TypeError(f"This loader cannot resume: {self.why_not_resumable}")
 
     def _check_snapshot(self, snapshot: Any, path: str) -> None:
-        with reading(path):
+        with damaged_if_unreadable(path):
             own = [torch.Generator().set_state(state.cpu()) for state in snapshot["own"]]
             global_state, _ = snapshot["global"], snapshot["workers_started"]
         if len(own) != len(self._own_generators()):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .._compat.sharing import Guard
+from .._compat.sharing import PicklingGuard
 from .._keys import Slot, StoreKey
 from .schema import AnyGraph, Schema
 
@@ -80,4 +80,4 @@ def make_thread_safe(selection: Selection) -> None:
             aliases = [tensor.detach() for tensor in pieces.values]
             selection.pieces[rule.slot] = ListedPieces(pieces.sizes, aliases)
             tensors += aliases
-    selection.lock = Guard(tensors).lock
+    selection.lock = PicklingGuard(tensors).lock

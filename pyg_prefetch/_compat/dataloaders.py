@@ -26,7 +26,7 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-def samplers_of(loader: object) -> list[Any]:
+def index_samplers_of(loader: object) -> list[Any]:
     """Returns the loader's distinct index samplers and batch samplers, nested ones included."""
     found: dict[int, Any] = {}
     owners = [loader]
@@ -40,7 +40,7 @@ def samplers_of(loader: object) -> list[Any]:
     return list(found.values())
 
 
-def altered(loader: T, **changes: Any) -> T:
+def altered_copy(loader: T, **changes: Any) -> T:
     """Returns a shallow copy of `loader` with other attributes, even those that torch freezes.
 
     The copy does not share the loader's persistent workers.
@@ -68,7 +68,7 @@ class EpochCounter:
     @property
     def number(self) -> int:
         """The `epoch` of the first index sampler that has one, or else the number last set."""
-        for sampler in samplers_of(self._loader):
+        for sampler in index_samplers_of(self._loader):
             epoch = getattr(sampler, "epoch", None)
             if isinstance(epoch, int):
                 return epoch
@@ -77,12 +77,12 @@ class EpochCounter:
     def set(self, number: int) -> None:
         """Calls `set_epoch(number)` on every index sampler that has the method."""
         self._last_set = number
-        for sampler in samplers_of(self._loader):
+        for sampler in index_samplers_of(self._loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(number)
 
 
-def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
+def first_overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
     """Returns the first of the methods `names` that the user has replaced, or None.
 
     A method counts as replaced, in a subclass or on `loader` itself, if it is neither that of
@@ -97,7 +97,7 @@ def overridden(loader: object, base: type, names: Iterable[str]) -> str | None:
     return None
 
 
-def only_next(values: Iterator[T]) -> Iterator[T]:
+def without_restarting(values: Iterator[T]) -> Iterator[T]:
     """Yields the rest of `values` without calling `iter` on it, as a `for` loop would.
 
     Some loaders and index samplers are their own iterators, and start again on a second `iter`.

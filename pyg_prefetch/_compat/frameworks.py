@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from .callers import calling_package, frames, module_of, package_of, warn
-from .dataloaders import altered, samplers_of
+from .dataloaders import altered_copy, index_samplers_of
 from .ranks import world_size
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ _LIGHTNING_DEFAULTS = {
 }
 
 
-def being_rebuilt(cls: type[T], loader: object) -> T | None:
+def wrapper_being_rebuilt(cls: type[T], loader: object) -> T | None:
     """Returns the wrapper around `loader` of which Lightning is making a copy, if it is.
 
     Reading a frame's variables keeps them alive until it returns. So this reads only those of
@@ -103,7 +103,7 @@ def refuse_prepared(loader: object) -> None:
         )
 
 
-def with_injected(loader: Iterable[Any], injected: dict[str, Any]) -> Iterable[Any]:
+def with_injected_sampler(loader: Iterable[Any], injected: dict[str, Any]) -> Iterable[Any]:
     """Returns `loader`, or a copy of it with the index sampler that Lightning has injected.
 
     `injected` holds the keyword arguments that `PrefetchLoader` itself does not know. Unless they
@@ -132,7 +132,7 @@ def with_injected(loader: Iterable[Any], injected: dict[str, Any]) -> Iterable[A
         batch_sampler = BatchSampler(sampler, old.batch_size, old.drop_last)
     if sampler is None:
         sampler = getattr(batch_sampler, "sampler", loader.sampler)
-    return altered(loader, sampler=sampler, batch_sampler=batch_sampler)
+    return altered_copy(loader, sampler=sampler, batch_sampler=batch_sampler)
 
 
 def _check_injected(injected: dict[str, Any]) -> None:
@@ -163,7 +163,7 @@ def warn_if_unsharded(loader: object) -> None:
     if world_size() == 1:
         return
     is_indexed = hasattr(loader, "dataset") and not isinstance(loader.dataset, IterableDataset)
-    is_sharded = any(hasattr(sampler, "num_replicas") for sampler in samplers_of(loader))
+    is_sharded = any(hasattr(sampler, "num_replicas") for sampler in index_samplers_of(loader))
     if not is_indexed and not is_sharded and calling_package() in LIGHTNING_PACKAGES:
         warn(
             f"Lightning cannot shard the wrapped {type(loader).__name__}, which has no indexed "

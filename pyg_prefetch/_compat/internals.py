@@ -21,9 +21,9 @@ from torch_geometric.data import Batch, Data, HeteroData
 
 # The methods through which loaders and samplers make a batch. If the user has overridden one, we
 # cannot make their batches for them.
-TORCH_LOADER_STEPS = ("__iter__", "__len__", "_get_iterator", "_index_sampler")
-LOADER_STEPS = (*TORCH_LOADER_STEPS, "collate_fn", "filter_fn")
-SAMPLER_STEPS = ("sample_from_nodes", "sample_from_edges", "_sample")
+TORCH_LOADER_METHODS = ("__iter__", "__len__", "_get_iterator", "_index_sampler")
+LOADER_METHODS = (*TORCH_LOADER_METHODS, "collate_fn", "filter_fn")
+SAMPLER_METHODS = ("sample_from_nodes", "sample_from_edges", "_sample")
 
 
 def contents(store: Any) -> dict[str, Any]:

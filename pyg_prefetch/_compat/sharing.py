@@ -3,7 +3,7 @@
 Starting a worker by spawn or forkserver pickles the graph. That moves its tensors to shared memory
 and frees the old memory, which must not happen under a thread that is gathering from it.
 
-So a thread holds its lock of the graph's `Guard` while it reads. `guard_pickling` wraps the
+So a thread holds its lock of the graph's `PicklingGuard` while it reads. `guard_pickling` wraps the
 function with which multiprocessing pickles a storage. For a guarded storage, the wrapper first
 takes all of that guard's locks. This is the package's one global hook.
 """
@@ -23,12 +23,12 @@ from .._pipeline.weak import WeakList
 
 T = TypeVar("T")
 
-_guards: WeakList["Guard"] = WeakList()
+_guards: WeakList["PicklingGuard"] = WeakList()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_guards.clear)
 
 
-class Guard:
+class PicklingGuard:
     """A readers-writer lock over `tensors`: none moves while a thread holds its `lock()`."""
 
     def __init__(self, tensors: list[Tensor]) -> None:

@@ -81,14 +81,14 @@ class HostEngine:
         idle: list[Scratch],
         gives_positions: bool = False,
     ) -> None:
-        from .._kernels.sample import collect, sampler
+        from .._kernels.sample import collect, sampling_kernel
 
         self._job, self._allocate, self._idle = job, allocate, idle
         self._topology, self._spec = topology, spec = job.topology, job.spec
         self._gives_positions = gives_positions
         self._orders: TensorsByType = {} if gives_positions else topology.orders
         self._total_nodes = int(topology.bases[-1])
-        self._sample = sampler(spec.disjoint, topology.is_temporal, bool(topology.weights))
+        self._sample = sampling_kernel(spec.disjoint, topology.is_temporal, bool(topology.weights))
         self._collect = collect
         # The kernel is compiled without the code of a mode that it gets None for.
         self._modes = (

@@ -204,7 +204,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _observe(source: HostFeature) -> _Observation:
     probed = torch.from_numpy(np.linspace(0, source.num_rows - 1, _PROBED_ROWS).astype(np.int64))
-    rows = source.gather(probed, memory.plain).flatten().view(torch.uint8).numpy()
+    rows = source.gather(probed, memory.allocate_pageable).flatten().view(torch.uint8).numpy()
     return _Observation(
         weakref.ref(source.original),
         form=(source.num_rows, source.row_shape, source.dtype),

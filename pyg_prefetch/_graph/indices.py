@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from .._compat.dataloaders import only_next
+from .._compat.dataloaders import without_restarting
 from .._rng import draw_rng_seeds
 
 
@@ -58,6 +58,6 @@ def _slices(
 
 
 def _as_arrays(batches: Iterator[Any]) -> Iterator[np.ndarray]:
-    for batch in only_next(batches):
+    for batch in without_restarting(batches):
         indices = batch.flatten().tolist() if isinstance(batch, torch.Tensor) else batch
         yield np.fromiter(map(operator.index, indices), np.int64)  # they may be on a GPU

@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 from .. import _rng
-from .._compat.dataloaders import EpochCounter, length_of, samplers_of
+from .._compat.dataloaders import EpochCounter, index_samplers_of, length_of
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._rng import PrivateGenerators, RngState, draw_rng_seeds
-from .._state import check_count, reading
+from .._state import check_saved_count, damaged_if_unreadable
 from .indices import batches_of, may_use_globals, visits_all
 from .sample import Task
 
@@ -98,7 +98,7 @@ class Schedule:
             rng_seeds = draw_rng_seeds((length_of(loader) or 0) if draws_as_bare else 0, generator)
 
         # torch's own samplers have made all their draws by now.
-        modules = (type(index_sampler).__module__ for index_sampler in samplers_of(loader))
+        modules = (type(index_sampler).__module__ for index_sampler in index_samplers_of(loader))
         may_draw_later = may_draw and not all(module.startswith("torch.") for module in modules)
         if may_isolate and may_draw_later and settings != self._settings_without_draws:
             batches = self._isolated(batches, self.epoch_rng_seed + 1, settings)
@@ -142,7 +142,7 @@ class Schedule:
 
     def _own_generators(self) -> list[torch.Generator]:
         """The generators that the user has given to the loader and to its index samplers."""
-        owners = (self._loader, *samplers_of(self._loader))
+        owners = (self._loader, *index_samplers_of(self._loader))
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -163,19 +163,19 @@ class Schedule:
     def check(self, state: Saved) -> None:
         """Raises if `state` is damaged, or does not fit the loader's generators."""
         self._check_rngs(state, "state")
-        with reading("state.under_way"):
+        with damaged_if_unreadable("state.under_way"):
             if state["under_way"] is None:
                 return
             under_way = {**state["under_way"]}
         self._check_rngs(under_way.get("start"), "state.under_way.start")
         for name in ("done", "checksum", "rank"):
-            check_count(under_way.get(name), f"state.under_way.{name}")
+            check_saved_count(under_way.get(name), f"state.under_way.{name}")
         has_exact_length = visits_all(self._loader.batch_sampler)  # others' may be guesses
         if has_exact_length and under_way["done"] > len(self._loader):
             raise ValueError("The state is damaged: state.under_way.done is past the end")
 
     def _check_rngs(self, state: Any, path: str) -> None:
-        with reading(f"{path}.own"):
+        with damaged_if_unreadable(f"{path}.own"):
             own = [torch.Generator().set_state(saved.cpu()) for saved in state["own"]]
         if len(own) != len(self._own_generators()):
             raise ValueError("The state does not match this loader: only one has a `generator`")
@@ -248,7 +248,7 @@ class TaskSource:
 
     def check(self, state: Any) -> None:
         ours = {**self._describe(), "keys": _RNG_SEED_ORIGINS[self._draws_as_bare]}
-        with reading("state.loader"):  # release 0.1.0 had no entry "keys"
+        with damaged_if_unreadable("state.loader"):  # release 0.1.0 had no entry "keys"
             saved = {**state.get("loader", {}), "keys": state.get("keys", ours["keys"])}
         for name in {**ours, **saved}:
             if saved.get(name) != ours.get(name):
@@ -265,7 +265,7 @@ class TaskSource:
 def _index_sampler_settings(loader: Any) -> list[object]:
     """A stamp of the index samplers' attributes. In a later `epoch`, one may begin to draw."""
     values: list[object] = []
-    for index_sampler in samplers_of(loader):
+    for index_sampler in index_samplers_of(loader):
         values += getattr(index_sampler, "__dict__", {}).values()
     return [value if isinstance(value, int | float | str) else id(value) for value in values]
 

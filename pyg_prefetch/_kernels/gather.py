@@ -14,7 +14,7 @@ _BUFFER_BYTES = 8192
 # A result of at least this many bytes is written past the CPU's caches. A smaller one is worth
 # leaving in them. On Intel's Skylake servers and their refreshes, such stores are always slower.
 _IS_SKYLAKE = binding.get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake")
-STREAM_FROM = 1 << 62 if _IS_SKYLAKE else 16 << 20
+UNCACHED_FROM = 1 << 62 if _IS_SKYLAKE else 16 << 20
 
 
 @kernel("int64(int64, int64, int64, int64, int64, int64, int64, int64)", "gathering features")

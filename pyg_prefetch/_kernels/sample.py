@@ -191,7 +191,7 @@ def _sample_segments(
 
 
 @cache
-def sampler(is_disjoint: bool, is_temporal: bool, is_weighted: bool) -> Callable[..., int]:
+def sampling_kernel(is_disjoint: bool, is_temporal: bool, is_weighted: bool) -> Callable[..., int]:
     """Returns `_sample_segments`, compiled for one combination of modes."""
     group_shift_type = "int64" if is_disjoint else "none"
     takes_latest_type = "boolean" if is_temporal else "none"

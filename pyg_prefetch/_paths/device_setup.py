@@ -216,8 +216,12 @@ class DeviceSetup:
             for each in placed:
                 key = each.attribute.slot[0]
                 name = "node_ids" if each.attribute.level == "node" else "edge_ids"
-                (rows,) = each.feature.read(getattr(sample, name)[key], memory.plain).tensors
-                expected_rows = each.source.gather(getattr(expected, name)[key], memory.plain)
+                (rows,) = each.feature.read(
+                    getattr(sample, name)[key], memory.allocate_pageable
+                ).tensors
+                expected_rows = each.source.gather(
+                    getattr(expected, name)[key], memory.allocate_pageable
+                )
                 if not torch.equal(_as_bytes(rows.cpu()), _as_bytes(expected_rows)):
                     subject = slot_name(each.attribute.slot)
                     raise AssertionError(f"its {subject} differs from the host's")

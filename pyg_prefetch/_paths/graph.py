@@ -86,7 +86,9 @@ class GraphPath(Path):
         if not self.decision.draws_tasks:
             return self.sampler.bare_engine(allocate)
         # What a worker has sampled is copied to this process anyway.
-        return self.sampler.engine(memory.plain if self.decision.starts_workers else allocate)
+        return self.sampler.engine(
+            memory.allocate_pageable if self.decision.starts_workers else allocate
+        )
 
     def _feature_chooser(self) -> ChooseFeature:
         cache = self.context.cache
@@ -154,7 +156,12 @@ class GraphPath(Path):
         sampler, draws_tasks = self.sampler, self.decision.draws_tasks
         sampler.validate()
         make_layout = partial(sampler.layout, partial(uncached_feature, use_kernel=False))
-        assembler = Assembler(make_layout, self._engine(memory.plain), memory.plain, self.padding())
+        assembler = Assembler(
+            make_layout,
+            self._engine(memory.allocate_pageable),
+            memory.allocate_pageable,
+            self.padding(),
+        )
 
         def batch_of(indices: Any) -> object:
             if isinstance(indices, torch.Tensor):

@@ -14,7 +14,7 @@ from .._stats import Stats, add
 from .._transfer.memory import Allocate, Recycler
 from .._transfer.streams import Parcel, StreamTransfer
 from .._transfer.transfer import Shipment, Transfer
-from .._transfer.tree import detached_copy
+from .._transfer.tree import copy_containers
 from .context import Context
 
 
@@ -98,7 +98,7 @@ def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
     if transfer.device.type != "cpu":
         return [Stage("staging", transfer.move)]
     if options.transform is not None:  # it may assign to the loader's own batch
-        return [Stage("", lambda batch: Shipment(partial(detached_copy, batch)))]
+        return [Stage("", lambda batch: Shipment(partial(copy_containers, batch)))]
     return []
 
 

@@ -22,12 +22,14 @@ from typing import Generic, TypeVar
 
 from .lookahead import Gate
 from .weak import WeakList
-from .workers import GRACE, Job, Workers
+from .workers import GRACE_SECONDS, Job, Workers
 
 T = TypeVar("T")
 
-FORK_GRACE = 10.0  # seconds for which a fork waits for the thread to leave the loader
-_EXIT_ROUNDS = 60  # the exit waits at most this many times `GRACE` for a thread that is computing
+FORK_GRACE_SECONDS = 10.0  # seconds for which a fork waits for the thread to leave the loader
+_EXIT_ROUNDS = (
+    60  # the exit waits at most this many times `GRACE_SECONDS` for a thread that is computing
+)
 
 _log = logging.getLogger("pyg_prefetch")
 _readers: WeakList["Reader"] = WeakList()
@@ -103,7 +105,7 @@ class Reader(Workers):
 
     def leave(self) -> None:
         """Waits briefly for the cancelled thread to end, and logs a warning if it does not."""
-        if self.is_stuck or self.join(GRACE):
+        if self.is_stuck or self.join(GRACE_SECONDS):
             return
         self.is_stuck = True
         _log.warning(
@@ -123,7 +125,7 @@ class Reader(Workers):
         return True
 
 
-def pulls(
+def submit_reads(
     feeds: Iterator[Feed[T]], reader: Reader, length: int | None
 ) -> Iterator[Job[T | None] | Gate]:
     """Submits a job to `reader` for each item of each epoch, and yields the jobs.
@@ -150,7 +152,7 @@ def pulls(
         length = feed.items_read
 
 
-def wait_until_unread(loader: object, timeout: float | None) -> None:
+def wait_for_background_threads(loader: object, timeout: float | None) -> None:
     """Returns once no background thread is inside `loader` or about to enter it."""
     if not all(reader.wait_until_idle(timeout) for reader in _live_readers_of(loader)):
         raise TimeoutError(
@@ -177,7 +179,7 @@ def _before_fork() -> None:
     """
     _forking.locks = []
     for reader in _readers:
-        timeout = 0 if reader.is_stuck else FORK_GRACE
+        timeout = 0 if reader.is_stuck else FORK_GRACE_SECONDS
         if reader.loader_lock.acquire(timeout=timeout):
             _forking.locks.append(reader.loader_lock)
         else:
@@ -213,8 +215,8 @@ def _join_while_computing(thread: threading.Thread) -> None:
     """Waits for `thread` to end, but only for as long as the process is using the CPU."""
     for _ in range(_EXIT_ROUNDS):
         cpu_seconds_before = time.process_time()
-        thread.join(GRACE)
-        is_blocked = time.process_time() - cpu_seconds_before < GRACE / 20
+        thread.join(GRACE_SECONDS)
+        is_blocked = time.process_time() - cpu_seconds_before < GRACE_SECONDS / 20
         if is_blocked or not thread.is_alive():
             return
 

@@ -14,13 +14,13 @@ class WaitTimeoutError(TimeoutError):
 
     The pipeline that raised it is unharmed, and waits again at the next call. It may also pass
     through another pipeline, if one wrapper wraps another, and is an ordinary error there.
-    `patience` tells the two apart.
+    `timeout` tells the two apart.
     """
 
-    patience: "Patience | None" = None
+    timeout: "Timeout | None" = None
 
 
-class Patience(NamedTuple):
+class Timeout(NamedTuple):
     """One pipeline's timeout, with the words for what it waits for."""
 
     seconds: float | None
@@ -29,12 +29,12 @@ class Patience(NamedTuple):
     def error(self) -> WaitTimeoutError:
         """Returns the error to raise when the time has run out."""
         error = WaitTimeoutError(f"Waited {self.seconds} s for {self.waiting_for}")
-        error.patience = self
+        error.timeout = self
         return error
 
     def ran_out(self, error: BaseException | None) -> bool:
         """Returns whether `error` came from this very timeout."""
-        return isinstance(error, WaitTimeoutError) and error.patience is self
+        return isinstance(error, WaitTimeoutError) and error.timeout is self
 
 
 class Gate(NamedTuple):
@@ -54,7 +54,7 @@ class Lookahead(Iterator[T]):
         started: Yields finished values, jobs that will give a value, or gates. It never yields
             None.
         depth: How many entries to start beyond the one that is being returned.
-        patience: How long to wait for a job.
+        timeout: How long to wait for a job.
         serial: Leave `started` alone while a job runs. A loader may refill the buffer that the
             job is still reading.
     """
@@ -63,13 +63,13 @@ class Lookahead(Iterator[T]):
         self,
         started: Iterator[T | Job[T] | Gate],
         depth: int,
-        patience: Patience,
+        timeout: Timeout,
         serial: bool = False,
     ) -> None:
         # None once it has ended or failed.
         self._source: Iterator[T | Job[T] | Gate] | None = _errors_as_jobs(started)
         self._depth = depth
-        self._patience = patience
+        self._timeout = timeout
         self._serial = serial
         self._blocker: Job[T] | Job[None] | None = None  # must be done before the source goes on
         self._queue: deque[T | Job[T]] = deque()
@@ -83,8 +83,8 @@ class Lookahead(Iterator[T]):
             if blocker is not None:
                 if not blocker.done and len(queue) > 1 and not self._serial:
                     return  # there are results to hand out first
-                if not blocker.wait(self._patience.seconds):
-                    raise self._patience.error()
+                if not blocker.wait(self._timeout.seconds):
+                    raise self._timeout.error()
                 self._blocker = None
 
             entry = next(source, None)
@@ -94,7 +94,7 @@ class Lookahead(Iterator[T]):
                 self._blocker = entry.job
             elif type(entry) is not Job:
                 queue.append(entry)  # type: ignore[arg-type]
-            elif self._patience.ran_out(entry.error):
+            elif self._timeout.ran_out(entry.error):
                 # An earlier queue of this pipeline timed out. That takes no place in the order:
                 # `result` raises it now, and the next call waits again.
                 entry.result()
@@ -113,9 +113,9 @@ class Lookahead(Iterator[T]):
             raise StopIteration from None
         if type(entry) is not Job:
             return entry  # type: ignore[return-value]
-        if not entry.wait(self._patience.seconds):
+        if not entry.wait(self._timeout.seconds):
             self._queue.appendleft(entry)
-            raise self._patience.error()
+            raise self._timeout.error()
         if entry.error is not None:
             self.clear()  # the error's traceback refers to this object, and so to all it holds
         return entry.result()

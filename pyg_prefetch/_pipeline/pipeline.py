@@ -9,8 +9,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from .._stats import Stats
-from .background import Feed, Reader, pulls
-from .lookahead import Lookahead, Patience
+from .background import Feed, Reader, submit_reads
+from .lookahead import Lookahead, Timeout
 from .stages import Chain, Epoch, Stage, split_chain
 from .weak import WeakList
 from .workers import Job, Workers
@@ -89,7 +89,7 @@ class Pipeline:
     """
 
     def __init__(self, threads: int, setup: Callable[[], None], timeout: float | None) -> None:
-        self.patience = Patience(timeout, "a thread to sample, gather or pin the next batch")
+        self.timeout = Timeout(timeout, "a thread to sample, gather or pin the next batch")
         self._setup = setup
         self._pool = Workers(threads, setup)
         self._reader: Reader | None = None
@@ -102,7 +102,7 @@ class Pipeline:
         """
         alike = itertools.groupby(epochs, _queue_settings)
         return itertools.chain.from_iterable(
-            self._through_legs(group, self.patience) for _, group in alike
+            self._through_legs(group, self.timeout) for _, group in alike
         )
 
     def in_background(
@@ -120,16 +120,16 @@ class Pipeline:
         """
         self._reader = Reader(loader, self._setup)
         what = f"the wrapped {type(loader).__name__} to give its next batch"
-        self.patience = Patience(self.patience.seconds, what)
+        self.timeout = Timeout(self.timeout.seconds, what)
 
         def feed_of(epoch: RoutedEpoch) -> Feed[Item]:
-            items = self._through_legs(iter([epoch]), Patience(None, ""))
+            items = self._through_legs(iter([epoch]), Timeout(None, ""))
             feed = Feed(partial(within, partial(next, items, None)))
             self._queues.add(feed)
             return feed
 
-        jobs = pulls(map(feed_of, epochs), self._reader, length)
-        ahead = Lookahead[Item | None](jobs, depth, self.patience)
+        jobs = submit_reads(map(feed_of, epochs), self._reader, length)
+        ahead = Lookahead[Item | None](jobs, depth, self.timeout)
         self._queues.add(ahead)
         ahead.fill(depth)
         return filter(None, ahead)
@@ -144,13 +144,13 @@ class Pipeline:
         for queue in self._queues:
             queue.clear()
 
-    def _through_legs(self, epochs: Iterator[RoutedEpoch], patience: Patience) -> Iterator[Item]:
+    def _through_legs(self, epochs: Iterator[RoutedEpoch], timeout: Timeout) -> Iterator[Item]:
         """The items of `epochs`, which all have the same queues, behind one queue for each leg."""
         first = next(epochs)
         items = _items_of(itertools.chain([first], epochs))
         for number, leg in enumerate(first.route.legs):
             started = map(partial(self._start_leg, number), items)
-            items = Lookahead(started, leg.ahead.depth, patience, leg.ahead.serial)
+            items = Lookahead(started, leg.ahead.depth, timeout, leg.ahead.serial)
             self._queues.add(items)
         return items
 

@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-GRACE = 1.0  # seconds to wait for a thread that may never start or end
+GRACE_SECONDS = 1.0  # seconds to wait for a thread that may never start or end
 
 
 class Job(Generic[T]):
@@ -115,7 +115,9 @@ class Workers:
         others = [thread for thread in threads if thread.ident != threading.get_ident()]
         for thread in others:
             starting = threads[thread]
-            if starting.acquire(timeout=GRACE):  # a thread cannot be joined before it has started
+            if starting.acquire(
+                timeout=GRACE_SECONDS
+            ):  # a thread cannot be joined before it has started
                 starting.release()
             if thread.is_alive():
                 thread.join(timeout)

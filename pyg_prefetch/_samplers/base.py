@@ -144,7 +144,7 @@ class Sampler(ABC):
 
     def trial_engine(self) -> Engine[Any]:
         """An engine on the host that runs none of the user's code."""
-        return self.engine(memory.plain)
+        return self.engine(memory.allocate_pageable)
 
     def visits(self) -> Visits:
         """Estimates how often an epoch asks for each node, so that the cache can rank them.

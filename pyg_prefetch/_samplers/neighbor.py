@@ -116,7 +116,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
     def _engine(self) -> HostEngine:
         job = NeighborJob(self._topology, self._spec())
-        return HostEngine(job, memory.plain, self._scratch, gives_positions=True)
+        return HostEngine(job, memory.allocate_pageable, self._scratch, gives_positions=True)
 
     def _is_disjoint(self) -> bool:
         return bool(self.disjoint or self._topology.is_temporal)
@@ -325,11 +325,11 @@ class BuiltInNeighbors(NodeLinkSampler):
         if self.loader.transform_sampler_output is None:
             return HostEngine(job, allocate, scratch)
         # The hook expects what PyG's samplers give.
-        engine = HostEngine(job, memory.plain, scratch, gives_positions=True)
+        engine = HostEngine(job, memory.allocate_pageable, scratch, gives_positions=True)
         return self.engine_with_hook(partial(_sample_output, engine), allocate)
 
     def trial_engine(self) -> Engine[Any]:
-        return HostEngine(self.neighbor_job(), memory.plain, self.base_sampler._scratch)
+        return HostEngine(self.neighbor_job(), memory.allocate_pageable, self.base_sampler._scratch)
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
         layout = super().layout(choose_feature)

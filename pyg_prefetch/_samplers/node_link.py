@@ -13,8 +13,8 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 from .. import _rng
 from .._assembly.layout import ChooseFeature, Layout, NodeLinkLayout
 from .._compat.callers import warn
-from .._compat.dataloaders import altered, overridden
-from .._compat.internals import LOADER_STEPS, SAMPLER_STEPS
+from .._compat.dataloaders import altered_copy, first_overridden
+from .._compat.internals import LOADER_METHODS, SAMPLER_METHODS
 from .._engines.engine import Engine
 from .._engines.pyg import Hook, Output, PygEngine, by_type
 from .._facts import SamplerFacts
@@ -43,7 +43,7 @@ def base_sampler_of(loader: object) -> Any:
 
 def is_unchanged(base_sampler: object, cls: type) -> bool:
     """Whether it is of exactly the class `cls`, with none of its sampling methods replaced."""
-    return type(base_sampler) is cls and not vars(base_sampler).keys() & SAMPLER_STEPS
+    return type(base_sampler) is cls and not vars(base_sampler).keys() & SAMPLER_METHODS
 
 
 class NodeLinkSampler(Sampler):
@@ -92,7 +92,7 @@ class NodeLinkSampler(Sampler):
     def _path_refusal(self, facts: SamplerFacts) -> Refusal | None:
         loader = self.loader
         base = NodeLoader if isinstance(loader, NodeLoader) else LinkLoader
-        if method := overridden(loader, base, LOADER_STEPS):
+        if method := first_overridden(loader, base, LOADER_METHODS):
             return Refusal(f"{type(loader).__name__} overrides {method}")
         if facts.path_refusal is not None:
             return facts.path_refusal
@@ -169,7 +169,7 @@ class NodeLinkSampler(Sampler):
         return PygEngine(sample_output, orders, self.graph, allocate, finish_hook=hook)
 
     def trial_engine(self) -> Engine[Any]:
-        return self.engine_without_hook(memory.plain)
+        return self.engine_without_hook(memory.allocate_pageable)
 
     def engine_without_hook(self, allocate: Allocate) -> PygEngine:
         """An engine that only calls the `BaseSampler`, and reads its output without our kernel."""
@@ -193,7 +193,9 @@ class NodeLinkSampler(Sampler):
         if all(getattr(loader, name) is value for name, value in changes.items()):
             return loader  # type: ignore[no-any-return]
         purpose = f"a copy with a {type(base_sampler)}"
-        return kept_for_workers(self.memos, purpose, loader, lambda: altered(loader, **changes))
+        return kept_for_workers(
+            self.memos, purpose, loader, lambda: altered_copy(loader, **changes)
+        )
 
 
 class _BaseSamplerCall:

@@ -21,7 +21,7 @@ def expected_visits(job: NeighborJob, inputs: Inputs, chances: np.ndarray, batch
 
     topology, spec = job.topology, job.spec
     # For each node, the chance that a batch has it, and that the latest hop has added it.
-    is_new = _seed_chances(inputs, chances, topology.num_nodes)
+    is_new = _start_chances(inputs, chances, topology.num_nodes)
     is_in_batch = {node_type: chance.copy() for node_type, chance in is_new.items()}
     negligible = 1 / (4 * batches)
     for fanouts in spec.fanouts.T:
@@ -40,7 +40,7 @@ def expected_visits(job: NeighborJob, inputs: Inputs, chances: np.ndarray, batch
     return {node_type: chance * np.float32(batches) for node_type, chance in is_in_batch.items()}
 
 
-def _seed_chances(inputs: Inputs, chances: np.ndarray, counts: dict[NodeType, int]) -> Visits:
+def _start_chances(inputs: Inputs, chances: np.ndarray, counts: dict[NodeType, int]) -> Visits:
     """The chance of each node to be among a batch's seeds, or the ends of its negatives."""
     rates = {node_type: np.zeros(count) for node_type, count in counts.items()}
     is_drawn = chances > 0

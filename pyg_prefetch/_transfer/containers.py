@@ -81,7 +81,7 @@ def _handling_of(cls: type, is_pytree: bool) -> Handling:
         return Handling(None, moves_itself=False)
     if cls in (EdgeIndex, Index):
         return Handling(_split_index, moves_itself=False)
-    if issubclass(cls, Tensor):  # `Tree` takes the ordinary ones without asking
+    if issubclass(cls, Tensor):  # `BatchTree` takes the ordinary ones without asking
         return Handling(None, moves_itself=True)
 
     to_method = getattr(cls, "to", None)

@@ -33,7 +33,7 @@ _FILE_OR_SHARED = 1 << 61
 _EXCLUSIVE = 1 << 56
 
 
-def plain(purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def allocate_pageable(purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Allocates a fresh, pageable host tensor. This is the simplest `Allocate`."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
@@ -61,7 +61,7 @@ class Recycler:
         """
         size = math.prod(shape) * dtype.itemsize
         if size < _MIN_RECYCLED_BYTES:
-            return plain(purpose, shape, dtype)
+            return allocate_pageable(purpose, shape, dtype)
         with self._lock:
             lent = self._lent.setdefault(purpose, [])
             free = [index for index, (_, loan) in enumerate(lent) if loan() is None]
@@ -77,7 +77,7 @@ class Recycler:
             lent += [(block, weakref.ref(loan))]
             del lent[:-spares]
         storage = torch.from_numpy(loan).untyped_storage()
-        tensor = plain(purpose, (0,), dtype)
+        tensor = allocate_pageable(purpose, (0,), dtype)
         tensor.set_(storage, 0, shape)  # type: ignore[call-overload]
         return tensor
 
@@ -96,11 +96,11 @@ def prefer_huge_pages(tensor: Tensor) -> None:
     start = (first_byte + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE
     end = (first_byte + storage.nbytes()) // _HUGE_PAGE * _HUGE_PAGE
     size = end - start
-    if is_ours_alone(start, size):
+    if is_private_memory(start, size):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
-def is_ours_alone(start: int, size: int) -> bool:
+def is_private_memory(start: int, size: int) -> bool:
     """Returns whether a range of addresses is in RAM, and shared with no file or other process.
 
     Moving a mapped file onto huge pages would read all of it, and moving pages that a fork shares

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .device import DeviceHelper, on_stream, own_stream
 from .transfer import Shipment, Transfer
-from .tree import Tree, detached_copy, tensors_in
-from .upload import SMALL, upload_all
+from .tree import BatchTree, copy_containers, tensors_in
+from .upload import MAX_PACKED_BYTES, upload_all
 from .user_code import SideStreamMode
 
 T = TypeVar("T")
@@ -116,20 +116,20 @@ class StreamTransfer(Transfer):
 
     def allocate(self, purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An empty pinned tensor. A small one is not pinned, as it is packed with others later."""
-        if math.prod(shape) * dtype.itemsize <= SMALL:
+        if math.prod(shape) * dtype.itemsize <= MAX_PACKED_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self.module.device(self.device.index):  # pinning opens a context on the current one
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def parcel_of(self, batch: object) -> Parcel:
         """Takes any batch apart. The user's code in it, such as a custom `.to`, runs here."""
-        tree = Tree(batch, self.keep)
+        tree = BatchTree(batch, self.keep)
         shipment = Shipment(tensors=[t for t in tree.tensors if t.device == self.device])
         if shipment.tensors:  # the loader may still be writing them on its stream
             shipment.events.append(self.current_stream().record_event())
         movers: list[Callable[[], object]] = []
         for path, mover in tree.movers:
-            inside, move = tensors_in(mover), partial(self.call_to, path, detached_copy(mover))
+            inside, move = tensors_in(mover), partial(self.call_to, path, copy_containers(mover))
             if any(tensor.requires_grad for tensor in inside):
                 movers.append(move)  # at hand-over, like every learned tensor
             else:
@@ -143,7 +143,7 @@ class StreamTransfer(Transfer):
         return Parcel(tree.tensors, unpack, shipment)
 
     def _rebuild(
-        self, tree: Tree, tensors: list[Tensor], movers: list[Callable[[], object]]
+        self, tree: BatchTree, tensors: list[Tensor], movers: list[Callable[[], object]]
     ) -> object:
         """The batch around its copied tensors. The learned ones are only moved now."""
         return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tree import Tree, detached_copy
+from .tree import BatchTree, copy_containers
 
 
 def _not_sent_yet() -> object:
@@ -53,9 +53,9 @@ class Transfer:
 
     def move(self, batch: object) -> Shipment:
         """Moves `batch` at once, on the current stream if there is one."""
-        tree = Tree(batch, self.keep)
+        tree = BatchTree(batch, self.keep)
         sent = sum(t.nbytes for t in tree.tensors if t.device != self.device)
-        movers = [self.call_to(path, detached_copy(obj)) for path, obj in tree.movers]
+        movers = [self.call_to(path, copy_containers(obj)) for path, obj in tree.movers]
         moved = tree.build(self.move_tensors(tree.tensors), movers)
         return Shipment(lambda: moved, counts=[("bytes_sent", sent)])
 

@@ -28,7 +28,7 @@ _Recipe = tuple[int, list[Any], dict[int, int], Callable[[list[Any]], Any]]
 _ROOT_ID = 0  # stands for an imaginary container around the batch. No object has this id
 
 
-class Tree:
+class BatchTree:
     """A batch taken apart: its distinct leaves, and the means to build a copy around new leaves.
 
     The batch itself is never changed. Whatever lies under a key in `keep` is left alone.
@@ -108,7 +108,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def storages_of(tensor: Tensor) -> list[Tensor]:
+def dense_parts_of(tensor: Tensor) -> list[Tensor]:
     """Returns dense tensors that cover the memory of any tensor.
 
     `record_stream` accepts only dense ones.
@@ -118,7 +118,7 @@ def storages_of(tensor: Tensor) -> list[Tensor]:
         _, parts, _ = split_sparse(tensor.detach())
         return parts
     if hasattr(tensor, "__tensor_flatten__"):  # a subclass that keeps its tensors as attributes
-        return Tree(vars(tensor)).tensors
+        return BatchTree(vars(tensor)).tensors
     if is_dense(tensor):
         return [tensor]
     raw_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device)
@@ -126,7 +126,7 @@ def storages_of(tensor: Tensor) -> list[Tensor]:
 
 
 def tensors_in(obj: Any) -> list[Tensor]:
-    """Returns the distinct tensors in `obj`. Unlike `Tree`, it also looks inside movers."""
+    """Returns the distinct tensors in `obj`. Unlike `BatchTree`, it also looks inside movers."""
     seen = {}
     pending = [obj]
     while pending:
@@ -141,7 +141,7 @@ def tensors_in(obj: Any) -> list[Tensor]:
     return [found for found in seen.values() if isinstance(found, Tensor)]
 
 
-def detached_copy(obj: Any, memo: dict[int, Any] | None = None) -> Any:
+def copy_containers(obj: Any, memo: dict[int, Any] | None = None) -> Any:
     """Returns a copy of `obj` with containers of its own, but the same tensors.
 
     A `.to` that works in place can be called on it without changing `obj`. `memo` is for the
@@ -157,6 +157,6 @@ def detached_copy(obj: Any, memo: dict[int, Any] | None = None) -> Any:
     if id(obj) not in memo:
         memo[id(obj)] = (obj, obj)  # a child's reference back to `obj` stays as it is
         _, children, make = split(obj)
-        memo[id(obj)] = (obj, make([detached_copy(child, memo) for child in children]))
+        memo[id(obj)] = (obj, make([copy_containers(child, memo) for child in children]))
     _, clone = memo[id(obj)]
     return clone

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Tensors of up to this many bytes are packed into one buffer and sent in one copy. Larger ones go
 # alone, since keeping one packed tensor keeps the whole buffer alive.
-SMALL = 64 * 1024
+MAX_PACKED_BYTES = 64 * 1024
 _PACK_ALIGNMENT = 16  # bytes. torch.compile copies any input that is less aligned
 
 
@@ -46,7 +46,7 @@ def upload_all(
     for index, tensor in enumerate(tensors):
         if not tensor.is_cpu or tensor.requires_grad:
             continue
-        if tensor.nbytes <= SMALL:
+        if tensor.nbytes <= MAX_PACKED_BYTES:
             small_by_dtype[tensor.dtype].append(index)
             continue
         if hold is not None and tensor.is_contiguous() and tensor.is_pinned():
@@ -58,7 +58,7 @@ def upload_all(
 
     # Each dtype gets its own buffer, because `torch.save` refuses a storage with several dtypes.
     for dtype, indices in small_by_dtype.items():
-        host, offsets = _pack([tensors[index] for index in indices], dtype)
+        host, offsets = _pack_into_one([tensors[index] for index in indices], dtype)
         buffer = host.to(device, non_blocking=True)
         storage = buffer.untyped_storage()
         for index, offset in zip(indices, offsets, strict=True):
@@ -76,7 +76,7 @@ def _zeros(count: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(count, dtype=dtype, device="cpu")
 
 
-def _pack(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[int]]:
+def _pack_into_one(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[int]]:
     """Joins `tensors` in one pinned buffer, each at an aligned offset, with a single operator.
 
     Returns the buffer, and the offset of each tensor in elements.

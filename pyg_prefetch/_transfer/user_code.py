@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .tree import is_dense, storages_of
+from .tree import dense_parts_of, is_dense
 from .upload import upload
 
 
@@ -48,7 +48,7 @@ class SideStreamMode(TorchFunctionMode):
         That is the memory of its `results`, and of every tensor that it touched and is still alive.
         """
         alive = [*self._touched.values(), *self._on_device(results)]
-        parts = [part for tensor in alive for part in storages_of(tensor)]
+        parts = [part for tensor in alive for part in dense_parts_of(tensor)]
         return list(self._on_device(parts))
 
     def __torch_function__(
@@ -90,7 +90,7 @@ class SideStreamMode(TorchFunctionMode):
     def _record_stream(self, tensors: list[Tensor], stream: Any) -> None:
         """Keeps the device memory of `tensors` from being reused until `stream` is done with it."""
         for tensor in self._on_device(tensors):
-            for part in self._on_device(storages_of(tensor)):
+            for part in self._on_device(dense_parts_of(tensor)):
                 part.record_stream(stream)
 
     def _is_upload(self, tensor: Tensor, arguments: tuple[Any, ...]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._compat.checkpoints import FRAMEWORK_EPOCH
-from .._compat.dataloaders import altered, has_state, samplers_of
+from .._compat.dataloaders import altered_copy, has_state, index_samplers_of
 from .._compat.frameworks import PREPARED_FLAG
 from .._loader import PrefetchLoader, rewrapped
 
@@ -68,7 +68,7 @@ def _shard_of(loader: DataLoader[Any], rebuilt: DataLoader[Any]) -> DataLoader[A
             f"use_stateful_dataloader=True does not work with {type(loader).__name__}. Leave it "
             "off, and pass the prepared loader to accelerator.register_for_checkpointing"
         )
-    return altered(loader, batch_sampler=rebuilt.batch_sampler, sampler=rebuilt.sampler)
+    return altered_copy(loader, batch_sampler=rebuilt.batch_sampler, sampler=rebuilt.sampler)
 
 
 def _create_sampler_generator(shard: object) -> None:
@@ -77,7 +77,7 @@ def _create_sampler_generator(shard: object) -> None:
     A saved state holds that generator, and does not load into a loader that has none yet. The
     sampler seeds it afresh in every epoch, so the order stays the same.
     """
-    for sampler in samplers_of(shard):
+    for sampler in index_samplers_of(shard):
         if type(sampler).__name__ == "SeedableRandomSampler" and sampler.generator is None:
             sampler.generator = torch.Generator(device=torch.get_default_device())
 

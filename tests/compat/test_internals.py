@@ -104,8 +104,8 @@ def test_batch_records_can_be_extended():
 
 def test_steps():
     for cls in (NodeLoader, LinkLoader):
-        assert all(hasattr(cls, step) for step in internals.LOADER_STEPS)
-    assert all(hasattr(NeighborSampler, step) for step in internals.SAMPLER_STEPS)
+        assert all(hasattr(cls, step) for step in internals.LOADER_METHODS)
+    assert all(hasattr(NeighborSampler, step) for step in internals.SAMPLER_METHODS)
 
 
 def test_index_state():

@@ -386,13 +386,13 @@ def test_memmap_larger_than_memory(device, tmp_path, columns):
 
 @pytest.mark.parametrize("width", [1, 8, 63, 400, 1000, 9000])
 def test_gather_kernel_on_results_that_bypass_the_caches(width, monkeypatch):
-    monkeypatch.setattr("pyg_prefetch._kernels.gather.STREAM_FROM", 0)
+    monkeypatch.setattr("pyg_prefetch._kernels.gather.UNCACHED_FROM", 0)
     table = torch.randint(256, (2**20 // width + 1, width), dtype=torch.uint8)
     ids = torch.randint(len(table), (min(2**22 // width + 3, 2**19),))
     column = gather.HostFeature("x", table)
     assert torch.equal(column.gather(ids, partial(memory.Recycler().allocate, 1)), table[ids])
     with pytest.raises(IndexError, match="Id -1"):
-        column.gather(torch.tensor([0, -1]), memory.plain)
+        column.gather(torch.tensor([0, -1]), memory.allocate_pageable)
 
 
 def test_recycler_reuses_a_block_only_once_every_view_is_gone():

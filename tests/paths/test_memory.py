@@ -32,10 +32,10 @@ def test_column_holds_the_memory_and_sizes_that_it_was_given():
     x = torch.arange(2.0**19).view(-1, 2)
     column, expected = HostFeature("x", x), x[-1:].clone()
     x.data = torch.zeros(3, 1)
-    assert torch.equal(column.gather(torch.tensor([2**18 - 1]), memory.plain), expected)
+    assert torch.equal(column.gather(torch.tensor([2**18 - 1]), memory.allocate_pageable), expected)
     column.value.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="memory of x has shrunk"):
-        column.gather(torch.tensor([0]), memory.plain)
+        column.gather(torch.tensor([0]), memory.allocate_pageable)
 
 
 @pytest.mark.parametrize("cache", [None, "1MB"])
@@ -154,7 +154,7 @@ def test_cycling_and_resuming_a_shuffle_swap_nothing(monkeypatch):
 
 
 def is_ours(tensor):
-    return memory.is_ours_alone(tensor.data_ptr(), tensor.nbytes)
+    return memory.is_private_memory(tensor.data_ptr(), tensor.nbytes)
 
 
 @pytest.mark.skipif(not os.access("/proc/self/pagemap", os.R_OK), reason="needs Linux")

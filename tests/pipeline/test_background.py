@@ -35,7 +35,7 @@ class Gated:
 
 @pytest.fixture
 def source(monkeypatch):
-    monkeypatch.setattr(background, "GRACE", 0.05)
+    monkeypatch.setattr(background, "GRACE_SECONDS", 0.05)
     source = Gated()
     yield source
     source.gate.set()
@@ -139,10 +139,10 @@ def test_cycle_hands_out_what_is_ready(device, source):
 
 
 def test_forks_wait_for_a_blocked_source_only_once(source, monkeypatch):
-    monkeypatch.setattr(background, "FORK_GRACE", 0.01)
+    monkeypatch.setattr(background, "FORK_GRACE_SECONDS", 0.01)
     batches = started(PrefetchLoader(source, "cpu", background=True))
     for grace in (0.01, 3600):
-        monkeypatch.setattr(background, "FORK_GRACE", grace)
+        monkeypatch.setattr(background, "FORK_GRACE_SECONDS", grace)
         background._before_fork()
         background._after_fork()
         assert source.inside == 1

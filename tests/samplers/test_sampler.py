@@ -114,14 +114,14 @@ def test_ids_past_two_to_the_31_do_not_wrap():
     graph = topology.Topology(topology.SortedGraph({"many": 2**33, "few": 1}, csc, {}, {}, {}, {}))
     job = host.NeighborJob(graph, SampleSpec(np.array([[-1]]), replace=False))
     task = Task(np.arange(1), 0, seeds=Seeds({"few": torch.tensor([0])}, 0, ()))
-    out = host.HostEngine(job, memory.plain, []).start(task)
+    out = host.HostEngine(job, memory.allocate_pageable, []).start(task)
     assert out.node_ids["many"].tolist() == [far, 2**32 + 5]
 
 
 def test_kernels_release_the_gil_and_threads_share_a_sampler():
     from pyg_prefetch._kernels import gather, sample
 
-    for kernel in (sample.sampler(False, False, False), sample.collect, gather.gather):
+    for kernel in (sample.sampling_kernel(False, False, False), sample.collect, gather.gather):
         assert kernel.targetoptions["nogil"]
     sampler, found = NeighborSampler(graph(5000, 50_000), [-1, -1]), []
     inputs = NodeSamplerInput(None, torch.arange(500))

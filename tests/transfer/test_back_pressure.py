@@ -8,7 +8,7 @@ from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
 from pyg_prefetch._pipeline import pipeline
-from pyg_prefetch._transfer.tree import storages_of
+from pyg_prefetch._transfer.tree import dense_parts_of
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 
@@ -127,6 +127,6 @@ def test_vmap_as_the_transform(device):
 )
 def test_memory_of_a_tensor_without_record_stream_is_found(make):
     tensor = make()
-    (plain,) = storages_of(tensor)
+    (plain,) = dense_parts_of(tensor)
     assert (plain.is_nested, plain.is_quantized) == (False, False)
     assert plain.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
