@@ -101,7 +101,10 @@ def _collate_refusal(facts: Facts, collate: CollateFacts) -> Refusal | None:
 
 def _ordinary_path(facts: Facts, path_refusal: Refusal | None) -> Decision:
     resume_refusal = None
-    if not facts.loader.has_state:
+    if facts.collate is not None and path_refusal is not None and path_refusal.remedy:
+        cause = f"the loader takes the ordinary path, as {path_refusal.cause}"
+        resume_refusal = Refusal(cause, path_refusal.remedy)
+    elif not facts.loader.has_state:
         resume_refusal = Refusal(
             f"{facts.loader.class_name} has no state_dict, and takes the ordinary path "
             f"({path_refusal})",

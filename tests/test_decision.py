@@ -62,6 +62,26 @@ TABLE = {
         facts(loader=WORKERS, collate=CollateFacts()),
         {"path": "ordinary", "reason": "pack(dataset), or num_workers=0"},
     ),
+    "which is the remedy for resuming too": (
+        facts(loader=WORKERS, collate=CollateFacts()),
+        {"resume_refusal": "its transform. Use pack(dataset), or num_workers=0"},
+    ),
+    "a data set's code is joined before it runs again": (
+        facts(CUDA, collate=CollateFacts(batch_size=32), depth=3, pad=True),
+        {"path": "collate", "joins_on_pool": False, "sending_depth": 3, "pads": True},
+    ),
+    "a list needs no workers": (
+        facts(loader=WORKERS, collate=CollateFacts(items_from="list")),
+        {"path": "collate", "starts_workers": False},
+    ),
+    "unless PyG has to join its graphs": (
+        facts(loader=WORKERS, collate=STORED, obstacle=Obstacle(Refusal("'adj' is sparse"))),
+        {"path": "ordinary", "starts_workers": True, "reason": "'adj' is sparse"},
+    ),
+    "a customised DataLoader": (
+        facts(collate=CollateFacts("the loader has its own collate_fn")),
+        {"path": "ordinary", "reason": "collate_fn", "resume_refusal": "StatefulDataLoader"},
+    ),
     "our sampler": (
         facts(sampler=OURS),
         {"path": "graph", "engine": "host", "draws_tasks": True, "making_depth": 8, "reason": ""},
@@ -169,6 +189,7 @@ def test_decision(name):
         (facts(pad=True), ValueError, "pad=True cannot apply"),
         (facts(sampler=PYG, pad=True), ValueError, "Pass fast_sampling=True"),
         (facts(loader=WORKERS, collate=CollateFacts(), pad=True), ValueError, "pack"),
+        (facts(collate=CollateFacts(), pad=True), ValueError, "no batch_size"),
         (facts(CUDA, OURS, graph=PAGEABLE, engine="device"), ValueError, "pageable. Pin it"),
         (
             facts(CUDA, OURS, obstacle=Obstacle(Refusal("it failed"), True), engine="device"),

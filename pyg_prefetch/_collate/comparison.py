@@ -27,10 +27,8 @@ def have_equal_contents(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, Tensor):
-        parts_of_a, parts_of_b = (
-            BatchTree(a).tensors,
-            BatchTree(b).tensors,
-        )  # a sparse tensor has several
+        # A sparse tensor has several dense parts.
+        parts_of_a, parts_of_b = BatchTree(a).tensors, BatchTree(b).tensors
         return a.shape == b.shape and all(map(_have_same_bits, parts_of_a, parts_of_b))
     if isinstance(a, np.ndarray) and a.dtype != object:
         return bool(a.shape == b.shape and a.tobytes() == b.tobytes())

@@ -21,7 +21,7 @@ _ITEM_METHODS = ("get", "len", "indices", "__getitem__", "__len__")
 
 
 def collate_facts(loader: object) -> CollateFacts | None:
-    """The facts about `loader`, or None if it is not PyG's `DataLoader`."""
+    """Returns the facts about `loader`, or None if it is not PyG's `DataLoader`."""
     if not isinstance(loader, DataLoader):
         return None
     has_pyg_collater = isinstance(getattr(loader, "collate_fn", None), Collater)
@@ -45,7 +45,7 @@ def collate_facts(loader: object) -> CollateFacts | None:
 
 
 def _customisation_of(loader: Any) -> str:
-    """How a loader departs from the plain `DataLoader` over a map-style data set, or ""."""
+    """Says how a loader departs from the plain `DataLoader` over a map-style data set, if so."""
     if method := first_overridden(loader, DataLoader, internals.TORCH_LOADER_METHODS):
         return f"{type(loader).__name__} overrides {method}"
     if has_state(loader):
@@ -72,7 +72,7 @@ def _gives_plain_slices(dataset: object) -> bool:
 
 
 def _tensor_bytes(graph: Any) -> int:
-    """The size of a graph's tensors, or 0 if it is not a graph."""
+    """Returns the size of a graph's tensors, or 0 if it is not a graph."""
     if not is_single_graph(graph):
         return 0
     values = (value for store in graph.stores for value in internals.contents(store).values())

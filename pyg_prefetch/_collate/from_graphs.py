@@ -16,7 +16,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 def select_from_graphs(schema: Schema, graphs: list[AnyGraph]) -> Selection:
-    """The selection of `graphs`. Raises `CannotJoinError` unless all of them fit `schema`."""
+    """Collects the values of `graphs`. Raises `CannotJoinError` unless all fit `schema`."""
     if set(map(type, graphs)) != {schema.graph_class}:
         raise CannotJoinError("the graphs are of different classes")
     contents = internals.contents_of_all(graphs)

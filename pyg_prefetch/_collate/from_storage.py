@@ -6,7 +6,7 @@ Its `id` is its index in the storage.
 """
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch_geometric.data.separate import separate
 from .._compat import internals
 from .._features.host import raw_dtype
 from .._keys import Slot, StoreKey
+from .._memo import Identity, edit_stamp, memory_stamp
 from .increments import ask_increments, ask_node_counts, derive_increments, derive_node_counts
 from .schema import (
     AnyGraph,
@@ -33,14 +34,14 @@ from .selection import LONG_PIECE, ListedPieces, Pieces, Selection, StoredPieces
 
 
 def innermost_dataset(dataset: Any) -> Any:
-    """The data set under any number of torch's `Subset`s."""
+    """Returns the data set under any number of torch's `Subset`s."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
 
 
 def storage_ids(dataset: Any) -> np.ndarray:
-    """The id of each graph in an `InMemoryDataset` or a `Subset` of one.
+    """Returns the id of each graph in an `InMemoryDataset` or a `Subset` of one.
 
     The time that it takes follows the size of the subset, not that of the whole.
     """
@@ -53,7 +54,7 @@ def storage_ids(dataset: Any) -> np.ndarray:
 
 
 def _take(indices: Sequence[int], positions: np.ndarray) -> np.ndarray:
-    """`indices[positions]` for any sequence of integers, without converting all of it."""
+    """Returns `indices[positions]` for any sequence of integers, without converting all of it."""
     if isinstance(indices, range):
         if positions.min() < -len(indices) or positions.max() >= len(indices):
             raise CannotJoinError("the subset has an index that is out of range")
@@ -66,18 +67,13 @@ def _take(indices: Sequence[int], positions: np.ndarray) -> np.ndarray:
     return np.fromiter(map(operator.index, taken), np.int64, len(positions))
 
 
-def storage_fingerprint(dataset: InMemoryDataset) -> Hashable:
-    """A value that changes when a stored attribute or its slices are replaced or edited.
-
-    It holds object ids, so it is valid only while a `StoredGraphs` keeps those objects alive.
-    """
-    fingerprint: list[Hashable] = [id(internals.joined_graphs(dataset))]
-    for slot, attribute in _stored_attributes(dataset).items():
-        for part in attribute:
-            fingerprint += [slot, id(part)]
-            if is_ordinary_tensor(part):
-                fingerprint += [internals.version(part), part.data_ptr()]
-    return tuple(fingerprint)
+def storage_stamp(dataset: InMemoryDataset) -> object:
+    """Returns a stamp that changes when a stored attribute or its slices are replaced or edited."""
+    attributes = _stored_attributes(dataset)
+    parts = [part for attribute in attributes.values() for part in attribute]
+    tensors = [part for part in parts if is_ordinary_tensor(part)]
+    objects = Identity(internals.joined_graphs(dataset), *parts)
+    return list(attributes), objects, memory_stamp(tensors, []), list(map(edit_stamp, tensors))
 
 
 class StoredAttribute(NamedTuple):
@@ -88,7 +84,7 @@ class StoredAttribute(NamedTuple):
 
 
 def _stored_attributes(dataset: InMemoryDataset) -> dict[Slot, StoredAttribute]:
-    """All the attributes that the data set gives to its graphs."""
+    """Returns the storage of each attribute that the data set gives to its graphs."""
     attributes = {}
     for key, store in internals.keyed_stores(internals.joined_graphs(dataset)).items():
         slices = dataset.slices if key is None else dataset.slices.get(key, {})
@@ -137,18 +133,18 @@ class StoredGraphs:
             else:
                 self._add_tensor(rule, values, torch.as_tensor(slices))
 
-        # What the graphs have answered, by position, if they have to be asked.
+        # The graphs' own node counts and increments by position, if PyG's defaults do not hold.
         self._was_asked = np.zeros(len(ids), bool)
         self._node_counts: dict[StoreKey, np.ndarray] = {}
         self._increments: dict[Slot, np.ndarray] = {}
 
     def graph_at(self, position: int) -> AnyGraph:
-        """The graph that the data set would give, but without filling the data set's cache."""
+        """Returns the graph that the data set would give, without filling the data set's cache."""
         graph_id = int(self.ids[position])
         return separate(type(self.storage), self.storage, graph_id, self._slices, decrement=False)
 
     def stored_dim(self, slot: Slot) -> int | None:
-        """The dimension along which PyG slices a stored tensor, or None if it was stacked."""
+        """Returns the dimension in which PyG slices a stored tensor, or None if it was stacked."""
         key, name = slot
         store = internals.keyed_stores(self.storage)[key]
         dim: int | None = self.storage.__cat_dim__(name, self.attributes[slot].values, store)
@@ -182,7 +178,7 @@ class StoredGraphs:
         self._groups.append(_SlicedAlike(starts, sizes, [(rule, as_integers)]))
 
     def select(self, positions: np.ndarray) -> Selection:
-        """The selection of the graphs at `positions`. It may raise `CannotJoinError`."""
+        """Returns the selection of the graphs at `positions`. It may raise `CannotJoinError`."""
         count, schema = len(positions), self.schema
         pieces: dict[Slot, Pieces] = {}
         for group in self._groups:
@@ -193,6 +189,7 @@ class StoredGraphs:
                 for rule, tensor in group.tensors:
                     pieces[rule.slot] = _as_views(rule, tensor, starts, sizes)
                 continue
+            # For each entry of the batch: how far its graph moves, plus its place in the batch.
             entries = (starts - ends_in_batch + sizes).repeat(sizes)
             entries += np.arange(total)
             for rule, tensor in group.tensors:
@@ -246,7 +243,7 @@ class StoredGraphs:
 def _as_views(
     rule: AttributeRule, tensor: Tensor, starts: np.ndarray, sizes: np.ndarray
 ) -> ListedPieces:
-    """One view of a stored tensor for each graph. Long pieces are copied faster this way."""
+    """Returns a view of a stored tensor for each graph. Long pieces are copied faster this way."""
     assert rule.dtype is not None
     tensor = tensor.view(rule.dtype)
     spans = zip(starts.tolist(), sizes.tolist(), strict=True)

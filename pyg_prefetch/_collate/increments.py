@@ -20,7 +20,7 @@ from .selection import ListedPieces, Pieces
 def derive_node_counts(
     sources: tuple[Slot, ...], pieces: dict[Slot, Pieces]
 ) -> dict[StoreKey, np.ndarray]:
-    """Each graph's node counts, read off the attributes that PyG would infer them from."""
+    """Reads each graph's node counts off the attributes that PyG would infer them from."""
     node_counts = {}
     for key, name in sources:
         source = pieces[key, name]
@@ -34,7 +34,7 @@ def derive_node_counts(
 def derive_increments(
     node_indices: tuple[Slot, ...], node_counts: dict[StoreKey, np.ndarray]
 ) -> dict[Slot, np.ndarray]:
-    """What PyG's default `__inc__` returns for each graph, for the attributes that index nodes."""
+    """Works out what PyG's default `__inc__` gives for each graph and each index attribute."""
     increments: dict[Slot, np.ndarray] = {}
     for key, name in node_indices:
         if key is None:
@@ -46,7 +46,7 @@ def derive_increments(
 
 
 def ask_node_counts(schema: Schema, graphs: list[AnyGraph]) -> dict[StoreKey, np.ndarray]:
-    """Each graph's node counts, from the `num_nodes` of its stores."""
+    """Asks each graph's stores for their `num_nodes`."""
     stores = internals.stores_of_all(graphs)
     return {
         key: _as_int64([store.num_nodes or 0 for store in stores[key]], "num_nodes")
@@ -55,7 +55,7 @@ def ask_node_counts(schema: Schema, graphs: list[AnyGraph]) -> dict[StoreKey, np
 
 
 def ask_increments(schema: Schema, graphs: list[AnyGraph]) -> dict[Slot, np.ndarray]:
-    """Each graph's increments, from its own `__inc__`, called as PyG calls it."""
+    """Calls each graph's own `__inc__` for each attribute, as PyG does."""
     stores, contents = internals.stores_of_all(graphs), internals.contents_of_all(graphs)
     methods = [graph.__inc__ for graph in graphs]
     increments = {}
@@ -73,7 +73,7 @@ def ask_increments(schema: Schema, graphs: list[AnyGraph]) -> dict[Slot, np.ndar
 
 
 def _as_int64(answers: list[Any], question: str) -> np.ndarray:
-    """One array of what each graph has answered to `question`, which must be 64-bit integers."""
+    """Makes one array of the graphs' answers to `question`. They must be 64-bit integers."""
     if isinstance(answers[0], Tensor):
         array = torch.stack(answers).numpy(force=True)
     else:

@@ -1,33 +1,33 @@
 """`IndexBatches`: the indices of each batch, drawn as the bare loader draws them, and resumable.
 
-A saved position holds the RNG states from which the epoch was drawn, and the number of batches
-delivered. Resuming runs the index sampler again from those states and skips that many batches, so
-no skipped item is read. A checksum of the skipped indices tells whether the sampler has repeated.
+torch draws an epoch's order at two moments: in `iter(loader)`, and when the first batch is asked
+for. A saved position holds a snapshot of the RNGs at each, and the number of batches delivered.
+Resuming runs the index sampler again from those snapshots and skips that many batches, so no
+skipped item is read. A checksum of the skipped indices tells whether the sampler has repeated.
 """
 
 import copy
 import itertools
 import operator
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from .. import _rng
-from .._compat import internals
-from .._compat.dataloaders import EpochCounter, index_samplers_of, length_of, without_restarting
+from .._compat.dataloaders import EpochCounter, length_of
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._state import check_saved_count, damaged_if_unreadable
-
-# All that decides the sampler's next draws, in types that `torch.load(weights_only=True)` accepts.
-RngSnapshot = dict[str, Any]
+from .draws import RngSnapshot, SamplerDraws
 
 _END = object()
+_REMEDY = (
+    "To resume, it must draw each epoch's order at its start, from the global RNGs or from a "
+    "torch.Generator in its `generator` attribute"
+)
 
 
 class IndexBatch(NamedTuple):
@@ -39,26 +39,27 @@ class IndexBatch(NamedTuple):
 
 @dataclass
 class _EpochStart:
-    """The two moments at which torch's `DataLoader` draws an epoch's order."""
+    """The snapshots from which an epoch's order can be drawn again."""
 
     number: int  # as given to the sampler's `set_epoch`
     at_iter: RngSnapshot
     at_first_batch: RngSnapshot | None = None  # None until the first batch is asked for
 
 
+# An epoch, the number of its batches so far, and the checksum of their indices.
+_Position = tuple[_EpochStart, int, int]
+
+
 @dataclass
 class _Cursor:
-    """How far an epoch has been drawn."""
+    """How far an epoch has been drawn. It may be ahead of the batches that the user has."""
 
     start: _EpochStart
     done: int = 0  # batches
     checksum: int = 0  # of their indices
 
-    def position(self) -> "_Position":
+    def position(self) -> _Position:
         return self.start, self.done, self.checksum
-
-
-_Position = tuple[_EpochStart, int, int]
 
 
 class IndexBatches:
@@ -67,9 +68,7 @@ class IndexBatches:
     kind = "collate"
 
     def __init__(self, loader: Any, counter: EpochCounter) -> None:
-        self._loader, self._counter = loader, counter
-        # Whether the bare loader's persistent workers would have started by now.
-        self._have_workers_started = False
+        self._loader, self._counter, self._draws = loader, counter, SamplerDraws(loader)
         self.saved: dict[str, Any] | None = None  # a loaded state that the next epoch resumes
         self.why_not_resumable = ""  # set while the loader's epochs take another path
 
@@ -82,138 +81,78 @@ class IndexBatches:
             cursor, batches = self._resume(saved, in_background)
         if in_background:
             # On that thread, the step could draw between our snapshot and the sampler's draw.
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        return self._as_epoch(cursor, batches, resumed=saved is not None)
+            batches = _with_first_drawn(batches)
+        return Epoch(
+            _counted(batches, cursor),
+            position=cursor.position,
+            start=cursor.position(),
+            resumed=saved is not None,
+        )
 
     def _begin(self) -> tuple[_Cursor, Iterator[Any]]:
         """Starts an epoch from the RNGs as they are."""
-        start = _EpochStart(self._counter.number, self._snapshot())
-        return _Cursor(start), self._noting_first_draw(start, self._start_sampler())
-
-    def _start_sampler(self) -> Iterator[Any]:
-        """Calls `iter` on the batch sampler and draws a base seed, as torch's `DataLoader` does."""
-        loader = self._loader
-        batches: Iterator[Any] = iter(loader.batch_sampler)
-        if not (self._have_workers_started or internals.has_workers(loader)):
-            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-            if loader.num_workers:
-                batches = iter(loader.batch_sampler)
-        self._have_workers_started = loader.persistent_workers
-        if not loader.num_workers:
-            return batches
-        # Workers run ahead, and a sampler may draw as it goes and at its end.
-        batches = without_restarting(batches)
-        ahead = deque(itertools.islice(batches, loader.prefetch_factor * loader.num_workers))
-        return _staying_ahead(ahead, batches)
+        start = _EpochStart(self._counter.number, self._draws.snapshot())
+        return _Cursor(start), self._noting_first_draw(start, self._draws.start_epoch())
 
     def _noting_first_draw(self, start: _EpochStart, batches: Iterator[Any]) -> Iterator[Any]:
-        """Yields `batches`, and takes a snapshot just before the first. Most samplers draw then."""
+        """Returns `batches`, changed so that `start` gets a snapshot just before the first."""
 
-        def note() -> Iterator[Any]:
-            start.at_first_batch = self._snapshot()
+        def take_snapshot() -> Iterator[Any]:
+            start.at_first_batch = self._draws.snapshot()
             yield from ()
 
         # `chain` calls `iter`, on which a sampler that is its own iterator would start again.
-        return itertools.chain(note(), iter(batches.__next__, _END))
-
-    def _as_epoch(
-        self, cursor: _Cursor, batches: Iterator[Any], resumed: bool
-    ) -> Epoch[IndexBatch]:
-        values = _counted(batches, cursor)
-        return Epoch(values, position=cursor.position, start=cursor.position(), resumed=resumed)
+        return itertools.chain(take_snapshot(), iter(batches.__next__, _END))
 
     # Resuming
 
     def _resume(self, saved: dict[str, Any], in_background: bool) -> tuple[_Cursor, Iterator[Any]]:
-        """Draws the saved epoch again, from RNGs of its own, and skips its delivered batches."""
-        now, under_way = saved["now"], saved["under_way"]
-        # If the user has restored the global RNGs, draws that are still to come go to those.
-        is_restored = self._has_global_state(now["global"])
-        if under_way is None:
-            if is_restored:
-                self._restore_own(now)
-                return self._begin()
-            under_way = {"at_iter": now, "at_first_batch": None, "done": 0}
+        """Draws the saved epoch again, and skips the batches that it had delivered.
 
-        start = _EpochStart(self._counter.number, under_way["at_iter"])
-        private = _rng.PrivateGenerators(start.at_iter["global"])
+        Draws that were made before saving are repeated from private RNGs. So are those that were
+        still to come, unless the user has restored the global RNGs: they then advance as before.
+        """
+        draws, now, under_way = self._draws, saved["now"], saved["under_way"]
+        has_restored_globals = draws.are_globals_as_in(now)
+        if under_way is None and has_restored_globals:
+            draws.restore_all_but_globals(now)
+            return self._begin()
+
+        start = _EpochStart(self._counter.number, under_way["at_iter"] if under_way else now)
+        cursor, private = _Cursor(start), _rng.PrivateGenerators(start.at_iter["global"])
         with private.as_globals():
-            self._restore_own(start.at_iter)
-            batches = self._start_sampler()
-        at_first_batch = under_way["at_first_batch"]
-        if at_first_batch is None and saved["under_way"] is not None:
-            if is_restored:
-                self._restore_own(now)
-                return _Cursor(start), self._noting_first_draw(start, batches)
-            at_first_batch = now
-        if at_first_batch is not None:
+            draws.restore_all_but_globals(start.at_iter)
+            batches = self._noting_first_draw(start, draws.start_epoch())
+
+        if under_way is not None:
+            at_first_batch = under_way["at_first_batch"] or now
+            draws.restore_all_but_globals(at_first_batch)
+            if under_way["at_first_batch"] is None and has_restored_globals:
+                return cursor, batches
             private.state = at_first_batch["global"]
-            self._restore_own(at_first_batch)
-
-        cursor = _Cursor(start)
         with private.as_globals():
-            batches = self._noting_first_draw(start, batches)
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+            batches = _with_first_drawn(batches)
             after_first_batch = _rng.capture()
-            deque(itertools.islice(_counted(batches, cursor), under_way["done"]), maxlen=0)
-        self._check_replay(cursor, under_way)
-        if in_background or self._has_only_torch_samplers():
+            if under_way is not None:
+                _skip_delivered(batches, cursor, under_way)
+
+        # The global RNGs cannot be swapped on the background thread, while the step may use them.
+        if in_background or draws.has_only_torch_samplers():
             return cursor, batches
-        # Later draws are the saved epoch's only if nothing else was drawing between them.
+        # The sampler's later draws are those of the saved epoch only if nothing else drew between
+        # them. Either of these shows that.
         has_repeated_later_draws = not _rng.is_same(private.state, after_first_batch)
         nothing_else_drew = cursor.done == 0 or _rng.is_same(private.state, now["global"])
         return cursor, _drawn_from(private, batches, has_repeated_later_draws or nothing_else_drew)
 
-    def _check_replay(self, cursor: _Cursor, under_way: dict[str, Any]) -> None:
-        """Raises unless the skipped batches are the ones that were delivered before saving."""
-        done = under_way["done"]
-        if done == 0:
-            return
-        is_same_order = cursor.checksum == under_way["checksum"]
-        is_other_rank = under_way["rank"] != rank()  # all ranks may load the state of rank 0
-        if cursor.done != done or not (is_same_order or is_other_rank):
-            raise ValueError(
-                "The state does not match this loader: its index sampler does not repeat the "
-                f"first {done} batches of the saved epoch. {_REMEDY}"
-            )
-
-    def _has_only_torch_samplers(self) -> bool:
-        """Whether the index samplers are torch's, which draw only from torch, and only at first."""
-        return all(type(s).__module__.startswith("torch.") for s in index_samplers_of(self._loader))
-
-    def _has_global_state(self, state: _rng.RngState) -> bool:
-        """Whether the global RNGs that the index sampler may use are now in `state`."""
-        if not torch.equal(state["torch"].cpu(), torch.get_rng_state()):
-            return False
-        return self._has_only_torch_samplers() or _rng.is_same(state, _rng.capture())
-
-    def _own_generators(self) -> list[torch.Generator]:
-        """The `generator` of the loader and of its index samplers, where they have one."""
-        owners = [self._loader, *index_samplers_of(self._loader)]
-        found = [getattr(owner, "generator", None) for owner in owners]
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-    def _snapshot(self) -> RngSnapshot:
-        return {
-            "global": _rng.capture(),
-            "own": [generator.get_state() for generator in self._own_generators()],
-            "workers_started": self._have_workers_started or internals.has_workers(self._loader),
-        }
-
-    def _restore_own(self, snapshot: RngSnapshot) -> None:
-        """Restores all of a snapshot but the global RNGs, which are the user's to restore."""
-        for generator, state in zip(self._own_generators(), snapshot["own"], strict=True):
-            generator.set_state(state.cpu())
-        self._have_workers_started = self._loader.persistent_workers and snapshot["workers_started"]
-
     # The `Resumable` interface
 
     def state(self, position: _Position | None) -> tuple[int, object]:
-        """The epoch's number and the state at `position`, where None is between two epochs."""
+        """Returns the epoch's number and the state at `position`. None is between two epochs."""
         self._check_resumable()
         if self.saved is not None:
             return self._counter.number, copy.deepcopy(self.saved)
-        state: dict[str, Any] = {"loader": self._describe(), "now": self._snapshot()}
+        state: dict[str, Any] = {"loader": self._describe(), "now": self._draws.snapshot()}
         if position is None:
             return self._counter.number, {**state, "under_way": None}
         start, done, checksum = position
@@ -237,14 +176,14 @@ class IndexBatches:
                     f"The state does not match this loader: its {name} is "
                     f"{described.get(name)!r}, but the loader's is {ours!r}"
                 )
-        self._check_snapshot(now, "state.now")
+        self._draws.check_snapshot(now, "state.now")
         if under_way is None:
             return
         with damaged_if_unreadable("state.under_way"):
             at_iter, at_first_batch = under_way["at_iter"], under_way["at_first_batch"]
-        self._check_snapshot(at_iter, "state.under_way.at_iter")
+        self._draws.check_snapshot(at_iter, "state.under_way.at_iter")
         if at_first_batch is not None:
-            self._check_snapshot(at_first_batch, "state.under_way.at_first_batch")
+            self._draws.check_snapshot(at_first_batch, "state.under_way.at_first_batch")
         for name in ("done", "checksum", "rank"):
             check_saved_count(under_way.get(name), f"state.under_way.{name}")
 
@@ -256,16 +195,8 @@ class IndexBatches:
         if self.why_not_resumable:
             raise TypeError(f"This loader cannot resume: {self.why_not_resumable}")
 
-    def _check_snapshot(self, snapshot: Any, path: str) -> None:
-        with damaged_if_unreadable(path):
-            own = [torch.Generator().set_state(state.cpu()) for state in snapshot["own"]]
-            global_state, _ = snapshot["global"], snapshot["workers_started"]
-        if len(own) != len(self._own_generators()):
-            raise ValueError("The state does not match this loader: only one has a `generator`")
-        _rng.check(global_state, f"{path}.global")
-
     def _describe(self) -> dict[str, object]:
-        """What must be the same for a saved position to mean the same batches."""
+        """Returns the settings that must be the same for a position to mean the same batches."""
         loader = self._loader
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
         return {
@@ -275,12 +206,6 @@ class IndexBatches:
             "sampler": type(loader.sampler).__name__,
             "batch_sampler": type(loader.batch_sampler).__name__,
         }
-
-
-_REMEDY = (
-    "To resume, it must draw each epoch's order at its start, from the global RNGs or from a "
-    "torch.Generator in its `generator` attribute"
-)
 
 
 def _counted(batches: Iterator[Any], cursor: _Cursor) -> Iterator[IndexBatch]:
@@ -298,11 +223,24 @@ def _counted(batches: Iterator[Any], cursor: _Cursor) -> Iterator[IndexBatch]:
         yield IndexBatch(indices, array)
 
 
-def _staying_ahead(ahead: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Yields those `ahead` and then `batches`, drawing one more for each that it yields."""
-    while ahead:
-        ahead.extend(itertools.islice(batches, 1))
-        yield ahead.popleft()
+def _with_first_drawn(batches: Iterator[Any]) -> Iterator[Any]:
+    """Draws the first batch now, and returns an iterator over all of them."""
+    first = list(itertools.islice(batches, 1))
+    return itertools.chain(first, batches)
+
+
+def _skip_delivered(batches: Iterator[Any], cursor: _Cursor, under_way: dict[str, Any]) -> None:
+    """Skips the batches that a saved epoch had delivered. It raises unless they are the same."""
+    done = under_way["done"]
+    for _ in itertools.islice(_counted(batches, cursor), done):
+        pass
+    is_same_order = cursor.checksum == under_way["checksum"]
+    is_other_rank = under_way["rank"] != rank()  # all ranks may load the state of rank 0
+    if cursor.done != done or not (is_same_order or is_other_rank):
+        raise ValueError(
+            "The state does not match this loader: its index sampler does not repeat the "
+            f"first {done} batches of the saved epoch. {_REMEDY}"
+        )
 
 
 def _drawn_from(

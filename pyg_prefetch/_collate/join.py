@@ -13,7 +13,11 @@ from .selection import LONG_PIECE, ListedPieces, Selection, StoredPieces
 
 
 def join_selection(selection: Selection, allocate: Allocate) -> AnyGraph:
-    """The batch that PyG would make of the selected graphs, with all that `to_data_list` needs."""
+    """Makes the batch that PyG would make of the selected graphs, with its `to_data_list` records.
+
+    A graph's *offset* in an attribute is the sum of the increments of the graphs before it. It is
+    added to the graph's values, which is how its `edge_index` comes to point to its own nodes.
+    """
     batch, contents = internals.shallow_copy(selection.blank)
     # PyG's records of where each graph lies in an attribute, and of what was added to it.
     slice_dict: dict[Any, Any] = {}
@@ -65,14 +69,14 @@ def join_selection(selection: Selection, allocate: Allocate) -> AnyGraph:
 
 
 def running_totals(sizes: np.ndarray) -> np.ndarray:
-    """The cumulative sums of `sizes` along its first axis, with a leading zero."""
+    """Returns the cumulative sums of `sizes` along its first axis, with a leading zero."""
     totals = np.zeros((sizes.shape[0] + 1, *sizes.shape[1:]), np.int64)
     sizes.cumsum(0, out=totals[1:])
     return totals
 
 
 def batch_and_ptr(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
-    """PyG's `batch` vector (the graph of each entry) and `ptr` (where each graph begins)."""
+    """Returns PyG's `batch` vector (the graph of each entry) and `ptr` (where each begins)."""
     graph_of_entry = np.arange(sizes.shape[0]).repeat(sizes)
     return torch.from_numpy(graph_of_entry), torch.from_numpy(running_totals(sizes))
 

@@ -92,11 +92,12 @@ class PackedAttribute:
             )
 
     def _note_empty(self, form: ValueForm) -> None:
+        """Keeps the form of an empty value, if it shows more dimensions than those before."""
         if self.empty_form is None or len(form.shape) > len(self.empty_form.shape):
             self.empty_form = form
 
     def take_values(self) -> Tensor | list[Any]:
-        """The joined values, as an `InMemoryDataset` stores them. It frees the buffer."""
+        """Returns the joined values, as an `InMemoryDataset` stores them. It frees the buffer."""
         form = self.form or self.empty_form
         assert form is not None
         if form.dtype is None:
@@ -175,7 +176,7 @@ class Packer:
             )
 
     def _new_graph(self) -> AnyGraph:
-        """A graph of the packed class, made as an `InMemoryDataset` makes its items."""
+        """Makes an empty graph of the packed class, as an `InMemoryDataset` makes its items."""
         try:
             return self.graph_class()
         except Exception as error:
@@ -185,7 +186,7 @@ class Packer:
             ) from error
 
     def take_dataset(self) -> InMemoryDataset:
-        """The packed graphs. It frees each buffer once that is copied, which bounds the peak."""
+        """Returns the packed graphs. Freeing each buffer once it is copied bounds the peak."""
         storage = self._new_graph()
         slices: dict[Any, Any] = {}
         for key in self.store_keys:
@@ -214,6 +215,7 @@ class Packer:
 
 
 def _check_is_graph(index: int, item: object) -> None:
+    """Raises `TypeError`, naming the index, unless an item is a single graph."""
     if not is_single_graph(item):
         raise TypeError(
             f"pack needs one Data or HeteroData per item, but item {index} is of type "
@@ -222,6 +224,6 @@ def _check_is_graph(index: int, item: object) -> None:
 
 
 def _slots_of(graph: AnyGraph) -> list[Slot]:
-    """The store key and the name of each of a graph's attributes."""
+    """Returns the store key and the name of each of a graph's attributes."""
     stores = internals.keyed_stores(graph)
     return [(key, name) for key, store in stores.items() for name in internals.contents(store)]

@@ -5,9 +5,9 @@ nodes and edges. A short batch is first filled up with graphs that have no nodes
 
 An attribute's `bounds` say where each graph begins in it, and where the last one ends. Padding
 first extends those to the added graphs, and then makes each attribute as long as its bounds say.
+A `length` is a size that varies from graph to graph, and that several attributes may share.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from .._compat import internals
-from .._compat.dataloaders import length_of
 from .._keys import Slot
 from .join import batch_and_ptr
 from .lengths import NODES, Lengths, bounds_in
@@ -46,13 +45,8 @@ class BatchPadder:
     """Pads the batches of one loader. The constructor reads trial batches to choose the sizes."""
 
     def __init__(self, loader: Any) -> None:
-        self._settings = _settings_of(loader)
         self._batch_size: int = loader.batch_sampler.batch_size
         self._survey = SizeSurvey(loader)
-
-    def suits(self, loader: Any) -> bool:
-        """Whether the sizes were chosen for a loader that is set up as `loader` is now."""
-        return self._settings == _settings_of(loader)
 
     def pad(self, batch: AnyGraph) -> PaddingReport:
         """Pads a newly joined batch in place, keeping the records that `to_data_list` needs."""
@@ -90,12 +84,6 @@ class BatchPadder:
         internals.contents(stores[None])["pad_graph_mask"] = _mask(real_graphs, num_graphs)
         internals.set_num_graphs(batch, num_graphs)
         return PaddingReport(hash((num_graphs, *totals)), padding, entries)
-
-
-def _settings_of(loader: Any) -> Hashable:
-    """What the best sizes depend on, as far as that can be seen without reading an item."""
-    transform = getattr(loader.dataset, "transform", None)
-    return loader.batch_sampler.batch_size, length_of(loader.dataset), id(transform)
 
 
 def _padded_bounds(

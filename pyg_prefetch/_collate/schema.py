@@ -67,7 +67,7 @@ def is_ordinary_tensor(value: object) -> bool:
 
 
 def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -> Schema:
-    """The schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
+    """Returns the schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
     stores = internals.keyed_stores(graph)
     names, rules, node_stores = [], [], []
     for key, store in stores.items():
@@ -91,7 +91,7 @@ def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -
 
 
 def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tuple[JoinMethod, int]:
-    """Whether PyG concatenates or stacks tensors like `value`, and along which dimension."""
+    """Says whether PyG concatenates or stacks tensors like `value`, and along which dimension."""
     dim = graph.__cat_dim__(name, value, store)
     if dim is None or value.ndim == 0:
         return "stack", 0
@@ -99,7 +99,7 @@ def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tupl
 
 
 def non_tensor_method(name: str, value: object) -> JoinMethod:
-    """How PyG joins values like `value`, which is not an ordinary tensor.
+    """Says how PyG joins values like `value`, which is not an ordinary tensor.
 
     Raises `CannotJoinError` for those that PyG treats specially, such as dicts and sparse tensors.
     """
@@ -117,7 +117,7 @@ def non_tensor_method(name: str, value: object) -> JoinMethod:
 def _node_count_sources(
     graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
 ) -> tuple[Slot, ...] | None:
-    """The attribute from which PyG infers each store's `num_nodes`, or None if we cannot tell."""
+    """Returns the attribute from which PyG infers each store's `num_nodes`, or None if unsure."""
     if has_own_version(type(graph), "__cat_dim__"):
         return None
     methods = {rule.slot: rule.method for rule in rules}
@@ -142,7 +142,7 @@ def _node_count_sources(
 def _node_indices(
     graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
 ) -> tuple[Slot, ...] | None:
-    """The attributes that PyG's `__inc__` shifts by node counts, or None if it does more."""
+    """Returns the attributes that `__inc__` shifts by node counts, or None if it may do more."""
     if has_own_version(type(graph), "__inc__") or has_own_version(type(graph), "num_nodes"):
         return None
     indices = []

@@ -10,10 +10,9 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from .._compat.dataloaders import length_of
 from .._facts import CollateFacts
-from .._memo import Memos
+from .._memo import Identity, Memos
 from .._refusal import ObstacleError, Refusal
 from .._stats import Stats, add, padding_counts
 from .._transfer.memory import Allocate
@@ -23,10 +22,9 @@ from .indices import IndexBatch, IndexBatches
 from .items import read_items
 from .join import join_selection
 from .pad import BatchPadder
-from .schema import AnyGraph, CannotJoinError
+from .schema import AnyGraph
 from .selection import Selection, make_thread_safe
-
-_MOST_TRIAL_GRAPHS = 8
+from .trials import open_storage, try_listed_items
 
 
 class CollateStages:
@@ -49,7 +47,7 @@ class CollateStages:
         self._stored: StoredGraphs | None = None  # if batches are selected from storage
 
     def set_up(self) -> None:
-        """Makes a trial batch where that reads no item of the user's. It may decline the path.
+        """Makes a trial batch where that reads no item of the user's. It may refuse the path.
 
         If the trial fails, the items are read as usual. But with workers, the loader's own are
         then faster than PyG on the caller's thread, so this raises `ObstacleError`.
@@ -62,42 +60,37 @@ class CollateStages:
         self._collator = self._memos.get("collator", settings, make_collator)
         indices.why_not_resumable = ""
 
+        dataset, batch_size = loader.dataset, self._facts.batch_size
         try:
             if self._facts.items_from == "storage":
-                self._stored = self._collator.open_storage(loader.dataset, self._trial_positions())
+                self._stored = open_storage(dataset, batch_size, self._collator, self._memos)
             elif loader.num_workers:
-                self._collator.try_items([loader.dataset[i] for i in self._trial_positions()])
+                try_listed_items(dataset, batch_size, self._collator)
         except Exception as error:  # an error of PyG's is raised again by the batch that has it
             reason = describe_failure(error)
+            # Only this path can resume, so a loaded state keeps the epoch on it.
             if loader.num_workers and indices.saved is None:
-                indices.why_not_resumable = f"{reason}. Pass num_workers=0"
                 cause = f"{reason}, so the loader's workers are needed"
-                raise ObstacleError(Refusal(cause, "Pass num_workers=0")) from None
+                refusal = Refusal(cause, "Pass num_workers=0")
+                indices.why_not_resumable = str(refusal)
+                raise ObstacleError(refusal) from None
             self._stats.reason = f"the items are read one by one: {reason}"
 
-    def _trial_positions(self) -> np.ndarray:
-        """Those of a few graphs, evenly spread over the data set. Large graphs are few a batch."""
-        count = min(max(2, (self._facts.batch_size or 0) // 2), _MOST_TRIAL_GRAPHS)
-        length = len(self._loader.dataset)
-        if length == 0:
-            raise CannotJoinError("the data set is empty")
-        return np.linspace(0, length - 1, count).astype(np.int64)
-
     def read(self, indices: IndexBatch) -> Any:
-        """The batch's items, read as the bare loader reads them, or its selection from storage."""
-        positions = indices.as_array
-        if self._stored is not None and positions is not None:
+        """Reads a batch's items as the bare loader does, or selects the batch from storage."""
+        stored, positions = self._stored, indices.as_array
+        if stored is not None and positions is not None:
             try:
-                return self._collator.select_stored(self._stored, positions)
+                return self._collator.complete(stored.select(positions), stored.first_graph)
             except Exception as error:  # the data set gives these items, or raises its own error
                 self._stats.reason = f"some items were read one by one: {describe_failure(error)}"
         return read_items(self._loader.dataset, indices.as_given)
 
     def select(self, items: Any) -> Selection | ReadyBatch:
-        """The selection of the items that were read, or PyG's batch if we cannot join them."""
-        if type(items) is Selection:
+        """Selects a batch from the items that were read, or has PyG join them if we cannot."""
+        if type(items) is Selection:  # `read` has selected it from storage
             return items
-        selected = self._collator.select_items(items)
+        selected = self._collator.select(items)
         if isinstance(selected, ReadyBatch) and selected.why_left_to_pyg:
             self._stats.reason = f"PyG joined at least one batch: {selected.why_left_to_pyg}"
         return selected
@@ -109,20 +102,21 @@ class CollateStages:
         return selected
 
     def join(self, selected: Selection | ReadyBatch) -> object:
-        """The finished batch, on the host."""
+        """Copies the selected values into a batch on the host, unless it is finished already."""
         if isinstance(selected, Selection):
             return join_selection(selected, self._allocate)
         return selected.batch
 
     def set_up_padding(self) -> None:
         """Chooses the padded sizes from trial batches, unless an earlier epoch has done so."""
-        stamp, make_padder = self._collator, partial(BatchPadder, self._loader)
-        if not self._memos.get("padded sizes", stamp, make_padder).suits(self._loader):
-            self._memos.drop("padded sizes")
-        self._padder = self._memos.get("padded sizes", stamp, make_padder)
+        loader = self._loader
+        # What the best sizes depend on, as far as that can be seen without reading an item.
+        transform = Identity(getattr(loader.dataset, "transform", None))
+        stamp = (self._collator, self._facts.batch_size, length_of(loader.dataset), transform)
+        self._padder = self._memos.get("padded sizes", stamp, partial(BatchPadder, loader))
 
     def pad(self, batch: AnyGraph) -> object:
-        """The batch, padded to fixed shapes."""
+        """Pads a batch to fixed shapes, and counts the padding in `stats`."""
         report = self._padder.pad(batch)
         add(self._stats, padding_counts(report.shape_id, report.padding, report.entries))
         return batch

@@ -123,7 +123,7 @@ def _check_same_attributes(these: set[Slot], those: set[Slot]) -> None:
 
 def _all_indices(loader: Any) -> Sequence[Any]:
     """Returns the indices that a loader's batches are made of, without running its sampler."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, SubsetRandomSampler):
         return sampler.indices
     if _is_index_list(sampler):

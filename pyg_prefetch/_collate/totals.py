@@ -1,4 +1,8 @@
-"""Chooses the totals to which batches of small graphs are padded."""
+"""Chooses the totals to which batches of small graphs are padded.
+
+A `length` is a size that varies from graph to graph, such as the number of nodes. Its `total` is
+its sum over a batch.
+"""
 
 import math
 
@@ -8,7 +12,7 @@ import numpy as np
 _FITTING_SHARE = 0.997
 _SIMULATED_BATCHES = 2000
 _GROWTH = 1.15  # from one rung of the ladder to the next
-_INDICES_PER_SPARE = 128
+_INDICES_PER_SPARE = 128  # the most padding edges that one padding node may get
 
 
 class TotalsLadder:
@@ -33,7 +37,7 @@ class TotalsLadder:
         self._rungs: list[tuple[list[int], list[int]]] = []  # the room and the totals of each
 
     def totals_for(self, real_totals: list[int]) -> list[int]:
-        """The padded total of each length, for a batch whose graphs have `real_totals`."""
+        """Returns the padded total of each length, for a batch whose graphs have `real_totals`."""
         rung = 0
         while True:
             if rung == len(self._rungs):
@@ -44,7 +48,7 @@ class TotalsLadder:
             rung += 1
 
     def _make_rung(self, rung: int) -> tuple[list[int], list[int]]:
-        """The most real entries that a rung has room for, and its totals with the spare ones."""
+        """Returns the most real entries that a rung has room for, and its totals with spares."""
         first = self._first_room
         # A rare length grows as fast as an average one. Otherwise one outlier in it would need
         # so high a rung that all the other lengths blow up.
@@ -59,7 +63,7 @@ class TotalsLadder:
 
 
 def _likely_upper_totals(sizes: np.ndarray, batch_size: int) -> np.ndarray:
-    """Totals that nearly all random batches of graphs with `sizes` (a row each) stay within.
+    """Returns totals that nearly all random batches of graphs with `sizes` (a row each) fit.
 
     Graph sizes are skewed and the lengths go together, so batches are simulated. All lengths then
     get the same margin above their mean, counted in standard deviations.

@@ -22,10 +22,7 @@ class CollatePath(Path):
         )
         collate.set_up()
 
-        chain: list[Stage | Ahead] = [
-            Stage("source", collate.read),
-            Stage("gathering", collate.select),
-        ]
+        chain: list[Stage | Ahead] = [Stage("gathering", collate.select)]
         if decision.joins_on_pool or (decision.background_depth and facts.items_from != "code"):
             guard_pickling()
             chain.append(Stage("", collate.hold))
@@ -36,7 +33,9 @@ class CollatePath(Path):
         if decision.pads:
             collate.set_up_padding()
             chain.append(Stage("gathering", collate.pad))
-        epoch = context.index_batches.open(context.options.background)
+        epoch: Epoch[Any] = context.index_batches.open(context.options.background)
+        # Reading is part of the source, so a data set's `StopIteration` ends the epoch as in torch.
+        epoch.values = map(collate.read, epoch.values)
         return epoch, chain + self.from_host_batches(stats)
 
     def resumable(self) -> Resumable:

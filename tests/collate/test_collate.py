@@ -386,6 +386,24 @@ def test_a_data_set_may_reuse_its_buffers(device, options):
     assert_same_as_pyg(lambda: DataLoader(Refilling(), 2), device, **options)
 
 
+def test_a_data_set_may_end_the_epoch(device):
+    def stop_at_the_ninth(graph):
+        if graph.number == 8:
+            raise StopIteration
+        return graph
+
+    graphs = [graph.update({"number": i}) for i, graph in enumerate(molecules())]
+    assert_same_as_pyg(lambda: DataLoader(OwnDataset(graphs, stop_at_the_ninth), 3), device)
+
+
+def test_a_subset_may_change_between_epochs():
+    subset = Subset(Graphs(molecules()), [0, 1, 2, 3])
+    loader = PrefetchLoader(DataLoader(subset, 2), "cpu")
+    list(loader)
+    subset.indices[1] = 7
+    assert same(run(loader), run(loader.loader))
+
+
 def test_keys_need_not_be_integers(device):
     dataset = dict(zip("abcd", molecules(4), strict=True))
     assert_same_as_pyg(lambda: DataLoader(dataset, 2, sampler="dbca"), device)

@@ -198,3 +198,20 @@ def test_loaders_that_need_their_workers_name_the_remedy():
     next(iter(loader))  # only now does it show that PyG must join these graphs
     with pytest.raises(TypeError, match=r"cannot resume.*EdgeIndex.*num_workers=0"):
         loader.state_dict()
+
+
+def test_the_trainers_checkpoints_hold_no_position():
+    class Adding(PrefetchLoader):
+        def state_dict(self):
+            return {**super().state_dict(), "note": 3}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.note = state["note"]
+
+    combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader
+    loaders = [cls(DataLoader(numbered_graphs(), 4), "cpu") for cls in (PrefetchLoader, Adding)]
+    saved = combined(loaders)._state_dicts()
+    assert saved == [{}, {"note": 3}]
+    combined(loaders)._load_state_dicts(saved)
+    assert [len(list(loader)) for loader in loaders] == [4, 4]

@@ -1,0 +1,93 @@
+"""`SamplerDraws`: runs a `DataLoader`'s index sampler with the random draws of the bare loader."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _rng
+from .._compat import internals
+from .._compat.dataloaders import index_samplers_of, without_restarting
+from .._state import damaged_if_unreadable
+
+# All that decides the sampler's next draws, in types that `torch.load(weights_only=True)` accepts:
+# "global" has the global RNGs, "own" the loader's generators, and "workers_started" is a flag.
+RngSnapshot = dict[str, Any]
+
+
+class SamplerDraws:
+    """Starts a loader's epochs without starting its workers, and takes snapshots of its RNGs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        # Whether the bare loader's persistent workers would have started by now.
+        self._have_workers_started = False
+
+    def start_epoch(self) -> Iterator[Any]:
+        """Returns the batch sampler's iterator, having drawn all that `iter(loader)` draws."""
+        loader = self._loader
+        batches: Iterator[Any] = iter(loader.batch_sampler)
+        if not (self._have_workers_started or internals.has_workers(loader)):
+            # A new iterator of torch's draws a seed for its workers, even if it has none.
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            if loader.num_workers:
+                batches = iter(loader.batch_sampler)
+        self._have_workers_started = loader.persistent_workers
+        if not loader.num_workers:
+            return batches
+        # Workers run ahead, and a sampler may draw as it goes and at its end.
+        batches = without_restarting(batches)
+        ahead = deque(itertools.islice(batches, loader.prefetch_factor * loader.num_workers))
+        return _staying_ahead(ahead, batches)
+
+    def has_only_torch_samplers(self) -> bool:
+        """Whether the index samplers are torch's, which use no global RNG after the first batch."""
+        return all(type(s).__module__.startswith("torch.") for s in index_samplers_of(self._loader))
+
+    def snapshot(self) -> RngSnapshot:
+        """Records the present state of all the RNGs that the index sampler is known to use."""
+        return {
+            "global": _rng.capture(),
+            "own": [generator.get_state() for generator in self._own_generators()],
+            "workers_started": self._have_workers_started or internals.has_workers(self._loader),
+        }
+
+    def restore_all_but_globals(self, snapshot: RngSnapshot) -> None:
+        """Goes back to a snapshot, but leaves the global RNGs, which are the user's to restore."""
+        for generator, state in zip(self._own_generators(), snapshot["own"], strict=True):
+            generator.set_state(state.cpu())
+        self._have_workers_started = self._loader.persistent_workers and snapshot["workers_started"]
+
+    def are_globals_as_in(self, snapshot: RngSnapshot) -> bool:
+        """Whether the global RNGs that the index sampler may use are now as in a snapshot."""
+        saved = snapshot["global"]
+        if not torch.equal(saved["torch"].cpu(), torch.get_rng_state()):
+            return False
+        return self.has_only_torch_samplers() or _rng.is_same(saved, _rng.capture())
+
+    def check_snapshot(self, snapshot: Any, path: str) -> None:
+        """Raises `ValueError` if the snapshot at `path` in a saved state could not be restored."""
+        generators = self._own_generators()
+        with damaged_if_unreadable(path):
+            global_state, own_states = snapshot["global"], list(snapshot["own"])
+            bool(snapshot["workers_started"])
+            for generator, state in zip(generators, own_states, strict=False):
+                torch.Generator(generator.device).set_state(state.cpu())
+        if len(own_states) != len(generators):
+            raise ValueError("The state does not match this loader: only one has a `generator`")
+        _rng.check(global_state, f"{path}.global")
+
+    def _own_generators(self) -> list[torch.Generator]:
+        """Returns the `generator` of the loader and of its index samplers, where they have one."""
+        owners = [self._loader, *index_samplers_of(self._loader)]
+        found = [getattr(owner, "generator", None) for owner in owners]
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _staying_ahead(ahead: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """Yields the batches `ahead` and then the other `batches`, drawing one more for each."""
+    while ahead:
+        ahead.extend(itertools.islice(batches, 1))
+        yield ahead.popleft()
