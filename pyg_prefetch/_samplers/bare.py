@@ -1,0 +1,68 @@
+"""What our subclasses of PyG's node and link loaders do when they have no wrapper."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from .._assembly.assembler import Assembler, Draft
+from .._assembly.features import uncached_feature
+from .._compat.internals import allocate_for_process
+from .._engines.pyg import Output
+from .._memo import Identity, Memos
+from .node_link import NodeLinkSampler, base_sampler_of
+
+
+class BareLoader:
+    """Gives a node or link loader our input checks and our batches when it has no wrapper.
+
+    PyG's own `filter_fn` fails on some graphs that we take, and is slow for many edge types.
+    """
+
+    data: Any
+    input_data: Any
+    transform: Any
+    transform_sampler_output: Any
+
+    @functools.cached_property
+    def _memos(self) -> Memos:
+        return Memos()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._node_link_sampler(self._memos).validate()
+        return super().__iter__()  # type: ignore[misc,no-any-return]
+
+    def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
+        """The algorithm of this loader as it is now. Each loader class says how to find it."""
+        raise NotImplementedError
+
+    def filter_fn(self, out: Output) -> Any:
+        """Turns a sampler's output into a batch."""
+        base_sampler = base_sampler_of(self)
+        used = self.data, self.input_data, base_sampler, getattr(self, "neg_sampling", None)
+        get_assembler = functools.partial(self._memos.get, "assembler", Identity(*used))
+        assembler = get_assembler(self._make_assembler)
+        if assembler is not None and not assembler.layout.graph.shows(self.data):
+            self._memos.drop("assembler")
+            assembler = get_assembler(self._make_assembler)
+        if assembler is None:
+            self._memos.drop("assembler")  # the graph may yet change into one that needs ours
+            return super().filter_fn(out)  # type: ignore[misc]
+        if self.transform_sampler_output is not None:
+            out = self.transform_sampler_output(out)
+        draft = assembler.finish_sampling(Draft(assembler.layout, out))
+        batch = assembler.gather(draft).finish()
+        return batch if self.transform is None else self.transform(batch)
+
+    def _make_assembler(self) -> Assembler | None:
+        sampler = self._node_link_sampler(self._memos)
+        if not sampler.can_assemble():
+            return None
+        # With no threads of ours, torch's share the gathering.
+        choose_feature = functools.partial(uncached_feature, use_kernel=False)
+        make_layout = functools.partial(sampler.layout, choose_feature)
+        return Assembler(
+            make_layout, sampler.engine_without_hook(allocate_for_process), allocate_for_process
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_memos"}
