@@ -30,9 +30,19 @@ def read_topology(
         node_times,
         _in_sorted_order(edge_times, orders),
         _in_sorted_order(weights, orders),
+        _id_dtype(graph),
     )
     check_sorted_graph(graph, sorted_graph)
     return Topology(sorted_graph)
+
+
+def _id_dtype(graph: GraphView) -> torch.dtype | None:
+    """The dtype of a batch's ids, if an `edge_index` decides it. As in PyG, the first type does."""
+    first_types = graph.edge_types[:1]
+    if not first_types or first_types[0] not in graph.sampled_by_edge_index:
+        return None
+    is_wide = graph.edge_indices[first_types[0]].dtype == torch.int64
+    return torch.int64 if is_wide else torch.int32
 
 
 def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsByType:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._kernels.columns import RELATION_COLUMNS
 from .._keys import EdgeType, NodeType, StoreKey, end_types, of_type
 from .._transfer.memory import prefer_huge_pages
+from .pool import is_pooled, pooled
 from .sample import Sample
 from .times import ordinals
 
@@ -39,11 +40,13 @@ class SortedGraph(NamedTuple):
     node_times: TensorsByType
     edge_times: TensorsByType
     weights: TensorsByType
+    id_dtype: torch.dtype | None = None  # of a batch's ids, where it is not that of `colptr`
 
 
 class Topology:
     """A `SortedGraph` in the kernels' dtypes. Every id in it is in range, as they check no bounds.
 
+    Its arrays may be those of other topologies too, so none is ever written to.
     Pickles hold its attributes by name, so renaming one needs a step in `__setstate__`.
     """
 
@@ -52,20 +55,26 @@ class Topology:
         self.node_types, self.edge_types = list(graph.node_counts), list(graph.csc)
         # The kernels number the nodes of all types in a row. These are each type's first number.
         self.bases = np.cumsum([0, *graph.node_counts.values()], dtype=np.int64)
-        self.dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
+        colptr_dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
+        self.dtype = graph.id_dtype or colptr_dtype
         self.csc = {key: self._checked(key, *pair) for key, pair in graph.csc.items()}
         self.orders = {key: order.long().contiguous() for key, order in graph.orders.items()}
 
         all_times = [*graph.node_times.values(), *graph.edge_times.values()]
         self.is_temporal = bool(all_times)
         self.has_float_times = floats = any(times.is_floating_point() for times in all_times)
-        self.node_times = {key: ordinals(times, floats) for key, times in graph.node_times.items()}
+        self.node_times = {
+            key: pooled(ordinals(times, floats)) for key, times in graph.node_times.items()
+        }
         # An edge's time is its own, or that of its source.
         self.times = {key: ordinals(times, floats) for key, times in graph.edge_times.items()}
         # Two rows for each weighted type: the weights, and their running sum within each target.
         self.weights = {key: weights.detach().flatten() for key, weights in graph.weights.items()}
         for edge_type in self.csc:
             self._prepare_times_and_weights(edge_type)
+            for part in (self.times, self.weights):
+                if edge_type in part:
+                    part[edge_type] = pooled(part[edge_type])
 
     def __getstate__(self) -> dict[str, object]:
         state = {name: value for name, value in vars(self).items() if name != "_relations"}
@@ -94,11 +103,13 @@ class Topology:
                 "of range, or is_sorted=True was passed for edges that are not sorted by target"
             )
         prefer_huge_pages(colptr)
-        if sources > NARROW_LIMIT:
+        if is_pooled(row):  # the counting sort has made it for us
+            return Csc(colptr, row)
+        if row_dtype(sources) == "int64":
             return Csc(colptr, row.long().contiguous())
         # The copy halves the cache misses, gets huge pages from NumPy, and is safe from later
         # edits of `edge_index`.
-        return Csc(colptr, torch.from_numpy(np.empty(len(row), np.int32)).copy_(row))
+        return Csc(colptr, pooled(torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)))
 
     def _prepare_times_and_weights(self, edge_type: EdgeType) -> None:
         colptr, row = self.csc[edge_type]
@@ -188,6 +199,11 @@ class Topology:
             },
             groups={key: groups.to(dtype) for key, groups in sample.groups.items()},
         )
+
+
+def row_dtype(num_sources: int) -> str:
+    """The name of the dtype in which a topology stores the sources of one type's edges."""
+    return "int32" if num_sources <= NARROW_LIMIT else "int64"
 
 
 def ascends_per_target(values: Tensor, colptr: Tensor) -> bool:

@@ -29,6 +29,8 @@ from .._refusal import Refusal
 from .._transfer.containers import ATOMS, classify
 from .adjacency import Adjacency, SparseTensorAdjacency, TorchAdjacency
 from .attribute import Attribute, Completer, FrameParts, Level, Values
+from .counting_sort import Unsorted, can_sort, sort_once
+from .pool import pooled
 from .sample import Sample
 from .topology import Csc, TensorsByType, count_of
 
@@ -120,7 +122,10 @@ class GraphView(ABC):
         node_times: TensorsByType,
         edge_times: TensorsByType,
     ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
-        """Each type's edges in the order of PyG's sampler, and their ids if that order is new."""
+        """Each type's edges in the order of PyG's sampler, and their ids if that order is new.
+
+        The ids in every `edge_index` must have been checked.
+        """
 
     @abstractmethod
     def blank_batch(self) -> BaseData:
@@ -329,21 +334,26 @@ class DataView(GraphView):
         edge_times: TensorsByType,
     ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
         csc, orders = {}, {}
+        unsorted_types = [] if is_sorted else self.sampled_by_edge_index
         for edge_type, store in self._edge_stores.items():
             source_type, target_type = end_types(edge_type)
             targets = count_of(self.node_counts, edge_type, target_type)
-            if isinstance(self.adjacencies.get(edge_type), TorchAdjacency):
+            times = node_times.get(source_type), edge_times.get(edge_type)
+            if edge_type in unsorted_types and can_sort(self.edge_indices[edge_type]):
+                sources = count_of(self.node_counts, edge_type, source_type)
+                unsorted = Unsorted(self.edge_indices[edge_type], sources, targets, *times)
+                colptr, row, order = sort_once(unsorted, share_memory)
+            elif isinstance(self.adjacencies.get(edge_type), TorchAdjacency):
                 row, col, order = sort_csc(*self.adjacencies[edge_type].edges())
                 colptr = index2ptr(col, targets)
             else:
-                times = node_times.get(source_type), edge_times.get(edge_type)
                 if "adj" in store:  # PyG cannot sort those by time, so `Topology` does
                     times = None, None
                 edges = self._edges_alone(edge_type, targets)
                 colptr, row, order = to_csc(edges, "cpu", share_memory, is_sorted, *times)
             csc[edge_type] = Csc(colptr.cpu(), row.cpu())
             if order is not None:
-                orders[edge_type] = order.cpu()
+                orders[edge_type] = pooled(order.cpu())
         return csc, orders
 
     def _edges_alone(self, edge_type: EdgeType, targets: int) -> Data:
