@@ -1,7 +1,6 @@
 """The host engine of neighbour sampling. It runs a numba kernel, on any number of threads."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,9 @@ from torch import Tensor
 from .._graph.sample import Sample, SampleSpec, Seeds, Task
 from .._graph.topology import TensorsByType, Topology
 from .._kernels import columns
-from .._keys import EdgeType, NodeType, end_types
+from .._keys import EdgeType, NodeType
 from .._transfer.memory import Allocate
+from .induced import Inducer, LabelSpace
 from .pyg import from_output, to_output
 
 DENSE_LIMIT = 2**24  # nodes up to which a label per node (64 MB) beats a hash table
@@ -97,12 +97,7 @@ class HostEngine:
             True if topology.weights else None,
         )
         if spec.subgraph_type == "induced":
-            from .._kernels.induce import inducer
-
-            self._inducers = {
-                edge_type: inducer(f"int{8 * row.itemsize}")
-                for edge_type, (_, row) in topology.csc.items()
-            }
+            self._inducer = Inducer(topology, self._orders, allocate)
 
     def __reduce__(self) -> tuple[object, ...]:
         return HostEngine, (self._job, self._allocate, [], self._gives_positions)
@@ -234,18 +229,8 @@ class HostEngine:
 
     def _induce(self, sample: Sample, scratch: Scratch) -> Sample:
         """Replaces the sampled edges by all those between the sampled nodes, which have no hop."""
-        edge_index, edge_ids = {}, {}
-        for edge_type, (colptr, row) in self._topology.csc.items():
-            sources, targets = (sample.node_ids[end].numpy() for end in end_types(edge_type))
-            arrays = colptr.numpy(), row.numpy(), sources, targets
-            induce = partial(self._inducers[edge_type], *arrays, scratch.labels, scratch.hash_table)
-            count = induce(np.empty((2, 0), np.int64), np.empty(0, np.int64))
-            index = self._allocate((edge_type, "induced edge_index"), (2, count), torch.int64)
-            ids = self._allocate((edge_type, "induced edge ids"), (count,), torch.int64)
-            induce(index.numpy(), ids.numpy())
-            if edge_type in self._orders:
-                ids.numpy()[:] = np.from_dlpack(self._orders[edge_type])[ids.numpy()]
-            edge_index[edge_type], edge_ids[edge_type] = index, ids
+        label_space = LabelSpace(scratch.labels, scratch.hash_table)
+        edge_index, edge_ids = self._inducer.edges_among(sample.node_ids, label_space)
         return sample._replace(
             edge_index=edge_index, edge_ids=edge_ids, nodes_per_hop={}, edges_per_hop={}
         )
