@@ -122,6 +122,8 @@ class Assembler:
             for column in layout.columns:
                 slot = column.attribute.slot
                 ids = sample.node_ids if column.attribute.level == "node" else sample.edge_ids
+                if slot in layout.seed_slots and sample.seed_ids is not None:
+                    ids = sample.seed_ids
                 if slot in fields:  # the sample has an attribute of that name, which wins
                     continue
                 if slot[0] in ids:

@@ -70,3 +70,4 @@ class Sample(NamedTuple):
     groups: dict[NodeType, Tensor]  # in disjoint sampling, the seed that each node belongs to
     directed: dict[EdgeType, Tensor]  # `edge_index` before it was made bidirectional, if asked for
     padding: Padding | None = None
+    seed_ids: dict[NodeType, Tensor] | None = None  # if the layout has `seed_slots`
