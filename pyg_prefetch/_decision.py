@@ -163,9 +163,11 @@ def _for_sampling_loader(facts: Facts, sampler: SamplerFacts) -> Decision:
             refusal = Refusal("the loader's transform needs the features in its workers")
         elif facts.graph.is_behind_user_code:
             refusal = Refusal("the loader's workers read the FeatureStore")
-    if refusal is None:
-        decision = _host_engine(facts, sampler, draws_tasks)
-    else:
+    decision = _host_engine(facts, sampler, draws_tasks)
+    adds_nothing = decision.leaves_gather_to_torch and not draws_tasks
+    if refusal is None and adds_nothing and facts.graph.can_pyg_filter:
+        refusal = Refusal("on the CPU, batches this small gain nothing from threads")
+    if refusal is not None:
         decision = _ordinary_path(facts, refusal)
     name = "built-in" if swaps_sampler else sampler.name
     return replace(decision, sampler=name, swaps_sampler=swaps_sampler)
@@ -362,13 +364,14 @@ def _device_engine(facts: Facts, sampler: SamplerFacts, on_host: Decision) -> De
 
 def _with_cache(facts: Facts, decision: Decision) -> Decision:
     sampler = facts.sampler
+    would_cache_on_gpu = sampler is not None and not (sampler.path_refusal or sampler.has_transform)
+    if facts.device.type == "cpu" and would_cache_on_gpu:
+        return decision  # no warning, so that a script for the GPU runs quietly in CI
     if sampler is None or decision.path != "graph":
         cause = f"the loader takes the {decision.path} path"
         refusal: Refusal | None = Refusal(
             f"{cause} ({decision.reason})" if decision.reason else cause
         )
-    elif facts.device.type == "cpu" and not sampler.has_transform:
-        return decision  # no warning, so that a script for the GPU runs quietly in CI
     else:
         refusal = _direct_refusal(facts, sampler) or facts.graph.cache_refusal
     if refusal is None:

@@ -65,6 +65,7 @@ class GraphFacts:
 
     is_small: bool = False  # whether it more or less stays in the CPU's caches
     is_behind_user_code: bool = False  # as in a `FeatureStore`
+    can_pyg_filter: bool = True  # whether PyG's loaders read all its attributes rightly
     direct_refusal: Refusal | None = None  # why batches must be whole on the host first
     pad_refusal: Refusal | None = None
     device_refusal: Refusal | None = None

@@ -118,6 +118,10 @@ TABLE = {
         {"path": "ordinary"},
     ),
     "tiny batches": (facts(sampler=sized(0.1)), {"threads": 0, "leaves_gather_to_torch": True}),
+    "tiny batches of PyG's sampler": (
+        facts(sampler=replace(PYG, estimated_batch_bytes=9)),
+        {"path": "ordinary", "reason": "gain nothing from threads"},
+    ),
     "unless threads are asked for": (facts(sampler=sized(0.1), num_threads=3), {"threads": 3}),
     "fair batches of a large graph": (facts(sampler=sized(4)), {"threads": 8}),
     "of a small graph": (facts(sampler=sized(4), graph=GraphFacts(is_small=True)), {"threads": 0}),

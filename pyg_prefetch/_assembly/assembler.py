@@ -47,16 +47,16 @@ class Draft:
         values: Values = {}
         padding = self.sample.padding
         for (attribute, feature), rows in self.rows:
-            value = feature.finish(rows)
-            if (
-                feature.is_late
-                and transfer is not None
-                and not is_kept(attribute.slot, transfer.keep)
-            ):
-                value = transfer.move_late(value)
+            value: Any
+            if not feature.is_late:
+                (value,) = rows.tensors
+            elif transfer is None or is_kept(attribute.slot, transfer.keep):
+                value = feature.finish(rows)
+            else:
+                value = transfer.move_late(feature.finish(rows))
             if padding is not None:
                 gaps = padding.nodes if attribute.level == "node" else padding.edges
-                value = zero_gaps(value, attribute.dim, gaps[attribute.slot[0]])  # type: ignore[arg-type]
+                value = zero_gaps(value, attribute.dim, gaps[attribute.slot[0]])
             values[attribute.slot] = value
         values |= self.fields
         for slot in self.late:

@@ -4,11 +4,18 @@ from collections.abc import Collection
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from .._features.cache import NARROW_ROW_BYTES, CacheContents, Candidate
 from .._features.device import Placement, placement_of
 from .._features.feature import Feature
-from .._features.host import HostFeature, is_dense_array, is_gatherable
+from .._features.host import (
+    HostFeature,
+    TorchFeature,
+    can_torch_index,
+    is_dense_array,
+    is_gatherable,
+)
 from .._features.late import IndexedFeature, LiveFeature
 from .._features.through_cache import CachedHostFeature
 from .._graph.attribute import Attribute, is_kept
@@ -34,6 +41,17 @@ def uncached_feature(attribute: Attribute, use_kernel: bool = True) -> Feature:
     if isinstance(value, Tensor) and is_dense_array(value):
         return LiveFeature(attribute.store, name, value, attribute.dim)
     return IndexedFeature(slot_name(attribute.slot), value, attribute.dim)
+
+
+def light_feature(attribute: Attribute) -> Feature:
+    """The feature for an attribute where no thread of ours gathers, so that torch's may."""
+    value = attribute.value
+    # A worker gathers into shared memory, and so has to say where the rows go.
+    if type(value) is Tensor and get_worker_info() is None:
+        is_simple = is_gatherable(value) and value.is_contiguous()
+        if is_simple and can_torch_index(value.dtype):
+            return TorchFeature(value, attribute.dim)
+    return uncached_feature(attribute, use_kernel=False)
 
 
 def cached_feature(cache: CacheContents, transfer: StreamTransfer, attribute: Attribute) -> Feature:

@@ -21,7 +21,8 @@ class Rows(NamedTuple):
 class Feature:
     """Reads the rows of one attribute by id. All threads share one."""
 
-    # Whether it is `finish` that reads the rows. Its result then still has to be moved.
+    # Most features give their rows from `read`, as one tensor once any `merge` has run. A late one
+    # gives them from `finish`, and they then still have to be moved.
     is_late = False
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
@@ -29,5 +30,5 @@ class Feature:
         return Rows([], ids=ids)
 
     def finish(self, rows: Rows) -> object:
-        """The attribute's value in the batch. It runs at hand-over, on the user's thread."""
-        return rows.tensors[0]
+        """A late feature's value in the batch. It runs at hand-over, on the user's thread."""
+        raise NotImplementedError(f"{type(self).__name__} has given its rows already")

@@ -34,6 +34,11 @@ def is_gatherable(value: object) -> bool:
     return is_dense_array(value)
 
 
+def can_torch_index(dtype: torch.dtype) -> bool:
+    """Whether `index_select` takes this dtype. It takes none of the wider unsigned ones."""
+    return dtype not in (torch.uint16, torch.uint32, torch.uint64)
+
+
 def raw_dtype(dtype: torch.dtype) -> torch.dtype:
     """The integer dtype of the same size. Every operator supports it, and none rounds it."""
     return _INTEGERS.get(dtype.itemsize, dtype)
@@ -42,8 +47,7 @@ def raw_dtype(dtype: torch.dtype) -> torch.dtype:
 class HostFeature(Feature):
     """An array whose rows lie along `dim`. It is never copied whole, so it may be a mapped file.
 
-    Large arrays are gathered by our kernel, on the calling thread alone. Without `use_kernel`,
-    torch gathers them on its own threads, which is better where we start none.
+    With `use_kernel`, a large array is gathered by our kernel, which numba has to load first.
     """
 
     def __init__(
@@ -123,10 +127,23 @@ class HostFeature(Feature):
         if isinstance(value, np.ndarray):  # `take` would first make the whole array contiguous
             out.copy_(torch.from_numpy(value[(*earlier_dims, ids.numpy())]))
             return
-        if not (self.dtype.is_signed or self.dtype.itemsize == 1):  # torch indexes no uint32, say
+        if not can_torch_index(self.dtype):
             value, out = value.view(raw_dtype(self.dtype)), out.view(raw_dtype(self.dtype))
         if value.is_contiguous():
             torch.index_select(value, self.dim, ids, out=out)
         else:  # `index_select` would first make the whole tensor contiguous
             raw = value.dtype if value.is_conj() or value.is_neg() else raw_dtype(value.dtype)
             out.view(raw).copy_(value.view(raw)[(*earlier_dims, ids)])
+
+
+class TorchFeature(Feature):
+    """A contiguous host tensor that torch gathers, into memory of its own and on its own threads.
+
+    It takes the fewest calls, which is what counts for batches too small for our threads.
+    """
+
+    def __init__(self, value: Tensor, dim: int) -> None:
+        self._value, self._dim = value.detach(), dim
+
+    def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        return Rows([self._value.index_select(self._dim, ids)])

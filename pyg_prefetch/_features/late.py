@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._transfer.memory import Allocate
 from .feature import Feature, Rows
-from .host import raw_dtype
+from .host import can_torch_index, raw_dtype
 
 _INDEXABLE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -30,9 +30,8 @@ class LiveFeature(Feature):
     def finish(self, rows: Rows) -> Tensor:
         value: Tensor = self._store.get(self._name, self._value)  # the step may have replaced it
         ids = (rows.tensors[0] if rows.ids is None else rows.ids).to(value.device)
-        if value.dtype.is_signed or value.dtype.itemsize == 1:
+        if can_torch_index(value.dtype):
             return value.index_select(self._dim, ids)
-        # torch cannot index its wider unsigned dtypes.
         return value.view(raw_dtype(value.dtype)).index_select(self._dim, ids).view(value.dtype)
 
 

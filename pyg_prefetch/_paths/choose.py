@@ -147,6 +147,7 @@ def _graph_facts(context: Context, device: DeviceFacts, graph: GraphView) -> Gra
     return GraphFacts(
         is_small,
         graph.is_behind_user_code,
+        graph.can_pyg_filter(),
         graph.direct_refusal,
         pad_refusal(graph) if options.pad else None,
         on_device,

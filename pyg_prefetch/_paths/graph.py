@@ -9,7 +9,7 @@ import torch
 
 from .._assembly import assembler as stages
 from .._assembly.assembler import Assembler, Draft, Pad
-from .._assembly.features import cached_feature, uncached_feature
+from .._assembly.features import cached_feature, light_feature, uncached_feature
 from .._assembly.layout import ChooseFeature
 from .._compat.sharing import guard_pickling
 from .._decision import Decision
@@ -95,7 +95,7 @@ class GraphPath(Path):
         if self.decision.uses_cache and cache is not None and self.gpu is not None:
             cache.update(self.gpu)
             return partial(cached_feature, cache, self.gpu)
-        return partial(uncached_feature, use_kernel=not self.decision.leaves_gather_to_torch)
+        return light_feature if self.decision.leaves_gather_to_torch else uncached_feature
 
     def _from_drafts(self, stats: Stats) -> list[Stage | Ahead]:
         """The stages that take a gathered draft to the user."""
@@ -155,7 +155,7 @@ class GraphPath(Path):
     def batch_function(self) -> Callable[[Any], object]:
         sampler, draws_tasks = self.sampler, self.decision.draws_tasks
         sampler.validate()
-        make_layout = partial(sampler.layout, partial(uncached_feature, use_kernel=False))
+        make_layout = partial(sampler.layout, light_feature)
         assembler = Assembler(
             make_layout,
             self._engine(memory.allocate_pageable),

@@ -10,7 +10,7 @@ from .._facts import Facts
 from .._options import Options
 from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
 from .._state import Resumable
-from .._stats import Stats, add
+from .._stats import Stats
 from .._transfer.memory import Allocate, Recycler
 from .._transfer.streams import Parcel, StreamTransfer
 from .._transfer.transfer import Shipment, Transfer
@@ -111,7 +111,7 @@ def _receiving_stages(options: Options, transfer: Transfer, stats: Stats) -> lis
     if options.transform is not None and not options.background:
         apply = partial(_transform, transfer, options.transform)
         stages.append(Stage("transform", apply, Place.HAND_OVER))
-    return [*stages, Stage("", partial(_deliver, transfer, stats), Place.HAND_OVER)]
+    return [*stages, Stage("", partial(transfer.hand_over, stats), Place.HAND_OVER)]
 
 
 def _is_heavy(parcel: Parcel) -> bool:
@@ -124,9 +124,3 @@ def _transform(
     transformed = transfer.run(lambda: transform(transfer.receive(shipment)))
     transformed.include(shipment)
     return transformed
-
-
-def _deliver(transfer: Transfer, stats: Stats, shipment: Shipment) -> object:
-    if shipment.counts:
-        add(stats, shipment.counts)
-    return transfer.hand_over(shipment)

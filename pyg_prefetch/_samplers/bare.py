@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._assembly.assembler import Assembler, Draft
-from .._assembly.features import uncached_feature
+from .._assembly.features import light_feature
 from .._compat.internals import allocate_for_process
 from .._engines.pyg import Output
 from .._memo import Identity, Memos
@@ -57,9 +57,7 @@ class BareLoader:
         sampler = self._node_link_sampler(self._memos)
         if not sampler.can_assemble():
             return None
-        # With no threads of ours, torch's share the gathering.
-        choose_feature = functools.partial(uncached_feature, use_kernel=False)
-        make_layout = functools.partial(sampler.layout, choose_feature)
+        make_layout = functools.partial(sampler.layout, light_feature)
         return Assembler(
             make_layout, sampler.engine_without_hook(allocate_for_process), allocate_for_process
         )

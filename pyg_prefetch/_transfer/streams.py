@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .._stats import Stats, add
 from .device import DeviceHelper, on_stream, own_stream
 from .transfer import Shipment, Transfer
 from .tree import BatchTree, copy_containers, tensors_in
@@ -163,7 +164,7 @@ class StreamTransfer(Transfer):
     def _seal(self, shipment: Shipment, in_use: object) -> None:
         """Marks the end of our stream's work on `shipment`. What is `in_use` is held till then."""
         event = self.stream.record_event()
-        shipment.events.append(event)
+        shipment.events += [event]
         if in_use:
             self.hold(event, in_use)
 
@@ -197,8 +198,9 @@ class StreamTransfer(Transfer):
         shipment.counts.append(("bytes_sent", mode.bytes_sent))
         return shipment
 
-    def hand_over(self, shipment: Shipment) -> object:
+    def hand_over(self, stats: Stats, shipment: Shipment) -> object:
         """Receives a shipment on the stream that `throttle` has just found."""
+        add(stats, shipment.counts)
         return self.receive(shipment, self._current)
 
     def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:

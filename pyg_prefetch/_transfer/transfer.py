@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._stats import Counts, Stats, add
 from .tree import BatchTree, copy_containers
 
 
@@ -23,7 +24,7 @@ class Shipment:
     open: Callable[[], object] = _not_sent_yet  # gives the batch
     tensors: list[Tensor] = field(default_factory=list)  # at least one per device allocation
     events: list[torch.Event] = field(default_factory=list)  # the batch is complete after these
-    counts: list[tuple[str, Any]] = field(default_factory=list)  # for `stats`
+    counts: Counts = field(default_factory=list)  # for `stats`
 
     def include(self, other: "Shipment") -> None:
         """Takes over what `other` needs at hand-over, as this batch is made from that one."""
@@ -72,8 +73,10 @@ class Transfer:
         """The batch in `shipment`, safe to read on the current stream."""
         return shipment.open()
 
-    def hand_over(self, shipment: Shipment) -> object:
-        """The batch in `shipment`, as the user gets it."""
+    def hand_over(self, stats: Stats, shipment: Shipment) -> object:
+        """The batch in `shipment`, as the user gets it. Only now does it count in `stats`."""
+        if shipment.counts:
+            add(stats, shipment.counts)
         return shipment.open()
 
     def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
