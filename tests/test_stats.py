@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from support import graph, needs_pyg_lib, numbered
+from support import Source, graph, needs_pyg_lib, numbered
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
@@ -100,3 +100,14 @@ def test_little_waiting_on_a_gpu_is_not_called_free(gpu):
     assert reason == f"not the device engine: {loader.stats.reason}"
     assert "may still slow" in advice
     assert "try" not in advice  # least of all the engine that the line above has ruled out
+
+
+def test_the_time_in_iter_counts_but_not_the_pause_after_it(monkeypatch):
+    clock = Clock(monkeypatch)
+    loader = PrefetchLoader(Source(lambda: clock.spend(6, iter([1, 2]))), "cpu")
+    batches = iter(loader)
+    clock.spend(100)
+    for _ in batches:
+        clock.spend(1)
+    assert (loader.stats.wait_seconds, loader.stats.epoch_seconds) == (6, 8)
+    assert str(loader.stats).endswith("mostly on the start of the epoch")

@@ -1,0 +1,203 @@
+"""Every remedy that `stats` can print is printed here, and then followed."""
+
+import copy
+import os
+import threading
+
+import pytest
+import torch
+from support import graph, numbered
+from torch_geometric import loader as pyg
+
+from pyg_prefetch import NeighborLoader, NeighborSampler, PrefetchLoader, pack
+from pyg_prefetch._advice import Remedy
+
+pytestmark = pytest.mark.usefixtures("host_engine_on_the_simulator")
+FOLLOWED = set()
+
+
+def follows(*remedies):
+    FOLLOWED.update(remedies)
+    return lambda test: test
+
+
+def advice(loader, timer):
+    """What `stats` says of an epoch whose time has all gone to `timer`."""
+    list(loader)
+    stats = copy.copy(loader.stats)
+    stats.wait_seconds = stats.epoch_seconds = 999
+    setattr(stats, "_start_seconds" if timer == "start" else f"{timer}_seconds", 999)
+    return str(stats).splitlines()[-1]
+
+
+def nodes(data=None, fanout=5, **options):
+    return NeighborLoader(data or graph(), [fanout], batch_size=100, **options)
+
+
+class Recording:
+    """A data set of graphs that knows where each was read."""
+
+    def __init__(self):
+        self.threads = []
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.threads.append(threading.current_thread())
+        return graph(5, 7, pid=os.getpid())
+
+
+def pids(loader):
+    return {pid for batch in loader for pid in batch.pid.tolist()}
+
+
+def test_no_remedy_lacks_a_test():
+    assert set(Remedy) == FOLLOWED
+
+
+@follows(Remedy.BACKGROUND)
+def test_background(device):
+    loader = pyg.DataLoader(Recording())
+    assert Remedy.BACKGROUND.value in advice(PrefetchLoader(loader, device), "source")
+    followed = advice(PrefetchLoader(loader, device, background=True), "source")
+    assert loader.dataset.threads[-1] is not threading.current_thread()
+    assert Remedy.BACKGROUND.value not in followed
+
+
+@follows(Remedy.PACK)
+def test_pack(device):
+    dataset = Recording()
+    said = advice(PrefetchLoader(pyg.DataLoader(dataset), device), "source")
+    assert ("pack(dataset)" in said, "draw no random" in said) == (True, True)
+    followed = PrefetchLoader(pyg.DataLoader(pack(dataset, log=False)), device)
+    dataset.threads.clear()
+    assert ("pack" in advice(followed, "source"), dataset.threads) == (False, [])
+
+
+@follows(Remedy.MORE_WORKERS, Remedy.PERSISTENT_WORKERS)
+def test_workers():
+    def loader(**options):
+        collate = pyg.DataLoader([]).collate_fn.__call__
+        return PrefetchLoader(
+            torch.utils.data.DataLoader(Recording(), collate_fn=collate, **options)
+        )
+
+    assert Remedy.MORE_WORKERS.value in advice(loader(), "source")
+    with_workers = loader(num_workers=1)
+    assert Remedy.PERSISTENT_WORKERS.value in advice(with_workers, "start")
+    assert len({os.getpid(), *pids(with_workers), *pids(with_workers)}) == 3
+    persistent = loader(num_workers=1, persistent_workers=True)
+    assert len(pids(persistent) | pids(persistent)) == 1
+
+
+def test_workers_are_not_advised_for_what_they_do_not_run(device):
+    for loader in ([1], nodes(transform=lambda batch: batch, num_workers=2)):
+        for timer in ("source", "sampling", "start"):
+            assert "workers" not in advice(PrefetchLoader(loader, device), timer)
+
+
+@follows(Remedy.FAST_SAMPLING)
+def test_fast_sampling(device):
+    data = graph()
+    inner = pyg.NeighborLoader(
+        data, [2], neighbor_sampler=NeighborSampler(data, [2]), num_workers=1, batch_size=200
+    )
+    assert Remedy.FAST_SAMPLING.value in advice(PrefetchLoader(inner, device), "sampling")
+    followed = PrefetchLoader(inner, device, fast_sampling=True)
+    assert Remedy.FAST_SAMPLING.value not in advice(followed, "sampling")
+    assert followed.state_dict()["kind"] == "graph"
+
+
+@follows(Remedy.MORE_THREADS)
+@pytest.mark.parametrize("timer", ["sampling", "gathering"])
+def test_more_threads_while_there_are_cores(device, monkeypatch, timer):
+    monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: 4)
+    few, many = (PrefetchLoader(nodes(), device, num_threads=count) for count in (2, 4))
+    assert [Remedy.MORE_THREADS.value in advice(each, timer) for each in (few, many)] == [
+        True,
+        False,
+    ]
+    assert many.stats.threads == 4
+
+
+@follows(Remedy.SMALLER_FANOUT, Remedy.SMALLER_DTYPE, Remedy.FEATURE_CACHE, Remedy.KEEP_ON_HOST)
+def test_less_to_send(gpu):
+    def sent(loader, **options):
+        list(wrapped := PrefetchLoader(loader, gpu, **options))
+        return wrapped.stats.bytes_sent
+
+    loader, half = PrefetchLoader(nodes(graph(width=64)), gpu), graph(width=64)
+    half.x = half.x.half()
+    assert Remedy.SMALLER_FANOUT.value in advice(loader, "sampling")
+    for remedy in (Remedy.SMALLER_DTYPE, Remedy.FEATURE_CACHE, Remedy.KEEP_ON_HOST):
+        assert remedy.value in advice(loader, "staging")
+    followed = [
+        sent(nodes(loader.data, fanout=1)),
+        sent(nodes(half)),
+        sent(loader.loader, feature_cache="1MB"),
+        sent(loader.loader, keep_on_host="edge_attr"),
+    ]
+    assert max(followed) < 0.95 * loader.stats.bytes_sent
+    assert "cache" not in advice(PrefetchLoader(numbered(), gpu), "staging")
+
+
+@follows(Remedy.TRANSFORM_ON_DEVICE)
+def test_transform_on_the_device(gpu):
+    devices = []
+
+    def note(batch):
+        devices.append(batch.x.device)
+        return batch
+
+    said = advice(PrefetchLoader(nodes(transform=note), gpu), "source")
+    assert Remedy.TRANSFORM_ON_DEVICE.value in said
+    list(PrefetchLoader(nodes(), gpu, transform=note))
+    assert (devices[0].type, devices[-1]) == ("cpu", gpu)
+
+
+def pinned():
+    return graph(40, 100).pin_memory("x", "edge_attr")
+
+
+def unchanged(batch):
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("refused", "remedy", "followed"),
+    [
+        (lambda gpu: (graph(40, 100), {}, {}), "pin_memory()", lambda gpu: (pinned(), {}, {})),
+        (
+            lambda gpu: (graph(40, 100), {}, {}),
+            "feature_cache that holds it whole",
+            lambda gpu: (graph(40, 100), {}, {"feature_cache": "1MB"}),
+        ),
+        (
+            lambda gpu: (graph(40, 100), {}, {}),
+            "Move it to the GPU",
+            lambda gpu: (graph(40, 100).to(gpu, "x", "edge_attr"), {}, {}),
+        ),
+        (
+            lambda gpu: (pinned(), {"transform": unchanged}, {}),
+            "Pass it to the wrapper",
+            lambda gpu: (pinned(), {}, {"transform": unchanged}),
+        ),
+        (
+            lambda gpu: (pinned(), {}, {"keep_on_host": ["y", "n_id"]}),
+            "Keep only ids there",
+            lambda gpu: (pinned(), {}, {"keep_on_host": ["n_id"]}),
+        ),
+    ],
+)
+def test_remedies_for_the_device_engine(gpu, triton, refused, remedy, followed):
+    def stats(case, **more):
+        data, of_loader, of_wrapper = case(gpu)
+        loader = PrefetchLoader(nodes(data, 1, **of_loader), gpu, **of_wrapper, **more)
+        list(loader)
+        return loader.stats
+
+    assert remedy in stats(refused).reason
+    if gpu.type == "xpu":
+        assert "engine='device'" in stats(followed).reason
+    assert stats(followed, engine="device" if gpu.type == "xpu" else None).engine == "device"
