@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that a program can check."""
 
 import ast
+from collections import Counter
 
 import pytest
 from support import ROOT
@@ -52,3 +53,45 @@ def test_no_module_reads_anothers_private_names(name):
     assert private - own - standard == set()
     members = (found.rpartition(".") for found in imports(name) if found not in MODULES)
     assert [member for module, _, member in members if module in MODULES and member[0] == "_"] == []
+
+
+# From the bottom up. A module may import from its own layer, and from those before it.
+LAYERS = [
+    {"_memo", "_refusal", "_keys", "_rng", "_state", "_stats", "_options", "_compat", "_pipeline"},
+    {"_facts", "_decision", "_advice"},
+    {"_transfer"},
+    {"_kernels"},
+    {"_features"},
+    {"_graph"},
+    {"_engines"},
+    {"_assembly"},
+    {"_collate"},
+    {"_samplers"},
+    {"_paths"},
+]
+
+
+def test_folders_import_only_from_those_below_them():
+    height = {folder: number for number, layer in enumerate(LAYERS) for folder in layer}
+    upward = [
+        (name, imported)
+        for name in MODULES
+        for imported in set(imports(name)) & MODULES.keys()
+        if height.get(imported.split(".")[0], 99) > height.get(name.split(".")[0], 99)
+    ]
+    assert upward == []
+
+
+def test_the_decision_needs_no_torch():
+    assert "torch" not in reached("_decision") | reached("_advice")
+
+
+def test_no_name_is_defined_twice():
+    definitions = (ast.FunctionDef, ast.ClassDef)
+    names = Counter(
+        node.name
+        for tree in MODULES.values()
+        for node in tree.body
+        if isinstance(node, definitions)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
