@@ -154,3 +154,20 @@ def test_profiling():
     with torch.profiler.profile():
         assert internals.profiler()
     assert not internals.profiler()
+
+
+def test_directed_edges_are_where_pyg_looks_for_them():
+    data, edge_index = Data(num_nodes=2), torch.tensor([[0], [1]])
+    internals.set_directed_edges(data.stores[0], edge_index)
+    assert (data._orig_edge_index is edge_index, data.keys()) == (True, ["num_nodes"])
+
+
+def is_allocated_shared(_):
+    tensor = internals.allocate_for_process("x", (3, 2), torch.int16)
+    return tensor.is_shared(), list(tensor.shape), tensor.dtype == torch.int16
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_worker_allocates_shared_memory(workers):
+    loader = torch.utils.data.DataLoader([0], num_workers=workers, collate_fn=is_allocated_shared)
+    assert list(loader) == [(bool(workers), [3, 2], True)]

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -417,3 +418,53 @@ def test_scratch_space_follows_the_degree_and_is_taken_at_set_up(sim):
     next(batches)
     assert at_set_up - before < 800_000  # the structure and the labels take 640,000
     assert live() - at_set_up < 40_000
+
+
+def test_wrappers_share_two_streams(sim):
+    inner = nodes(small(sim), seeds=SEEDS[:8])
+    with simacc.watch() as report:
+        for engine_name in ("device", "host") * 3:
+            list(wrap(inner, sim, engine_name))
+    assert len({line.split()[1] for line in report.trace if line.startswith("h2d")}) <= 2
+
+
+def test_memory_that_torch_has_cached_counts_as_free(gpu, monkeypatch):
+    module = torch.get_device_module(gpu)
+    monkeypatch.setattr(module, "mem_get_info", lambda _: (20_000, 10**9))
+    monkeypatch.setattr(module, "memory_reserved", lambda _: 10**9)
+    next(iter(loader := wrap(nodes(small(gpu)), gpu, None)))
+    assert loader.stats.engine == ("device" if gpu.type == "cuda" else "host")
+
+
+@pytest.mark.parametrize("cause", ["ROCm", "compute capability 7"])
+def test_unasked_it_declines_gpus_that_its_kernels_do_not_compile_for(gpu, monkeypatch, cause):
+    if cause == "ROCm":
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    else:
+        old = SimpleNamespace(name="P100", major=6, minor=0)
+        monkeypatch.setattr(torch.get_device_module(gpu), "get_device_properties", lambda _: old)
+    next(iter(loader := wrap(nodes(small(gpu)), gpu, None)))
+    assert loader.stats.engine == "host"
+    assert gpu.type == "xpu" or cause in loader.stats.reason
+
+
+def test_a_failure_is_not_blamed_on_the_compiler(gpu, monkeypatch):
+    monkeypatch.setattr(engine.DeviceEngine, "start", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError") as caught:
+        list(wrap(nodes(small()), gpu))
+    assert "compiler" not in str(caught.value)
+
+
+@pytest.mark.parametrize("place", [torch.Tensor.pin_memory, torch.Tensor.cpu])
+def test_an_empty_node_type(gpu, place):
+    data = HeteroData()
+    data["a"].x, data["b"].x = torch.rand(8, 4).pin_memory(), place(torch.ones(0, 4))
+    data["a", "to", "a"].edge_index = torch.randint(8, (2, 20))
+    data["b", "to", "a"].edge_index = data["a", "to", "b"].edge_index = torch.ones(2, 0).long()
+    assert_same_as_host(lambda: nodes(data, [2, 2], "a"), gpu)
+
+
+def test_pinned_labels_and_masks_are_mirrored(gpu, monkeypatch):
+    data = small(gpu, mask=torch.arange(40) > 9).pin_memory("y", "mask")
+    monkeypatch.setattr(PinnedFeature, "gather", None)
+    assert_same_as_host(lambda: nodes(data), gpu)

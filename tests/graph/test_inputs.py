@@ -8,9 +8,9 @@ import torch
 from support import WITH_PYG_LIB, WRITES, graph, hetero_graph, needs_pyg_lib, read, same, seeded
 from torch_geometric import EdgeIndex
 from torch_geometric import loader as pyg
-from torch_geometric.data import Batch, Data
-from torch_geometric.transforms import ToSparseTensor
-from torch_geometric.utils import sort_edge_index
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.transforms import RandomLinkSplit, ToSparseTensor
+from torch_geometric.utils import coalesce, sort_edge_index
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
@@ -285,3 +285,97 @@ def test_custom_sampler_gets_a_warning_for_what_may_mean_something_else_to_it():
     data.edge_attr, loader.edge_label_index = None, torch.ones(9, 2)
     (message,) = told(wrapped := PrefetchLoader(loader))
     assert ("edge_label_index" in message, wrapped.stats.sampler) == (True, "built-in")
+
+
+def shop(back):
+    """Purchases with times, and the edges `back` without."""
+    data = HeteroData()
+    data["user"].num_nodes = data["item"].num_nodes = 40
+    data["user", "buys", "item"].edge_index = bought = torch.randint(40, (2, 100))
+    data["user", "buys", "item"].when = torch.arange(100)
+    data["item", "back", "user"].edge_index = back(bought)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("back", "is_reverse"),
+    [
+        (lambda bought: bought.flip(0), True),
+        (lambda bought: coalesce(bought.flip(0)), True),
+        (lambda bought: bought.flip(0)[:, :30], True),
+        (lambda bought: torch.randint(40, (2, 100)), False),
+    ],
+)
+def test_reverse_edges_without_times(load, back, is_reverse):
+    if "our" not in load.way and not WITH_PYG_LIB:
+        pytest.skip("PyG's class refuses edge times without pyg-lib")
+    messages = told(load(shop(back), "user", input_time=torch.arange(40), time_attr="when"))
+    assert ["'back'" in message and "'when'" in message for message in messages] == [
+        True
+    ] * is_reverse
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_negatives_from_both_the_split_and_the_loader(load, classes):
+    data = graph()
+    data.edge_label = torch.randint(classes, (1500,))
+    for has_negatives in (True, False):
+        train = RandomLinkSplit(add_negative_train_samples=has_negatives)(data)[0]
+        links = {"edge_label": train.edge_label, "neg_sampling": "binary", "batch_size": 999}
+        messages = told(load(train, train.edge_label_index, link=True, **links))
+        assert ["edge_label" in message for message in messages] == [True] * has_negatives
+
+
+@pytest.mark.parametrize("name", ["input_time", "edge_label_time"])
+def test_seed_times_with_two_columns(load, name):
+    data, link = graph(time=torch.arange(200)), name != "input_time"
+    seeds = data.edge_index[:, :60] if link else torch.arange(60)
+    with pytest.raises(ValueError, match=rf"{name} has shape \[60, 2\]"):
+        list(load(data, seeds, link=link, time_attr="time", **{name: torch.ones(60, 2).long()}))
+
+
+IDS, PAIRS = torch.arange(3), torch.zeros(2, 3, dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (hetero_graph, {"input_nodes": {"paper": IDS, "author": IDS}}),
+        (hetero_graph, {"input_nodes": [("paper", IDS), ("author", IDS)]}),
+        (hetero_graph, {"input_nodes": ["paper", "author"]}),
+        (hetero_graph, {"input_nodes": IDS}),
+        (hetero_graph, {"input_nodes": None}),
+        (hetero_graph, {"input_nodes": "ghost"}),
+        (graph, {"input_nodes": ("paper", IDS)}),
+        (graph, {"input_time": np.arange(200)}),
+        (hetero_graph, {"edge_label_index": {WRITES: PAIRS}}),
+        (hetero_graph, {"edge_label_index": [WRITES, ("paper", "cites", "paper")]}),
+        (hetero_graph, {"edge_label_index": PAIRS}),
+        (hetero_graph, {"edge_label_index": (WRITES, PAIRS.numpy())}),
+        (graph, {"edge_label_index": PAIRS.numpy()}),
+    ],
+)
+def test_seeds_that_pyg_would_fail_on_without_a_word(make, arguments):
+    (name,) = arguments
+    cls = ours.LinkNeighborLoader if "edge" in name else ours.NeighborLoader
+    with pytest.raises((TypeError, ValueError), match=name):
+        cls(make(), [2], **arguments)
+
+
+@pytest.mark.parametrize(
+    "options", [{"pad": True}, {"feature_cache": 600}, {"engine": "device"}], ids="".join
+)
+@pytest.mark.parametrize("fault", ["id", "time"])
+@pytest.mark.filterwarnings("ignore:engine='device' needs")
+def test_trial_batches_skip_the_seeds_that_could_not_be_sampled(device, triton, options, fault):
+    data, seeds, timed = graph(40, 100), torch.arange(40), {}
+    data.x, data.edge_attr = data.x.pin_memory() if device.type != "cpu" else data.x, None
+    if fault == "id":
+        seeds[8:] = torch.tensor([-1, 40]).repeat(16)
+    elif "engine" in options:
+        pytest.skip("times are for the host engine")
+    else:
+        data.time = torch.arange(40)
+        timed = {"time_attr": "time", "input_time": torch.where(seeds < 8, 9.0, torch.nan)}
+    loader = ours.NeighborLoader(data, [2], seeds, batch_size=4, sampler=range(8), **timed)
+    assert len(list(PrefetchLoader(loader, device, **options))) == 2

@@ -512,3 +512,31 @@ def test_no_batch_is_lost_to_a_timeout(device, monkeypatch, transform):
         next(batches)
     gate.set()
     assert len(list(batches)) == 7
+
+
+@pytest.mark.parametrize("case", ["plain", "hetero-triplet", "transform"])
+def test_inherited_workers_do_not_start_and_change_no_batch(device, case, monkeypatch):
+    def run(**more):
+        loader = make(**{**CASES, **RANDOM_USER_CODE}[case], num_workers=2, **more)
+        torch.manual_seed(0)
+        batches = iter(PrefetchLoader(loader, device, fast_sampling=True))
+        torch.rand(1)  # with workers, a loader has drawn its epoch by now
+        return read(batches)
+
+    in_workers = run(worker_init_fn=int)
+    monkeypatch.setattr("os.fork", None)
+    assert same(run(), in_workers)
+
+
+@pytest.mark.small_graphs
+@pytest.mark.parametrize(("batch_size", "has_threads"), [(8, False), (512, True)])
+def test_threads_follow_the_size_of_a_batch(batch_size, has_threads):
+    data = graph(3000, 90_000, width=600)
+    options = {
+        "batch_size": batch_size,
+        "neighbor_sampler": NeighborSampler(data, [10, 5], disjoint=True),
+    }
+    assert (
+        bool(PrefetchLoader(NeighborLoader(data, [], **options), "cpu").stats.threads)
+        == has_threads
+    )

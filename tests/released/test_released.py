@@ -9,6 +9,9 @@ import pytest
 import torch
 from released import cases_0_2
 from released.cases import LOADERS, MOMENTS, sequel, state_at, wrapped
+from support import ROOT, run_python
+
+from pyg_prefetch import FeatureCache
 
 
 def recorded(what, release="0.1.0"):
@@ -73,3 +76,16 @@ def test_pickles_of_every_sampling_mode_open(name):
     assert cases_0_2.sequel(pickle.loads(pickle.dumps(loader))) == expected
     if name.startswith("padded"):
         assert "pad_node_mask" in next(iter(loader)).node_stores[0]
+
+
+def test_new_pickles_name_only_the_package_itself():
+    for name in ("weighted times", "padded links"):
+        loader = cases_0_2.wrapped(name, feature_cache=FeatureCache(9))
+        next(iter(loader))
+        assert b"pyg_prefetch._" not in pickle.dumps(loader)
+
+
+def test_old_pickle_opens_before_the_package_is_imported(tmp_path):
+    (tmp_path / "loader").write_bytes(PICKLES_0_2["weighted, bare"][0])
+    code = "import pickle; print(len(list(pickle.load(open('loader', 'rb')))))"
+    assert run_python(code=code, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}).split() == ["5"]

@@ -13,6 +13,7 @@ from torch_geometric.nn import GraphSAGE
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._paths import choose
 
 CASES = {
     "node": lambda home, **more: home.NeighborLoader(
@@ -96,3 +97,13 @@ def test_indices_may_be_on_the_device(device):
 
     ids = torch.arange(8).view(2, 4)
     assert same(epoch([list(row) for row in ids.to(device)]), epoch(ids.tolist()))
+
+
+def test_calls_decide_once_but_follow_the_sampler(monkeypatch):
+    decisions, decide = [], choose.decide
+    loader = PrefetchLoader(CASES["node"](ours), "cpu")
+    monkeypatch.setattr(choose, "decide", lambda facts: decisions.append(1) or decide(facts))
+    assert all(loader([i]).num_edges for i in range(5))
+    assert len(decisions) == 1
+    loader.node_sampler.num_neighbors = [0]
+    assert loader([0]).num_edges == 0
