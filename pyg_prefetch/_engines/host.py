@@ -1,6 +1,6 @@
 """The host engine of neighbour sampling. It runs a numba kernel, on any number of threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from .._graph.topology import TensorsByType, Topology
 from .._kernels import columns
 from .._keys import EdgeType, NodeType
 from .._transfer.memory import Allocate
+from .exclusion import Exclusion, types_that_fit, with_edges_of
 from .induced import Inducer, LabelSpace
 from .pyg import from_output, to_output
 
@@ -105,21 +106,59 @@ class HostEngine:
     def start(self, task: Task) -> Sample:
         seeds = self._job.draw_seeds(task)
         segments, scratch = self._run_kernel(seeds)
-        sample = self._collect_sample(seeds, segments, scratch)
-        if self._spec.subgraph_type == "induced":
-            sample = self._induce(sample, scratch)
+        if seeds.scored is None:
+            sample = self._collect_sample(seeds, segments, scratch)
+            if self._spec.subgraph_type != "directional" or self._topology.dtype != torch.int64:
+                sample = self._in_final_form(sample, scratch)
+        else:
+            sample = self._without_scored_pairs(seeds, segments, scratch)
         if scratch.nbytes <= SCRATCH_LIMIT:
             self._idle.append(scratch)
-        if self._topology.dtype != torch.int64:
-            sample = self._topology.in_own_dtype(sample, self._orders)
+        return sample
+
+    def finish(self, sample: Sample) -> Sample:
+        return sample
+
+    def _in_final_form(
+        self, sample: Sample, scratch: Scratch, exclusion: Exclusion | None = None
+    ) -> Sample:
+        """A collected sample with the edges of its `subgraph_type`, and in the graph's dtype."""
+        if self._spec.subgraph_type == "induced":
+            sample = self._induce(sample, scratch)
+            if exclusion is not None:
+                sample = exclusion.from_induced(sample, self._allocate)
+        sample = self._topology.in_own_dtype(sample, self._orders)
         if self._spec.subgraph_type == "bidirectional":
             keep_orig_edges = self._spec.keep_orig_edges
             output = to_output(sample).to_bidirectional(keep_orig_edges=keep_orig_edges)
             return from_output(output, (), self._allocate)
         return sample
 
-    def finish(self, sample: Sample) -> Sample:
-        return sample
+    def _without_scored_pairs(self, seeds: Seeds, segments: np.ndarray, scratch: Scratch) -> Sample:
+        """The sample in its final form, without the edges that `exclude_seed_edges` removes."""
+        assert seeds.scored is not None
+        exclusion = Exclusion(self._topology, self._spec, seeds)
+
+        def collected() -> Sample:
+            sample = self._collect_sample(seeds, segments, scratch)
+            return self._in_final_form(sample, scratch, exclusion)
+
+        def remove(edge_types: Collection[EdgeType]) -> None:
+            edges = scratch.sources, scratch.targets, scratch.picks
+            exclusion.from_segments(edge_types, segments, (scratch.nodes, scratch.groups), edges)
+
+        if self._spec.subgraph_type == "induced":
+            return collected()
+        if self._spec.subgraph_type == "directional":
+            remove(seeds.scored.edge_types)
+            return collected()
+        # Bidirectional edges have lost their times, so the pairs go beforehand. They go from every
+        # type that could hand them back. Those that should keep them come from the whole sample.
+        fitting = types_that_fit(seeds.scored.link_type, self._topology.edge_types)
+        spared = set(fitting) - set(seeds.scored.edge_types)
+        whole = collected() if spared else None
+        remove(fitting)
+        return collected() if whole is None else with_edges_of(collected(), whole, spared)
 
     def _run_kernel(self, seeds: Seeds) -> tuple[np.ndarray, Scratch]:
         """Samples into scratch space. Returns it, with the table of the segments that lie in it.
@@ -146,6 +185,7 @@ class HostEngine:
             scratch = Scratch(self._total_nodes, _FIRST_CAPACITY, spec.disjoint)
         seed_ids = list(map(Tensor.numpy, seeds.ids.values()))
         limits = _NO_LIMITS if seeds.limits is None else seeds.limits
+        earliest = _NO_LIMITS if seeds.earliest is None else seeds.earliest
         needed = seed_count + 1
         while needed:  # the same RNG seed makes the same draws, so a retry changes nothing
             if needed >= scratch.capacity or scratch.disjoint != spec.disjoint:
@@ -168,6 +208,7 @@ class HostEngine:
                 scratch.hash_table,
                 scratch.groups,
                 limits,
+                earliest,
                 *self._modes,
             )
         return segments, scratch

@@ -18,6 +18,17 @@ class SampleSpec(NamedTuple):
     keep_orig_edges: bool = False
     disjoint: bool = False  # always true if the graph has times
     latest: bool = False  # whether the temporal strategy is "last"
+    time_window: int | float | None = None
+
+
+class ScoredPairs(NamedTuple):
+    """The links and negatives of one batch, whose edges `exclude_seed_edges` removes from it."""
+
+    link_type: EdgeType
+    edge_types: tuple[EdgeType, ...]  # those from which they are removed
+    # The rows are the sources' ids, the targets' ids, and the numbers in `batch` or else zeros.
+    pairs: np.ndarray
+    label_times: np.ndarray | None  # for each link, the first ordinal that is not before its time
 
 
 class Seeds(NamedTuple):
@@ -26,9 +37,11 @@ class Seeds(NamedTuple):
     ids: dict[NodeType, Tensor]
     rng_seed: int
     metadata: tuple[Any, ...]  # as in PyG's sampler output
-    # These two have an entry per seed, counted across all node types.
+    # These three have an entry per seed, counted across all node types.
     limits: np.ndarray | None = None  # the latest time that the seed may see
     groups: np.ndarray | None = None  # its number in `batch`, unless that is its position
+    earliest: np.ndarray | None = None  # the earliest time that it may see, if there is a window
+    scored: ScoredPairs | None = None  # if their edges are to be left out
 
 
 class Task(NamedTuple):

@@ -33,6 +33,42 @@ def limits(times: Tensor, as_floats: bool) -> Tensor:
     return torch.from_numpy(values)
 
 
+def earliest(times: Tensor, window: int | float, as_floats: bool) -> np.ndarray:
+    """The first ordinal that is at most `window` before each of the seeds' `times`."""
+    values = _widened(times)
+    if window == np.inf:
+        return np.full(len(values), _INT64.min)
+    if as_floats:
+        return _float_ordinals(_to_floats(values, round_toward=np.inf) - window + 0.0)
+    if values.dtype.kind == "f":
+        ceilings = np.ceil(values - window).clip(_INT64.min, _LARGEST_CONVERTIBLE)
+        return ceilings.astype(np.int64)  # type: ignore[no-any-return]
+    # Integers stay exact. Unsigned ones can hold any distance between two of them.
+    room = values.view(np.uint64) + np.uint64(2**63)  # down to the lowest int64
+    distance = np.minimum(room, np.uint64(min(int(window), 2**64 - 1)))
+    return values - distance.view(np.int64)  # type: ignore[no-any-return]
+
+
+def times_of(ordinals: np.ndarray, as_floats: bool) -> Tensor:
+    """The times that `ordinals` stand for, as float64 or int64."""
+    if as_floats:  # inverting the same bits again undoes it
+        return torch.from_numpy(_float_ordinals(ordinals.view(np.float64)).view(np.float64))
+    return torch.from_numpy(ordinals)
+
+
+def checked_window(window: object, is_temporal: bool) -> int | float:
+    """A `time_window` as a plain number. Raises if it is none, or has no times to apply to."""
+    if isinstance(window, Tensor | np.ndarray | np.number) and window.ndim == 0:
+        window = window.item()
+    if isinstance(window, bool) or not isinstance(window, int | float):
+        raise TypeError(f"time_window must be a number in the unit of the times, got {window!r}")
+    if not window >= 0:
+        raise ValueError(f"time_window must be zero or more, got {window}")
+    if not is_temporal:
+        raise ValueError("time_window needs times to compare. Pass time_attr too")
+    return window
+
+
 def _widened(times: Tensor) -> np.ndarray:
     """A flat copy on the host, as float64 or int64."""
     dtype = torch.float64 if times.is_floating_point() else torch.int64

@@ -14,6 +14,7 @@ from .rng import RNG_INCREMENT, mix, random_below
 
 Array = np.ndarray
 _ONE = np.uint64(1)
+_EARLIEST_TIME = np.iinfo(np.int64).min
 
 
 @subroutine
@@ -36,6 +37,7 @@ def pick_edges(
     end: int,
     times: Array | None,
     time_limits: Array,
+    window_starts: Array,
     groups: Array,
     takes_latest: bool,
     weights: Array | None,
@@ -46,7 +48,8 @@ def pick_edges(
     returns the new end. If that lies beyond `picks`, the caller must try again with more room.
 
     With `times`, which ascend among a node's edges, node i sees only the edges up to
-    `time_limits[groups[i]]`. `times` and `weights` are empty for an edge type that has none.
+    `time_limits[groups[i]]`, and from `window_starts[groups[i]]` on unless that array is empty.
+    `times` and `weights` are empty for an edge type that has none.
     """
     last_node, address = len(frontier) - 1, np.int64(colptr.ctypes.data)
     for i in range(len(frontier)):
@@ -57,6 +60,9 @@ def pick_edges(
             coming = frontier[min(i + PREFETCH_DISTANCE // 2, last_node)]
             prefetch(np.int64(times.ctypes.data) + 8 * colptr[coming])
             degree = upper_bound(times, first, first + degree, time_limits[groups[i]]) - first
+            if len(window_starts) and window_starts[groups[i]] > _EARLIEST_TIME:
+                start = upper_bound(times, first, first + degree, window_starts[groups[i]] - 1)
+                first, degree = start, first + degree - start
             if takes_latest and 0 <= fanout < degree:
                 first, degree = first + degree - fanout, fanout
         if weights is not None and weights.size:

@@ -11,10 +11,11 @@ import numpy as np
 
 from .jit import subroutine
 from .lookup import find_slot, upper_bound
-from .rng import RNG_INCREMENT, random_fraction
+from .rng import RNG_INCREMENT, mix, random_fraction
 
 Array = np.ndarray
 _MOST_SCANNED = 128  # up to so many picks, scanning them finds a repeat sooner than a hash table
+_LEAST_SHARE = 2.0**-32  # of the running sum, below which rounding has blurred the eligible edges
 
 
 @subroutine
@@ -36,7 +37,11 @@ def pick_by_weight(
     edge_weights, sums = weights[0], weights[1]
     sum_before = sums[first - 1] if first > column_start else 0.0
     total = sums[end - 1] - sum_before
-    if replace:
+    if total < _LEAST_SHARE * sum_before:  # edges that are too old have nearly all the weight
+        if replace:
+            return _race_for_each(edge_weights, first, end, rng_state, picks)
+        tries = 0
+    elif replace:
         tries = count
     elif count <= 32 or count**2 < 8 * (end - first):
         tries = 6 * count
@@ -108,6 +113,18 @@ def _race(
         slowest = winners[0]
         _replace_slowest(times, winners, size, times[size], winners[size])
         winners[size] = slowest
+    return found
+
+
+@subroutine
+def _race_for_each(
+    edge_weights: Array, first: int, end: int, rng_state: np.uint64, winners: Array
+) -> int:
+    """Fills `winners` with the winners of separate races, and returns their number."""
+    found = 0
+    for i in range(len(winners)):
+        rng_state += RNG_INCREMENT
+        found += _race(edge_weights, first, end, mix(rng_state), winners[:0], winners[i : i + 1])
     return found
 
 

@@ -82,6 +82,7 @@ def _sample_segments(
     hash_table: Array,
     groups: Array,
     time_limits: Array,
+    window_starts: Array,
     group_shift: int | None,
     takes_latest: bool | None,
     is_weighted: bool | None,
@@ -98,8 +99,9 @@ def _sample_segments(
 
     The last three arguments are None unless their mode is in use. In disjoint sampling, `groups`
     gets the position of each node's seed, and `group_shift` is the bit of a node's number at which
-    that position starts. In temporal sampling, `time_limits` has each seed's time, and
-    `takes_latest` says whether the strategy is "last".
+    that position starts. In temporal sampling, `time_limits` has each seed's time,
+    `window_starts` is empty or has the earliest time that it sees, and `takes_latest` says whether
+    the strategy is "last".
     """
     node_counts = np.zeros(len(bases) - 1, np.int64)
     node_end = edge_end = needed = 0
@@ -144,6 +146,7 @@ def _sample_segments(
                     edge_end,
                     _edge_times(relation, takes_latest),
                     time_limits,
+                    window_starts,
                     groups[first_node : frontier[NODE_END]],
                     bool(takes_latest),
                     _edge_weights(relation, is_weighted),
@@ -199,7 +202,8 @@ def sampling_kernel(is_disjoint: bool, is_temporal: bool, is_weighted: bool) -> 
     signature = (
         "int64(int64[:, ::1], int64[:, ::1], boolean, uint64, int64[::1], int64[:, ::1], int64,"
         " int64[::1], int64[::1], int64[::1], int64[::1], int32[::1], int32[::1], int64[::1],"
-        f" int64[::1], int64[::1], {group_shift_type}, {takes_latest_type}, {is_weighted_type})"
+        " int64[::1], int64[::1], int64[::1],"
+        f" {group_shift_type}, {takes_latest_type}, {is_weighted_type})"
     )
     modes = {"disjoint": is_disjoint, "temporal": is_temporal, "weighted": is_weighted}
     in_use = ", ".join(mode for mode, is_used in modes.items() if is_used)

@@ -23,7 +23,9 @@ from .._memo import Identity, memos_of
 from .._refusal import Refusal
 from .._transfer.memory import Allocate, prefer_huge_pages
 from .base import Sampler, Visits
-from .neighbor import BuiltInNeighbors, NeighborSampler, NeighborSettings, copy_of_pyg
+from .link_options import refuse_link_options
+from .neighbor import BuiltInNeighbors, NeighborSampler, copy_of_pyg
+from .neighbor_settings import NeighborSettings
 from .node_link import NodeLinkSampler, base_sampler_of, is_unchanged
 
 
@@ -41,6 +43,7 @@ class _PygSampler(NodeLinkSampler):
         return Identity(*(array for pair in csc.values() for array in pair), *weights.values())
 
     def check_graph(self) -> None:
+        refuse_link_options(self.loader)  # the sampler may have been assigned to our loader later
         # Kept with the sampler, so that loaders which share one share the work.
         memos_of(self.base_sampler).get("graph check", self.arrays_stamp, self._check_arrays)
 

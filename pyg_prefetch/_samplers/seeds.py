@@ -4,7 +4,6 @@ For links, those are their ends and the ends of their negatives.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +13,21 @@ from torch_geometric.sampler.neighbor_sampler import edge_sample
 
 from .._engines.pyg import by_type
 from .._graph.inputs import Inputs, LinkInputs, NodeInputs, check_seed_ids
-from .._graph.sample import Seeds, Task
-from .._graph.times import limits
+from .._graph.sample import SampleSpec, ScoredPairs, Seeds, Task
+from .._graph.times import earliest, limits, times_of
 from .._graph.topology import Topology
-from .._keys import NodeType, of_type
+from .._keys import EdgeType, NodeType, end_types, of_type
+from .link_options import LinkRules
+from .negatives import SeededNegatives, draw_negatives
 
 
 class SeedDrawer:
     """Gives the seeds of each task, from the `inputs` of a whole loader."""
 
-    def __init__(self, inputs: Inputs, topology: Topology, disjoint: bool) -> None:
-        self._inputs, self._topology, self._disjoint = inputs, topology, disjoint
+    def __init__(
+        self, inputs: Inputs, topology: Topology, spec: SampleSpec, rules: LinkRules | None
+    ) -> None:
+        self._inputs, self._topology, self._spec, self._rules = inputs, topology, spec, rules
 
     def __call__(self, task: Task) -> Seeds:
         inputs = self._inputs.take(task.indices)
@@ -32,26 +35,36 @@ class SeedDrawer:
             # The user's own way to draw negatives would use their RNGs.
             theirs: NegativeSampling = inputs.negatives
             inputs.negatives = NegativeSampling(theirs.mode, theirs.amount)
-        return seeds_of(inputs, task.rng_seed, self._topology, self._disjoint)
+        return seeds_of(inputs, task.rng_seed, self._topology, self._spec, self._rules)
 
 
-def seeds_of(inputs: Inputs, rng_seed: int, topology: Topology, disjoint: bool) -> Seeds:
-    """The seeds for one batch's `inputs`, checked, and with the latest time that each may see."""
-    times = None
-    if inputs.time is not None:
-        if not topology.is_temporal:
-            raise ValueError("The seeds have times, but the sampler has no time_attr. Pass one")
-        times = limits(inputs.time, topology.has_float_times)
+def seeds_of(
+    inputs: Inputs, rng_seed: int, topology: Topology, spec: SampleSpec, rules: LinkRules | None
+) -> Seeds:
+    """The seeds for one batch's `inputs`, checked, and with the times that each may see."""
+    if inputs.time is not None and not topology.is_temporal:
+        raise ValueError("The seeds have times, but the sampler has no time_attr. Pass one")
     if type(inputs) is NodeInputs:
-        ids, metadata = {inputs.input_type: inputs.nodes}, (inputs.input_id, inputs.time)
-        seeds = Seeds(ids, rng_seed, metadata, None if times is None else times.numpy())
+        seeds = Seeds({inputs.input_type: inputs.nodes}, rng_seed, (inputs.input_id, inputs.time))
     else:
         assert isinstance(inputs, LinkInputs)
-        seeds = _link_seeds(inputs, times, rng_seed, topology, disjoint)
+        seeds = _link_seeds(inputs, rng_seed, topology, spec.disjoint, rules)
     check_seed_ids(seeds.ids.items(), topology.num_nodes)
-    if times is None and topology.is_temporal:
-        return seeds._replace(limits=_own_times(seeds.ids, topology))
-    return seeds
+    if not topology.is_temporal:
+        return seeds
+
+    times, as_floats = inputs.time, topology.has_float_times
+    if times is None:
+        latest = _own_times(seeds.ids, topology)
+    else:
+        if seeds.groups is not None:  # a link's ends, and those of its negatives, have its time
+            times = times[torch.from_numpy(seeds.groups)]
+        latest = limits(times, as_floats).numpy()
+    if spec.time_window is None:
+        return seeds._replace(limits=latest)
+    if times is None:
+        times = times_of(latest, as_floats)
+    return seeds._replace(limits=latest, earliest=earliest(times, spec.time_window, as_floats))
 
 
 def _own_times(ids_by_type: dict[NodeType, Tensor], topology: Topology) -> np.ndarray:
@@ -68,57 +81,62 @@ def _own_times(ids_by_type: dict[NodeType, Tensor], topology: Topology) -> np.nd
 
 
 def _link_seeds(
-    inputs: LinkInputs, times: Tensor | None, rng_seed: int, topology: Topology, disjoint: bool
+    inputs: LinkInputs, rng_seed: int, topology: Topology, disjoint: bool, rules: LinkRules | None
 ) -> Seeds:
     """The seeds of a batch of links, as PyG's `edge_sample` makes them.
 
     That function adds the negatives, calls a sampler, and then labels the output. Neither part
-    depends on what is sampled, so it is given a sampler that only records its arguments.
+    depends on what is sampled, so it is given a sampler that only records its arguments. It is
+    given no times, since each seed simply has those of the link that its group is named after.
     """
     is_hetero = inputs.input_type is not None
-    recorded: dict[str, dict[NodeType, Tensor]] = {}
+    ids: dict[NodeType, Tensor] = {}
 
-    def record(ids: object, seed_times: object) -> SamplerOutput:
-        recorded.update(ids=by_type(ids), times=by_type(seed_times))
+    def record(seed_ids: object, _: object) -> SamplerOutput:
+        ids.update(by_type(seed_ids))
         no_groups: object = {} if is_hetero else torch.empty(0, dtype=torch.long, device="cpu")
         return SamplerOutput(None, None, None, None, batch=no_groups)
 
-    negatives = inputs.negatives
+    negatives, known_links = inputs.negatives, None if rules is None else rules.known_links
     if type(negatives) is NegativeSampling:
-        negatives = _SeededNegatives(negatives, rng_seed)
-    node_counts: Any = topology.num_nodes
-    node_times: Any = {} if times is None else topology.node_times
-    if not is_hetero:
-        node_counts, node_times = node_counts[None], node_times.get(None)
-    given = replace(inputs, time=times).to_pyg()
-    metadata = edge_sample(given, record, node_counts, disjoint, node_times, negatives).metadata
+        negatives = SeededNegatives(negatives, rng_seed)
+    has_node_times = inputs.time is not None and bool(topology.node_times)
+    if negatives is not None and (has_node_times or known_links is not None):
+        negatives = draw_negatives(inputs, negatives, topology, disjoint, known_links)
+    node_counts = topology.num_nodes if is_hetero else topology.num_nodes[None]
+    given = replace(inputs, time=None).to_pyg()
+    metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
 
-    links = len(inputs.sources)
-    seeds = Seeds(recorded["ids"], rng_seed, metadata)
-    if inputs.time is not None:  # the batch gets the times as they were given, not our ordinals
-        label_times = inputs.time[torch.arange(len(metadata[-1]), device="cpu") % links]
-        seed_limits = np.concatenate([part.numpy() for part in recorded["times"].values()])
-        seeds = seeds._replace(metadata=(*metadata[:-1], label_times), limits=seed_limits)
+    groups = None
     if disjoint:  # PyG's own numbers part the ends of a pair if `amount` is not whole
-        total = sum(len(ids) for ids in seeds.ids.values())
+        links, total = len(inputs.sources), sum(len(part) for part in ids.values())
         sources = links if negatives is not None and negatives.is_triplet() else total // 2
-        positions = np.concatenate([np.arange(sources), np.arange(total - sources)])
-        seeds = seeds._replace(groups=positions % links)
+        groups = np.concatenate([np.arange(sources), np.arange(total - sources)]) % links
+        if inputs.time is not None:
+            metadata = (*metadata[:-1], inputs.time[torch.from_numpy(groups[:sources])])
+    seeds = Seeds(ids, rng_seed, metadata, groups=groups)
+    if rules is not None and rules.excluded_types:
+        return seeds._replace(scored=_scored_pairs(inputs, seeds, topology, rules.excluded_types))
     return seeds
 
 
-class _SeededNegatives(NegativeSampling):  # type: ignore[misc]
-    """Draws negatives from a batch's RNG seed, and not from the global RNG."""
-
-    def __init__(self, original: NegativeSampling, rng_seed: int) -> None:
-        super().__init__(original.mode, original.amount, original.src_weight, original.dst_weight)
-        self._rng = np.random.default_rng(rng_seed)
-
-    def sample(self, num_samples: int, endpoint: str, num_nodes: int) -> Tensor:
-        weight = self.src_weight if endpoint == "src" else self.dst_weight
-        if weight is None:
-            return torch.from_numpy(self._rng.integers(num_nodes, size=num_samples))
-        if len(weight) != num_nodes:
-            raise ValueError(f"{endpoint}_weight has {len(weight)} entries for {num_nodes} nodes")
-        generator = torch.Generator().manual_seed(int(self._rng.integers(2**32)))
-        return torch.multinomial(weight, num_samples, replacement=True, generator=generator)
+def _scored_pairs(
+    inputs: LinkInputs, seeds: Seeds, topology: Topology, edge_types: tuple[EdgeType, ...]
+) -> ScoredPairs:
+    """The pairs that the model will score, read from the very indices that the batch gives it."""
+    if inputs.negatives is not None and inputs.negatives.is_triplet():
+        sources, positives, negatives = (index.numpy() for index in seeds.metadata[1:4])
+        targets = np.column_stack([positives, negatives])
+        sources, targets = sources.repeat(targets.shape[1]), targets.ravel()
+    else:
+        sources, targets = seeds.metadata[1].numpy()
+    source_type, target_type = end_types(inputs.input_type)
+    pairs = np.zeros((3, len(sources)), np.int64)
+    pairs[0] = seeds.ids[source_type].numpy()[sources]
+    pairs[1] = seeds.ids[target_type].numpy()[targets]
+    if seeds.groups is not None:
+        pairs[2] = seeds.groups[sources]
+    label_times = None
+    if inputs.time is not None:
+        label_times = earliest(inputs.time, 0, topology.has_float_times)
+    return ScoredPairs(inputs.input_type, edge_types, pairs, label_times)

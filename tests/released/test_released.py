@@ -56,24 +56,36 @@ def test_pickled_wrapper_opens(name):
     assert loader.dataset is loader.loader.dataset
 
 
+def promised(name, digests):
+    """The digests of a case that still hold.
+
+    Release 0.2.0 often gave the oldest node for a negative whose first draw was too new. Such a
+    negative is now drawn among the nodes that exist, so only the positive links stay the same.
+    """
+    return {"seeds": digests["seeds"]} if name.startswith("timed negatives") else digests
+
+
 @pytest.mark.parametrize("name", cases_0_2.LOADERS)
 def test_states_of_every_sampling_mode_give_the_recorded_batches(name):
-    assert cases_0_2.sequel(cases_0_2.wrapped(name)) == STATES_0_2[name]["fresh"]
+    fresh = cases_0_2.sequel(cases_0_2.wrapped(name))
+    assert promised(name, fresh) == promised(name, STATES_0_2[name]["fresh"])
     for moment in MOMENTS:
         old, expected = STATES_0_2[name][moment]
         new = state_at(cases_0_2.wrapped(name), moment)
         assert new["state"]["loader"] == old["state"]["loader"]
         loader = cases_0_2.wrapped(name)
         loader.load_state_dict(old)
-        assert cases_0_2.sequel(loader, moment == "cycling") == expected, moment
+        resumed = cases_0_2.sequel(loader, moment == "cycling")
+        assert promised(name, resumed) == promised(name, expected), moment
 
 
 @pytest.mark.parametrize("name", PICKLES_0_2)
 def test_pickles_of_every_sampling_mode_open(name):
     pickled, expected = PICKLES_0_2[name]
     loader = pickle.loads(pickled)
-    assert cases_0_2.sequel(loader) == expected
-    assert cases_0_2.sequel(pickle.loads(pickle.dumps(loader))) == expected
+    found = cases_0_2.sequel(loader)
+    assert promised(name, found) == promised(name, expected)
+    assert cases_0_2.sequel(pickle.loads(pickle.dumps(loader))) == found
     if name.startswith("padded"):
         assert "pad_node_mask" in next(iter(loader)).node_stores[0]
 

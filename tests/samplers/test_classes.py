@@ -29,7 +29,12 @@ CASES = {
 def test_they_are_pygs_classes_with_its_arguments(name):
     mine, theirs = getattr(ours, name), getattr(pyg, name)
     assert issubclass(mine, theirs)
-    assert inspect.signature(mine.__init__) == inspect.signature(theirs.__init__)
+    parameters = inspect.signature(mine).parameters.values()
+    added = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    for_links = ["exclude_seed_edges", "true_negatives"] if "Link" in name else []
+    assert added == [*for_links, "time_window"]
+    shared = [each for each in parameters if each.name not in added]
+    assert shared == list(inspect.signature(theirs).parameters.values())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loader = mine(graph(), [2], batch_size=500)

@@ -1,0 +1,86 @@
+"""Removes from a run of sampled edges those that join given pairs of nodes."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from .jit import kernel, subroutine
+from .lookup import find_slot
+
+Array = np.ndarray
+
+
+@subroutine
+def _hash_pairs(pairs: Array, id_bits: int) -> tuple[Array, Array]:
+    """Returns a hash table of the pairs' targets, and one of the whole pairs.
+
+    A target is entered with its group. A pair is entered as its target's slot and its source.
+    """
+    size = 2
+    while size < 4 * pairs.shape[1]:
+        size *= 2
+    target_table, pair_table = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    for i in range(pairs.shape[1]):
+        source, target, group = pairs[0, i], pairs[1, i], pairs[2, i]
+        target_entry = (group << id_bits) | target
+        target_slot = find_slot(target_table, target_entry)
+        target_table[target_slot] = target_entry + 1
+        pair_entry = (target_slot << id_bits) | source
+        pair_table[find_slot(pair_table, pair_entry)] = pair_entry + 1
+    return target_table, pair_table
+
+
+def _remove_pairs(
+    sources: Array,
+    targets: Array,
+    positions: Array,
+    source_ids: Array,
+    target_ids: Array,
+    target_seeds: Array,
+    seed_groups: Array,
+    pairs: Array,
+    id_bits: int,
+    edge_times: Array,
+    label_times: Array,
+) -> int:
+    """Moves the edges that stay to the front of the first three arrays, and returns their number.
+
+    `sources` and `targets` hold labels, and `source_ids` and `target_ids` the id for each label.
+    A label beyond those belongs to no pair. The rows of `pairs` are sources, targets and groups,
+    and no id has more than `id_bits` bits.
+
+    In disjoint sampling, an edge is in the group `seed_groups[target_seeds[its target]]`. Otherwise
+    those two are empty, and there is only group 0. Unless `edge_times` is empty, an edge stays if
+    the time at its position is before the entry of `label_times` for its group.
+    """
+    target_table, pair_table = _hash_pairs(pairs, id_bits)
+    kept, last_target, target_slot, group = 0, -1, -1, 0
+    for edge in range(len(sources)):
+        source, target, position = sources[edge], targets[edge], positions[edge]
+        if target != last_target:  # a target's edges lie together, so it is looked up once
+            last_target, target_slot = target, -1
+            if target < len(target_ids):
+                group = seed_groups[target_seeds[target]] if len(seed_groups) else 0
+                slot = find_slot(target_table, (group << id_bits) | target_ids[target])
+                target_slot = slot if target_table[slot] else -1
+        if target_slot >= 0 and source < len(source_ids):
+            slot = find_slot(pair_table, (target_slot << id_bits) | source_ids[source])
+            if pair_table[slot]:
+                is_history = len(edge_times) > 0 and edge_times[position] < label_times[group]
+                if not is_history:
+                    continue
+        at = np.uint64(kept)
+        sources[at], targets[at], positions[at] = source, target, position
+        kept += 1
+    return kept
+
+
+@cache
+def pair_remover(target_dtype: str) -> Callable[..., int]:
+    """Returns `_remove_pairs`, compiled for `targets` of one dtype."""
+    signature = (
+        f"int64(int64[::1], {target_dtype}[::1], int64[::1], int64[::1], int64[::1], int64[::1],"
+        " int64[::1], int64[:, ::1], int64, int64[::1], int64[::1])"
+    )
+    return kernel(signature, "exclude_seed_edges")(_remove_pairs)
