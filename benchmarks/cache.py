@@ -39,7 +39,7 @@ def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
 
 def host_work(cache: FeatureCache, column: HostFeature, batches: list[torch.Tensor]) -> Any:
     """Returns a timer of the host's work on features, the hit rate, and the bytes per batch."""
-    rows = contents_of(cache).rows_of(column, column.place())
+    rows = contents_of(cache).rows_of(column, column.storage_stamp())
     allocate = partial(memory.Recycler().allocate, 2)
 
     def hits_and_bytes(ids: torch.Tensor) -> tuple[int, int]:

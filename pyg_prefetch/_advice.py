@@ -58,6 +58,7 @@ def remedies_for(facts: Facts, decision: Decision) -> Remedies:
 def _add_for_graph_path(
     remedies: Remedies, facts: Facts, sampler: SamplerFacts, decision: Decision
 ) -> None:
+    """Adds to `remedies` those for slow sampling, gathering and host transforms."""
     has_spare_cores = decision.engine == "host" and decision.threads + 1 <= facts.device.cores
     # Threads help only if batches may be made ahead, and the user has not fixed how many.
     could_look_ahead = decision.making_depth > 0 or decision.leaves_gather_to_torch

@@ -71,6 +71,7 @@ def decide(facts: Facts) -> Decision:
 
 
 def _allowed_threads(facts: Facts) -> int:
+    """The user's `num_threads`, or else one for each of this rank's cores, up to a limit."""
     if facts.options.num_threads is not None:
         return facts.options.num_threads
     return max(1, min(int(facts.device.cores), _MOST_THREADS))
@@ -80,6 +81,7 @@ def _allowed_threads(facts: Facts) -> int:
 
 
 def _for_other_loader(facts: Facts) -> Decision:
+    """The decision for a loader that does not sample: the collate path, or the ordinary one."""
     refusal: Refusal | None = Refusal(f"{facts.loader.class_name} is not a PyG node or link loader")
     if facts.options.fast_sampling:
         raise ValueError(f"fast_sampling=True cannot apply: {refusal}")
@@ -91,6 +93,7 @@ def _for_other_loader(facts: Facts) -> Decision:
 
 
 def _collate_refusal(facts: Facts, collate: CollateFacts) -> Refusal | None:
+    """Why PyG's `DataLoader` has to make its batches itself."""
     if collate.customisation:
         return Refusal(collate.customisation)
     if facts.loader.num_workers and collate.items_from == "code":
@@ -100,6 +103,7 @@ def _collate_refusal(facts: Facts, collate: CollateFacts) -> Refusal | None:
 
 
 def _ordinary_path(facts: Facts, path_refusal: Refusal | None) -> Decision:
+    """The decision to read the loader as it is. `path_refusal` says why nothing faster applies."""
     resume_refusal = None
     if facts.collate is not None and path_refusal is not None and path_refusal.remedy:
         cause = f"the loader takes the ordinary path, as {path_refusal.cause}"
@@ -132,6 +136,7 @@ def _with_whole_batches_ahead(facts: Facts, decision: Decision, count: int) -> D
 
 
 def _collate_path(facts: Facts, collate: CollateFacts) -> Decision:
+    """The decision to join the graphs ourselves, on the pool if the batches are large."""
     options, threads = facts.options, _allowed_threads(facts)
     decision = Decision("collate", threads=threads, depth=options.depth or 1)
     # On the CPU, threads only stand in for the workers that the loader asks for.
@@ -150,6 +155,7 @@ def _collate_path(facts: Facts, collate: CollateFacts) -> Decision:
 
 
 def _for_sampling_loader(facts: Facts, sampler: SamplerFacts) -> Decision:
+    """The decision for a loader that samples: which sampler, and the graph or ordinary path."""
     swaps_sampler = _swaps_sampler(facts, sampler)
     # In workers, a sampler of the user's own choosing has to keep drawing from their RNGs.
     stays_in_workers = sampler.is_users_choice and facts.loader.num_workers > 0
@@ -187,6 +193,7 @@ def _swaps_sampler(facts: Facts, sampler: SamplerFacts) -> bool:
 
 
 def _host_engine(facts: Facts, sampler: SamplerFacts, draws_tasks: bool) -> Decision:
+    """The decision for the graph path on the host: its workers, threads and look-ahead."""
     options, has_streams = facts.options, facts.device.has_streams
     starts_workers = facts.loader.num_workers > 0
     if draws_tasks and not sampler.is_users_choice:
@@ -283,6 +290,7 @@ def _tasks_refusal(facts: Facts, decision: Decision) -> Refusal | None:
 
 
 def _why_not_padded(facts: Facts, decision: Decision) -> Refusal | None:
+    """Why `pad=True` cannot apply to the path that `decision` has chosen."""
     if facts.sampler is not None:
         refusal = facts.sampler.pad_refusal or facts.graph.pad_refusal
         return refusal or _tasks_refusal(facts, decision)
@@ -342,6 +350,7 @@ def _why_not_on_device(facts: Facts, on_host: Decision) -> Refusal | None:
 
 
 def _device_engine(facts: Facts, sampler: SamplerFacts, on_host: Decision) -> Decision:
+    """The host's decision, changed to sample on the device and with no threads."""
     background_depth = 1 if facts.options.background else 0
     depth = facts.options.depth or 2 + background_depth  # one being sampled, and one gathered
     starts_workers = _workers_prepare_seeds(facts, sampler)
@@ -363,6 +372,7 @@ def _device_engine(facts: Facts, sampler: SamplerFacts, on_host: Decision) -> De
 
 
 def _with_cache(facts: Facts, decision: Decision) -> Decision:
+    """Adds whether the `feature_cache` that was given is used, or a warning that it is not."""
     sampler = facts.sampler
     would_cache_on_gpu = sampler is not None and not (sampler.path_refusal or sampler.has_transform)
     if facts.device.type == "cpu" and would_cache_on_gpu:

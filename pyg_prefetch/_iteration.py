@@ -45,7 +45,7 @@ class Iteration(Iterator[Any]):
         transfer.open()
         if forever:
             context.counter.set(context.counter.number)
-        path, first = open_epoch(context, destination, follows=False)
+        path, first = open_epoch(context, destination, overlaps_previous=False)
         epochs = _endless_epochs(first, context, destination) if forever else iter([first])
 
         self._progress, self._stats = progress, first.route.stats
@@ -121,7 +121,7 @@ def _endless_epochs(
         epoch.values = _not_empty(epoch.values, may_be_empty=epoch.resumed)
         yield routed
         context.counter.set(context.counter.number + 1)
-        _, routed = open_epoch(context, destination, follows=True)
+        _, routed = open_epoch(context, destination, overlaps_previous=True)
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:

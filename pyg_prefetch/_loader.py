@@ -97,6 +97,7 @@ class PrefetchLoader(Forwarding):
     def _configure(
         self, options: Options, device: DeviceLike, cache: FeatureCache | int | str | None
     ) -> None:
+        """Sets the options, the device and the cache on the wrapper, and not on the loader."""
         helper = DeviceHelper(device)
         vars(self).update(
             device=None if device is None else helper.device,
@@ -129,6 +130,7 @@ class PrefetchLoader(Forwarding):
         return stats
 
     def _destination(self, pace: Pace | None = None) -> Destination:
+        """Where the batches go at this moment, and whose code moves them."""
         # Code written for PyG's class overrides this method to move its own types.
         move = self.non_blocking_transfer
         is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
@@ -150,6 +152,7 @@ class PrefetchLoader(Forwarding):
             helper.device = torch.device(home.type) if has_set_a_device else home
 
     def _transfer(self, pace: Pace | None = None) -> Transfer:
+        """A new transfer to the device. By default it keeps pace with the wrapper's epochs."""
         helper, keep = self.device_helper, self._options.keep_on_host
         if helper.is_gpu:
             return StreamTransfer(helper, keep, pace or self._context.pace)
@@ -173,6 +176,7 @@ class PrefetchLoader(Forwarding):
         return self._start(forever=True)
 
     def _start(self, forever: bool) -> Iteration:
+        """Starts one iteration, and remembers it so that `close` can end it."""
         frameworks.warn_if_unsharded(self.loader)
         iteration = Iteration(self._context, self._destination(), self._progress, forever)
         self._iterations.add(iteration)
@@ -192,6 +196,7 @@ class PrefetchLoader(Forwarding):
         return deliver_one(self._options, destination, batch_of(index))
 
     def _batch_function(self, destination: Destination) -> Callable[[Any], object]:
+        """The function behind `wrapper(indices)`, which gives one batch on the host."""
         path = choose_path(self._context, destination)
         announce(path)
         return path.batch_function()
@@ -244,7 +249,7 @@ class PrefetchLoader(Forwarding):
     def _resumable(self) -> _state.Resumable | Refusal:
         """What saves and loads this loader's position, or why nothing can."""
         path = choose_path(self._context, self._destination())
-        return path.decision.resume_refusal or path.resumable()
+        return path.decision.resume_refusal or path.position_keeper()
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

@@ -39,9 +39,11 @@ class Memos:
         return cast(T, entry[1])
 
     def drop(self, name: str) -> None:
+        """Forgets one value, so that the next `get` makes it again."""
         self._entries.pop(name, None)
 
     def clear(self) -> None:
+        """Forgets all values."""
         self._entries = {}
 
 

@@ -59,6 +59,7 @@ def check(state: RngState, path: str) -> None:
 
 
 def _restore(state: RngState) -> None:
+    """Sets the three global RNGs to `state`."""
     torch.set_rng_state(state["torch"].cpu())
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

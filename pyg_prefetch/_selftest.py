@@ -105,6 +105,7 @@ def _print_environment(helper: DeviceHelper) -> None:
 
 
 def _random_graph() -> Data:
+    """A homogeneous graph with random edges and features, for the checks and the timings."""
     return Data(x=torch.randn(_NODES, _FEATURES), edge_index=torch.randint(_NODES, (2, _EDGES)))
 
 

@@ -26,7 +26,9 @@ class Stats:
     """
 
     path: str = "ordinary"  # or "graph" or "collate"
-    reason: str = ""  # why not a faster path, or on a GPU why not the device engine
+    # On the ordinary path, why no faster one. On the collate path, what was left to PyG. On the
+    # graph path, why not the device engine.
+    reason: str = ""
     sampler: str = ""  # of a loader that samples: "built-in", "PyG" or "custom"
     background: bool = False
     threads: int = 0
@@ -99,7 +101,10 @@ class Stats:
         return "\n".join(lines)
 
     def _describe_path(self) -> str:
-        if self.path != "graph":
+        """What follows the path's name in the summary's first line."""
+        if self.path == "ordinary":
+            return self.reason
+        if self.path == "collate":
             return self.reason or "graphs joined in a few calls per attribute"
         parts = [f"{self.sampler} sampler"]
         if self.engine:
@@ -109,6 +114,7 @@ class Stats:
         return ", ".join(parts)
 
     def _describe_totals(self) -> str:
+        """The summary's line of totals over the epoch."""
         parts = [f"{self.batches} batches in {self.epoch_seconds:.2f} s"]
         parts.append(f"{self.bytes_sent / 1e6:.1f} MB sent")
         if self.cache_lookups:
@@ -118,6 +124,7 @@ class Stats:
         return ", ".join(parts)
 
     def _timers(self) -> dict[str, float]:
+        """The seconds by timer, with those in `iter` as "start"."""
         timers = {timer: getattr(self, f"{timer}_seconds") for timer in _TIMERS}
         return {**timers, "start": self._start_seconds}
 

@@ -130,6 +130,7 @@ def pageable_refusal(slot: Slot) -> Refusal:
 
 
 def _not_dense_refusal(graph: GraphView, consequence: str) -> Refusal | None:
+    """A refusal that names the first sparse matrix or list with rows in `graph`, if it has one."""
     slots: list[Slot] = [(edge_type, "adj_t") for edge_type in graph.adjacencies]
     for attribute in graph.contents.attributes:
         if attribute.level != "graph" and not is_dense_array(attribute.value):

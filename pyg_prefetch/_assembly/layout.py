@@ -126,6 +126,7 @@ class NodeLinkLayout(Layout):
         self._widens_edge_ids = self._has_seed_nodes or self._is_hetero
 
     def fields(self, sample: Sample) -> Values:
+        """The ids, the counts per hop, the seeds' metadata and the padding masks."""
         stores = self._stores
         fields: Values = {}
         for node_type, ids in sample.node_ids.items():
@@ -163,6 +164,7 @@ class NodeLinkLayout(Layout):
         return fields
 
     def batch(self, values: Values, sample: Sample) -> BaseData:
+        """The batch, with the directed edges that `keep_orig_edges` has asked for."""
         batch = Layout.batch(self, values, sample)
         if sample.directed and self._has_seed_nodes:  # PyG's link loader drops them
             for edge_type, edge_index in sample.directed.items():

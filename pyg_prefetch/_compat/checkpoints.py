@@ -181,4 +181,5 @@ def _find_fabric_loader(wrapper: object) -> object | None:
 
 
 def _is_empty(state: object) -> bool:
+    """Returns whether `state` is the `{}` that stands for no position."""
     return isinstance(state, Mapping) and not state

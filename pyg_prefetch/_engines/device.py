@@ -43,6 +43,7 @@ class DeviceEngine:
         self._idle: list[Workspace] = []
 
     def start(self, task: Task) -> Queued:
+        """Queues the sampling kernels of a task, and the copy of their sizes to the host."""
         seeds = task.seeds
         assert seeds is not None
         for node_type, ids in seeds.ids.items():
@@ -78,6 +79,7 @@ class DeviceEngine:
         return topology.in_own_dtype(sample, topology.orders)
 
     def _cut_edges(self, workspace: Workspace, marks: list[int], sample: Sample) -> None:
+        """Fills in the sample's edges, in tensors of the sizes that `marks` holds."""
         device = self.structure.device
         for edge_type, placed in self.structure.csc.items():
             totals = [marks[hop.edges[edge_type]] for hop in workspace.hops]
@@ -92,6 +94,7 @@ class DeviceEngine:
             sample.edges_per_hop[edge_type] = [end - start for start, end in pairwise(totals)]
 
     def _cut_nodes(self, workspace: Workspace, marks: list[int], sample: Sample) -> None:
+        """Fills in the sample's nodes, in tensors of the sizes that `marks` holds."""
         for node_type, labels in workspace.labels.items():
             totals = [0] + [marks[hop.nodes[node_type]] for hop in workspace.hops]
             count = totals[-1]
@@ -115,6 +118,7 @@ class DeviceEngine:
         self._seed_room = room
 
     def _take_workspace(self) -> Workspace:
+        """An idle workspace that has the present room, or else a new one."""
         while True:
             try:
                 workspace = self._idle.pop()

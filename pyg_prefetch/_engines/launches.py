@@ -116,6 +116,7 @@ class Workspace:
         self.launches = self._prepare_launches(inputs, spec.replace)
 
     def _empty(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        """An array on the device. It has at least one element, so a kernel gets an address."""
         return torch.empty(max(count, 1), dtype=dtype, device=self._structure.device)
 
     def _lay_out(self, spec: SampleSpec) -> tuple[dict[NodeType, int], dict[EdgeType, int]]:

@@ -80,6 +80,7 @@ class ShapePadder:
         }
 
     def _constant(self, values: np.ndarray, dtype: torch.dtype) -> Array:
+        """An array that all batches of this shape copy from, on the padder's device."""
         tensor = torch.from_numpy(values).to(self._device, dtype)
         return tensor.numpy() if self._is_host else tensor
 

@@ -54,10 +54,12 @@ class PygEngine:
         return {"_sample_output": self._sample_output, "_start_hook": self._start_hook}
 
     def start(self, task: Task) -> Output:
+        """Samples a task, and gives PyG's output, whose edges are still positions."""
         output = self._sample_output(task)
         return output if self._start_hook is None else self._start_hook(output)
 
     def finish(self, output: Output) -> Sample:
+        """Turns PyG's output into a sample, with the graph's own edge ids."""
         if self._finish_hook is not None:
             output = self._finish_hook(output)
         sample = from_output(output, self._store_keys, self._allocate)
@@ -123,6 +125,7 @@ def from_output(output: Output, store_keys: Iterable[StoreKey], allocate: Alloca
 def _stacked(
     rows: dict[EdgeType, Tensor], cols: dict[EdgeType, Tensor], allocate: Allocate
 ) -> dict[EdgeType, Tensor]:
+    """Each type's `edge_index`, made of the sources and targets that PyG gives apart."""
     edge_indices = {}
     for edge_type, row in rows.items():
         edge_index = allocate((edge_type, "edge_index"), (2, len(row)), row.dtype)

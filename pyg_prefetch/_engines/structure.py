@@ -63,4 +63,5 @@ def _outline(topology: Topology) -> object:
 
 
 def _order_dtype(order: Tensor) -> torch.dtype:
+    """The narrowest dtype that holds the edge ids in `order`."""
     return torch.int32 if len(order) <= 2**31 else torch.int64

@@ -68,7 +68,8 @@ class Candidate(NamedTuple):
 class CacheClient(Protocol):
     """A loader that uses a cache, and tells it what it will ask for."""
 
-    def candidates(self) -> list[Candidate]: ...
+    def candidates(self) -> list[Candidate]:
+        """The loader's arrays that the cache may hold."""
 
     def visits(self) -> dict[NodeType, np.ndarray]:
         """An estimate of how often one epoch asks for each node."""
@@ -93,17 +94,19 @@ class CacheContents:
 
     @property
     def nbytes(self) -> int:
+        """The device memory that the held rows take."""
         return sum(rows.nbytes for rows in self._held.values())
 
     def clear(self) -> None:
+        """Drops all rows, and forgets the arrays and the device that they were for."""
         self._held: dict[int, ResidentRows] = {}
         self._observed: dict[int, _Observation] = {}
         self._device: torch.device | None = None
 
-    def rows_of(self, source: HostFeature, place: object) -> ResidentRows | None:
-        """The rows held of `source`, which lies at `place`, unless it was edited in this epoch."""
+    def rows_of(self, source: HostFeature, storage_stamp: object) -> ResidentRows | None:
+        """The rows held of `source`, unless it was edited or given other memory in this epoch."""
         rows, seen = self._held.get(id(source.original)), self._recall(source)
-        if seen is None or seen.edits != (edit_stamp(source.original), place):
+        if seen is None or seen.edits != (edit_stamp(source.original), storage_stamp):
             return None
         return rows
 
@@ -136,6 +139,7 @@ class CacheContents:
         )
 
     def _fill(self, transfer: StreamTransfer) -> None:
+        """Uploads what is missing or stale. Rows are ranked again only for a new array."""
         by_client = {client: client.candidates() for client in self.clients}
         candidates = [candidate for found in by_client.values() for candidate in found]
         sources = {id(each.source.original): each.source for each in candidates}
@@ -203,11 +207,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _observe(source: HostFeature) -> _Observation:
+    """Records an array's present state, so that the next epoch can tell if it has changed."""
     probed = torch.from_numpy(np.linspace(0, source.num_rows - 1, _PROBED_ROWS).astype(np.int64))
     rows = source.gather(probed, memory.allocate_pageable).flatten().view(torch.uint8).numpy()
     return _Observation(
         weakref.ref(source.original),
         form=(source.num_rows, source.row_shape, source.dtype),
-        edits=(edit_stamp(source.original), source.place()),
+        edits=(edit_stamp(source.original), source.storage_stamp()),
         checksum=zlib.crc32(rows.data),
     )

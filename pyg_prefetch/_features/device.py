@@ -53,12 +53,15 @@ class MirroredFeature(Feature):
         self._source, self._transfer, self._memos = source, transfer, Memos()
 
     def mirror(self) -> ResidentRows:
+        """The copy on the device. It is made again if torch has counted an edit since."""
         return self._memos.get("mirror", edit_stamp(self._source.original), self._copy)
 
     def _copy(self) -> ResidentRows:
+        """Uploads the whole array."""
         return ResidentRows(self._source, None, self._transfer)
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """The rows `ids`, selected from the mirror."""
         return Rows([self.mirror().merge(self._transfer.stream, [ids])])
 
 
@@ -72,6 +75,7 @@ class PageableFeature(Feature):
         self._source = source
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """The rows `ids` in host memory, from where they are sent with the batch."""
         return self._source.read(ids.cpu(), allocate)
 
 
@@ -107,6 +111,7 @@ class PinnedFeature(Feature):
             self._offsets = torch.from_numpy(offsets).to(device)
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """The rows `ids`, which a kernel copies to the device."""
         return Rows([self.gather(ids.long(), None, None)])
 
     def gather(self, ids: Tensor, cached: Tensor | None, slots: Tensor | None) -> Tensor:
@@ -128,6 +133,7 @@ class CachedDeviceFeature(CachedFeature):
     def _read_with(
         self, held: ResidentRows, ids: Tensor, allocate: Allocate
     ) -> tuple[Rows, int | Tensor]:
+        """The rows `ids`, and the number of cache hits: a tensor if the device counts them."""
         if held.is_whole:
             return Rows([held.merge(self.stream, [ids])]), ids.shape[0]
         if not isinstance(self.inner, PinnedFeature):

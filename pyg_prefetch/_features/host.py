@@ -76,6 +76,7 @@ class HostFeature(Feature):
                 prefer_huge_pages(value)
 
     def _has_contiguous_rows(self) -> bool:
+        """Whether each row is one run of plain bytes, as the kernel needs."""
         value = self.value
         if self.dim != 0:
             return False
@@ -83,7 +84,7 @@ class HostFeature(Feature):
             return value[:1].flags.c_contiguous
         return value[:1].is_contiguous() and not (value.is_conj() or value.is_neg())
 
-    def place(self) -> object:
+    def storage_stamp(self) -> object:
         """A stamp of the memory that is read, which `original.data = ...` changes.
 
         It does not keep that memory alive, and it is not the address, which may be given out again.
@@ -94,6 +95,7 @@ class HostFeature(Feature):
         return weakref.ref(value.untyped_storage()), value.storage_offset(), value.stride()
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """The rows `ids`, gathered now."""
         return Rows([self.gather(ids, allocate)])
 
     def gather(self, ids: Tensor, allocate: Allocate) -> Tensor:
@@ -122,6 +124,7 @@ class HostFeature(Feature):
         return out
 
     def _gather_without_kernel(self, ids: Tensor, out: Tensor) -> None:
+        """Has torch or NumPy write the rows `ids` into `out`."""
         value = self.value
         earlier_dims: Any = (slice(None),) * self.dim
         if isinstance(value, np.ndarray):  # `take` would first make the whole array contiguous
@@ -146,4 +149,5 @@ class TorchFeature(Feature):
         self._value, self._dim = value.detach(), dim
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """The rows `ids`, in a new tensor that does not come from `allocate`."""
         return Rows([self._value.index_select(self._dim, ids)])

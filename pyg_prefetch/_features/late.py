@@ -23,11 +23,13 @@ class LiveFeature(Feature):
         self._store, self._name, self._value, self._dim = store, name, value, dim
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        """Reads nothing yet, but has the ids sent ahead if the tensor is on a device."""
         if self._value.is_cpu:
             return Rows([], ids=ids)
         return Rows([ids])
 
     def finish(self, rows: Rows) -> Tensor:
+        """Selects the rows from the tensor as it is now, after the last step."""
         value: Tensor = self._store.get(self._name, self._value)  # the step may have replaced it
         ids = (rows.tensors[0] if rows.ids is None else rows.ids).to(value.device)
         if can_torch_index(value.dtype):
@@ -49,6 +51,7 @@ class IndexedFeature(Feature):
         self._value, self._dim = value, dim
 
     def finish(self, rows: Rows) -> object:
+        """Selects the rows, in a value of the same type as the whole."""
         assert rows.ids is not None
         value, dim, ids = self._value, self._dim, rows.ids.long()
         if isinstance(value, list | tuple):

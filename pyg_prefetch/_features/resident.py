@@ -38,6 +38,7 @@ class ResidentRows:
         self.nbytes = self._rows.nbytes
 
     def _upload(self, source: HostFeature, ids: np.ndarray | None, device: torch.device) -> Tensor:
+        """Copies the rows to the device, a chunk at a time, on the current stream."""
         count = source.num_rows if ids is None else len(ids)
         shape = (*source.row_shape[: source.dim], count, *source.row_shape[source.dim :])
         rows = torch.empty(shape, dtype=self._raw_dtype, device=device)
@@ -115,4 +116,5 @@ def _directory(ids: np.ndarray, num_rows: int) -> np.ndarray:
 
 
 def _allocate_pinned(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An `Allocate` that gives pinned memory, however small the tensor is."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

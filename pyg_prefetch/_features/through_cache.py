@@ -30,10 +30,11 @@ class CachedFeature(Feature, ABC):
     ) -> None:
         self.inner, self._source, self._cache = inner, source, cache
         self.stream, self._is_counted = stream, is_counted
-        self._place = source.place()
+        self._storage_stamp = source.storage_stamp()
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
-        held = self._cache.rows_of(self._source, self._place)
+        """The rows `ids`, from the cache where it has them, with the counts for `stats`."""
+        held = self._cache.rows_of(self._source, self._storage_stamp)
         hits: int | Tensor
         if held is None:
             rows, hits = self.inner.read(ids, allocate), 0
@@ -55,5 +56,6 @@ class CachedHostFeature(CachedFeature):
     """For ids on the host, which can tell hits from misses without waiting for the device."""
 
     def _read_with(self, held: ResidentRows, ids: Tensor, allocate: Allocate) -> tuple[Rows, int]:
+        """Gathers the misses now. They are merged with the hits once they are on the device."""
         tensors, hits = held.split(self._source, ids, allocate)
         return Rows(tensors, partial(held.merge, self.stream)), hits

@@ -25,7 +25,8 @@ class Adjacency(ABC):
         self.edge_type = edge_type
 
     @abstractmethod
-    def num_edges(self) -> int: ...
+    def num_edges(self) -> int:
+        """The number of stored entries."""
 
     @abstractmethod
     def edges(self) -> tuple[Tensor, Tensor]:
@@ -53,6 +54,7 @@ class Adjacency(ABC):
         return (sources, targets) if self.is_stored_by_source else (targets, sources)
 
     def _size(self, sample: Sample) -> tuple[int, int]:
+        """The rows and the columns of a batch's matrix: its targets, and its sources."""
         source_type, target_type = end_types(self.edge_type)
         return len(sample.node_ids[target_type]), len(sample.node_ids[source_type])
 
@@ -82,6 +84,7 @@ class TorchAdjacency(Adjacency):
         return len(self._stored_values())
 
     def _stored_values(self) -> Tensor:
+        """The matrix's values, by edge id."""
         matrix = self._matrix
         return coo_parts(matrix)[1] if matrix.layout == torch.sparse_coo else matrix.values()
 
@@ -115,6 +118,7 @@ class TorchAdjacency(Adjacency):
         )
 
     def _values(self, sample: Sample) -> Tensor:
+        """The values of a batch's matrix: those of its edges, or ones if they are unknown."""
         matrix = self._matrix
         if self.edge_type not in sample.edge_ids:  # made bidirectional, so their ids are lost
             count = sample.edge_index[self.edge_type].shape[1]

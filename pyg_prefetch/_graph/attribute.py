@@ -84,6 +84,7 @@ class FrameParts:
         return take_embeddings
 
     def _add_part(self, label: str, value: object, level: Level) -> Slot:
+        """Adds one of the frame's matrices to `parts`, and returns its slot."""
         key, name = self._attribute.slot
         slot = key, f"{name}[{label}]"
         self.parts.append(Attribute(slot, level, value, 0, {}))

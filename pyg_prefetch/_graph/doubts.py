@@ -129,6 +129,7 @@ def _share_of_edges(
 
 
 def _is_coarse(times: Tensor) -> bool:
+    """Whether a floating time is so large that subtracting one does not change it."""
     return times.is_floating_point() and bool((times.isfinite() & (times - 1 == times)).any())
 
 
@@ -160,4 +161,5 @@ def doubts_about_graph(graph: GraphView) -> Iterator[str]:
 
 
 def _is_nearly(rows: int, count: int) -> bool:
+    """Whether `rows` is so close to `count` that the two were probably meant to be equal."""
     return count > 10 and abs(rows - count) <= 1 + count // 1000

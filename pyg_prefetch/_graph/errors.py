@@ -61,6 +61,7 @@ def check_sorted_graph(graph: GraphView, sorted_graph: SortedGraph) -> None:
 
 
 def _is_no_weight(values: Tensor) -> Tensor:
+    """Which of `values` are negative, infinite or NaN."""
     return ~values.isfinite() | (values < 0)
 
 

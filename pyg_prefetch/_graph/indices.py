@@ -58,6 +58,7 @@ def _slices(
 
 
 def _as_arrays(batches: Iterator[Any]) -> Iterator[np.ndarray]:
+    """Yields each batch of any index sampler as an int64 array."""
     for batch in without_restarting(batches):
         indices = batch.flatten().tolist() if isinstance(batch, torch.Tensor) else batch
         yield np.fromiter(map(operator.index, indices), np.int64)  # they may be on a GPU

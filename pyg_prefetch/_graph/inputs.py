@@ -144,6 +144,7 @@ class LinkInputs(Inputs):
         return {name: values for name, values in given.items() if values is not None}
 
     def to_pyg(self) -> EdgeSamplerInput:
+        """These links as the `EdgeSamplerInput` that PyG's functions take."""
         return EdgeSamplerInput(
             self.input_id, self.sources, self.targets, self.label, self.time, self.input_type
         )
@@ -235,6 +236,7 @@ def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None
 
 
 def _check_input_nodes(graph: GraphView, given: Any) -> None:
+    """Raises unless `input_nodes` has a form that PyG takes for such a graph."""
     if not graph.is_hetero:
         if isinstance(given, str | Mapping) or _starts_with_name(given):
             raise TypeError("input_nodes names a node type, but the graph has none. Pass the ids")
@@ -257,6 +259,7 @@ def _check_input_nodes(graph: GraphView, given: Any) -> None:
 
 
 def _check_edge_label_index(graph: GraphView, given: Any) -> None:
+    """Raises unless `edge_label_index` has a form that PyG takes for such a graph."""
     pairs, is_sequence = given, isinstance(given, list | tuple)
     if graph.is_hetero or (graph.is_behind_user_code and is_sequence):
         if _starts_with_name(given) and all(isinstance(part, str) for part in given):
@@ -277,6 +280,7 @@ def _check_edge_label_index(graph: GraphView, given: Any) -> None:
 
 
 def _starts_with_name(given: object) -> bool:
+    """Whether `given` is a sequence that starts with a string, as a typed argument does."""
     return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
 
 

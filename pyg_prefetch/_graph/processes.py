@@ -97,14 +97,17 @@ class _Relay(Dataset[tuple[Bookmark, Task]]):
 
 
 def _worker_arguments(loader: Any) -> dict[str, Any]:
+    """The arguments that give a new `DataLoader` workers like those of `loader`."""
     names = ("timeout", *_WORKER_ARGUMENTS) if loader.num_workers else ("timeout",)
     return {name: getattr(loader, name) for name in names}
 
 
 def _work_on_indices(work: Callable[[Task], T], indices: list[int]) -> T:
+    """A `collate_fn` that does `work` for one batch of indices."""
     return work(Task(np.array(indices, np.int64), rng_seed=0))  # the sampler draws for itself
 
 
 def _work_on_marked(work: Callable[[Task], T], marked: tuple[Bookmark, Task]) -> tuple[Bookmark, T]:
+    """A `collate_fn` that does `work` for one task, and passes its bookmark on."""
     bookmark, task = marked
     return bookmark, work(task)

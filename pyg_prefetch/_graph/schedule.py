@@ -36,6 +36,9 @@ _RNG_SEED_ORIGINS = {
     False: "derived from the epoch's seed",
 }
 
+# How messages speak of the entries whose stored names would mislead.
+_ENTRY_NAMES = {"keys": "keys entry (the batches' RNG seeds)", "sampler": "index sampler"}
+
 
 class Bookmark(NamedTuple):
     """How far an epoch has got."""
@@ -62,20 +65,21 @@ class Schedule:
         self.epoch_rng_seed = 0  # of the latest epoch
         self.loaded: Saved | None = None  # a state from which the next epoch goes on
         self._loader = loader
-        self._settings_without_draws: object = None  # the index sampler's, in such an epoch
+        # A stamp of the index sampler's attributes in the last epoch in which it drew nothing.
+        self._settings_without_draws: object = None
         # If the user resumes without restoring the global RNGs, later epochs draw from a copy of
         # the saved ones, until torch is given another seed.
         self._resumed_rngs: PrivateGenerators | None = None
         self._torch_seed_at_resume = 0
 
     def draw_epoch(
-        self, follows: bool, draws_as_bare: bool, may_isolate: bool
+        self, overlaps_previous: bool, draws_as_bare: bool, may_isolate: bool
     ) -> tuple[Saved, Bookmark, Marked[Task]]:
         """Returns the RNGs at the epoch's start, the bookmark at which it begins, and its tasks.
 
         Args:
-            follows: The epoch is drawn while the one before is still in use, as in `cycle()`. It
-                must then depend on that one alone, and not on the global RNGs.
+            overlaps_previous: The epoch is drawn while the one before is still in use, as in
+                `cycle()`. It must then depend on that one alone, and not on the global RNGs.
             draws_as_bare: Give the tasks the RNG seeds that the sampler would draw in a bare
                 loader, in place of those that follow from the epoch's.
             may_isolate: The tasks are read on the user's thread, where the global RNGs may be
@@ -83,7 +87,7 @@ class Schedule:
         """
         loader, loaded, self.loaded = self._loader, self.loaded, None
         may_draw = may_use_globals(loader.batch_sampler)
-        private = self._private_rngs(loaded, follows)
+        private = self._private_rngs(loaded, overlaps_previous)
         start = self._with_own_generators(private.state if private else _rng.capture())
         settings = _index_sampler_settings(loader) if may_draw else None
 
@@ -122,7 +126,9 @@ class Schedule:
                 return
             yield indices
 
-    def _private_rngs(self, loaded: Saved | None, follows: bool) -> PrivateGenerators | None:
+    def _private_rngs(
+        self, loaded: Saved | None, overlaps_previous: bool
+    ) -> PrivateGenerators | None:
         """The RNGs that the next epoch draws from, or None if those are the global ones."""
         if loaded is not None:
             is_restored = torch.equal(loaded["global"]["torch"].cpu(), torch.get_rng_state())
@@ -136,7 +142,7 @@ class Schedule:
                 return PrivateGenerators(start["global"])
         if torch.initial_seed() != self._torch_seed_at_resume:
             self._resumed_rngs = None
-        if follows:
+        if overlaps_previous:
             return PrivateGenerators(_rng.seeded(self.epoch_rng_seed))
         return self._resumed_rngs
 
@@ -147,6 +153,7 @@ class Schedule:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _with_own_generators(self, global_state: RngState) -> Saved:
+        """The saved form of all RNGs: `global_state`, and the loader's generators as they are."""
         own = [generator.get_state() for generator in self._own_generators()]
         return {"global": global_state, "own": own}
 
@@ -175,6 +182,7 @@ class Schedule:
             raise ValueError("The state is damaged: state.under_way.done is past the end")
 
     def _check_rngs(self, state: Any, path: str) -> None:
+        """Raises unless `state`, found at `path`, can be restored into this loader's RNGs."""
         with damaged_if_unreadable(f"{path}.own"):
             own = [torch.Generator().set_state(saved.cpu()) for saved in state["own"]]
         if len(own) != len(self._own_generators()):
@@ -186,8 +194,8 @@ class TaskSource:
     """Opens a schedule's epochs for the pipeline, and is the `Resumable` of the graph path.
 
     Args:
-        schedule: The loader's.
-        counter: The loader's.
+        schedule: Draws the loader's epochs.
+        counter: Holds the number that the index sampler's `set_epoch` was given.
         describe: Gives what must be equal for a saved position to mean the same batches.
         draws_as_bare: See `Schedule.draw_epoch`.
         may_isolate: See `Schedule.draw_epoch`.
@@ -207,13 +215,15 @@ class TaskSource:
         self._draws_as_bare, self._may_isolate = draws_as_bare, may_isolate
 
     def open(
-        self, follows: bool, through: Callable[[Marked[Task], int], Marked[Any]] | None = None
+        self,
+        overlaps_previous: bool,
+        through: Callable[[Marked[Task], int], Marked[Any]] | None = None,
     ) -> Epoch[Any]:
         """Draws an epoch now. Its tasks may go `through` workers, which get its RNG seed too."""
         schedule, number = self._schedule, self._counter.number
         resumed = schedule.loaded is not None
         start, bookmark, marked = schedule.draw_epoch(
-            follows, self._draws_as_bare, self._may_isolate
+            overlaps_previous, self._draws_as_bare, self._may_isolate
         )
         if through is not None:
             marked = through(marked, schedule.epoch_rng_seed)
@@ -229,11 +239,11 @@ class TaskSource:
         timer = "source" if through is None else "sampling"
         return Epoch(map(unmark, marked), timer, position, position(), resumed)
 
-    def open_lazily(self, follows: bool) -> Epoch[Task]:
+    def open_lazily(self, overlaps_previous: bool) -> Epoch[Task]:
         """An epoch that is drawn by its first `next`, as that of a loader without workers is."""
 
         def tasks() -> Iterator[Task]:
-            drawn = self.open(follows)
+            drawn = self.open(overlaps_previous)
             positions.append(drawn.position)
             yield from drawn.values
 
@@ -242,23 +252,27 @@ class TaskSource:
         return Epoch(tasks(), position=lambda: positions[0](), resumed=resumed)
 
     def state(self, position: Position | None) -> tuple[int, object]:
+        """The epoch's number and the state at `position`, where None is between two epochs."""
         number = self._counter.number if position is None else position.epoch_number
         state = {"loader": self._describe(), "keys": _RNG_SEED_ORIGINS[self._draws_as_bare]}
         return number, copy.deepcopy({**state, **self._schedule.state(position)})
 
     def check(self, state: Any) -> None:
+        """Raises if `state` is damaged, or describes a loader with other batches."""
         ours = {**self._describe(), "keys": _RNG_SEED_ORIGINS[self._draws_as_bare]}
         with damaged_if_unreadable("state.loader"):  # release 0.1.0 had no entry "keys"
             saved = {**state.get("loader", {}), "keys": state.get("keys", ours["keys"])}
         for name in {**ours, **saved}:
             if saved.get(name) != ours.get(name):
+                subject = _ENTRY_NAMES.get(name, name)
                 raise ValueError(
-                    f"The state does not match this loader: its {name} is "
+                    f"The state does not match this loader: its {subject} is "
                     f"{saved.get(name)!r}, but the loader's is {ours.get(name)!r}"
                 )
         self._schedule.check(state)
 
     def load(self, state: Any) -> None:
+        """Makes the next epoch go on from `state`."""
         self._schedule.loaded = copy.deepcopy(state)
 
 
@@ -289,7 +303,7 @@ def _skip_done(tasks: Marked[Task], under_way: Saved) -> Bookmark:
     has_same_order = bookmark.checksum == under_way["checksum"] or under_way["rank"] != rank()
     if bookmark.done != under_way["done"] or not has_same_order:
         raise ValueError(
-            "The state does not match this loader: its sampler does not repeat the "
+            "The state does not match this loader: its index sampler does not repeat the "
             f"first {under_way['done']} batches of the saved epoch"
         )
     return bookmark

@@ -16,6 +16,8 @@ _GUESSED_BATCH_SIZE = 1024
 
 
 class EpochSize(NamedTuple):
+    """How large a loader's batches are, and how many of them an epoch has."""
+
     seeds_per_batch: int
     batches: int
 

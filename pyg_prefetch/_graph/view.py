@@ -91,11 +91,13 @@ class GraphView(ABC):
 
     @property
     @abstractmethod
-    def node_counts(self) -> dict[NodeType, int]: ...
+    def node_counts(self) -> dict[NodeType, int]:
+        """The number of nodes of each type."""
 
     @property
     @abstractmethod
-    def edge_types(self) -> list[EdgeType]: ...
+    def edge_types(self) -> list[EdgeType]:
+        """All edge types, in the graph's own order."""
 
     @property
     @abstractmethod
@@ -104,7 +106,8 @@ class GraphView(ABC):
 
     @property
     @abstractmethod
-    def contents(self) -> Contents: ...
+    def contents(self) -> Contents:
+        """The attributes that its batches get, apart from the edges themselves."""
 
     @abstractmethod
     def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
@@ -206,6 +209,7 @@ class DataView(GraphView):
             )
 
     def _find_path_refusal(self) -> Refusal | None:
+        """Why we could not build the batches that PyG's loader builds of this graph."""
         for cls in type(self.data).__mro__:
             if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
                 continue
@@ -217,6 +221,7 @@ class DataView(GraphView):
 
     @cached_property
     def _stated_node_counts(self) -> dict[NodeType, int | None]:
+        """Each type's `num_nodes`, which is None if PyG cannot infer it."""
         return {node_type: store.num_nodes for node_type, store in self._node_stores.items()}
 
     @cached_property
@@ -373,6 +378,7 @@ class DataView(GraphView):
 
     @cached_property
     def _dense_arrays(self) -> tuple[list[Tensor], list[np.ndarray]]:
+        """The dense tensors and the ndarrays, whose memory and shapes the stamp watches."""
         values = [attribute.value for attribute in self.contents.attributes]
         tensors = [v for v in values if isinstance(v, Tensor) and is_dense_array(v)]
         return tensors, [v for v in values if isinstance(v, np.ndarray)]
@@ -386,12 +392,14 @@ class DataView(GraphView):
 
 
 def _level_of(store: Any, name: str) -> Level:
+    """Whether PyG takes an attribute to have a row per node, a row per edge, or neither."""
     if store.is_node_attr(name):
         return "node"
     return "edge" if store.is_edge_attr(name) else "graph"
 
 
 def _no_edges() -> Tensor:
+    """The `edge_index` of a type without edges."""
     return torch.empty(2, 0, dtype=torch.int64, device="cpu")
 
 
@@ -456,6 +464,7 @@ class StoreView(GraphView):
         }
 
     def _count_untyped_nodes(self, attrs: list[Any]) -> int:
+        """The nodes of a homogeneous store: its stated size, or the rows of `x` or `pos`."""
         if (size := self._edge_attrs[None].size) is not None:
             return int(max(size))
         for attr in attrs:
@@ -484,6 +493,7 @@ class StoreView(GraphView):
 
     @cached_property
     def _stored(self) -> dict[Slot, _Stored]:
+        """Every attribute of the `FeatureStore`, by its slot in a batch."""
         found = {}
         for attr in self._features.get_all_tensor_attrs():
             is_per_edge = isinstance(attr.group_name, tuple)

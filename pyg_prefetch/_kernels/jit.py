@@ -22,11 +22,13 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
         self._is_printed = False
 
     def on_start(self, _: object) -> None:
+        """Called by numba when it begins to compile a function."""
         if not self._is_printed:
             self._is_printed = True
             print(f"pyg_prefetch: compiling a kernel for {self._purpose}", file=sys.stderr)
 
     def on_end(self, _: object) -> None:
+        """Called by numba when it has finished. There is nothing more to say then."""
         pass
 
 

@@ -25,7 +25,7 @@ from .._transfer.transfer import Transfer
 from .collate import CollatePath
 from .context import Context
 from .graph import GraphPath
-from .on_device import DevicePath
+from .on_device import DeviceGraphPath
 from .ordinary import OrdinaryPath
 from .path import Destination, Path
 
@@ -45,12 +45,12 @@ def choose_path(
         return CollatePath(*arguments)
     if decision.path == "ordinary" or sampler is None:
         return OrdinaryPath(*arguments, sampler)
-    path_class = DevicePath if decision.engine == "device" else GraphPath
+    path_class = DeviceGraphPath if decision.engine == "device" else GraphPath
     return path_class(*arguments, sampler)
 
 
 def open_epoch(
-    context: Context, destination: Destination, follows: bool
+    context: Context, destination: Destination, overlaps_previous: bool
 ) -> tuple[Path, RoutedEpoch]:
     """Sets the next epoch up. An obstacle on the way is one more fact for another decision."""
     obstacle = None
@@ -58,7 +58,7 @@ def open_epoch(
         path = choose_path(context, destination, obstacle)
         stats = announce(path)
         try:
-            epoch, chain = path.open(stats, follows)
+            epoch, chain = path.open(stats, overlaps_previous)
         except ObstacleError as error:
             obstacle = error.obstacle
             if obstacle.is_failure:
@@ -92,6 +92,7 @@ def announce(path: Path) -> Stats:
 def _gather_facts(
     context: Context, destination: Destination, sampler: Sampler | None, obstacle: Obstacle | None
 ) -> Facts:
+    """All that `decide` needs to know about a wrapper, as it stands now."""
     device, loader = _device_facts(destination.transfer), _loader_facts(context, destination)
     if sampler is None:
         collate = collate_facts(context.loader)
@@ -103,6 +104,7 @@ def _gather_facts(
 
 
 def _device_facts(transfer: Transfer) -> DeviceFacts:
+    """The facts about the device that `transfer` goes to. It is not touched."""
     has_streams = isinstance(transfer, StreamTransfer)
     return DeviceFacts(
         transfer.device.type,
@@ -114,6 +116,7 @@ def _device_facts(transfer: Transfer) -> DeviceFacts:
 
 
 def _loader_facts(context: Context, destination: Destination) -> LoaderFacts:
+    """The facts that any loader has, whatever its class."""
     loader = context.loader
     # Some subclasses of `DataLoader`, such as our wrapper, never call its constructor.
     settings = vars(loader) if isinstance(loader, DataLoader) else {}

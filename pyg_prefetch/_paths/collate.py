@@ -13,7 +13,8 @@ from .path import Path
 class CollatePath(Path):
     """Wires the stages in `_collate/stages.py`."""
 
-    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
+        """Sets the collator up, and lists the stages: read, select, join, pad and send."""
         context, decision, facts = self.context, self.decision, self.facts.collate
         assert facts is not None
         allocate = self.batch_memory(may_pin=decision.joins_on_pool)
@@ -38,5 +39,6 @@ class CollatePath(Path):
         epoch.values = map(collate.read, epoch.values)
         return epoch, chain + self.from_host_batches(stats)
 
-    def resumable(self) -> Resumable:
+    def position_keeper(self) -> Resumable:
+        """What saves and loads the position: the object that draws each batch's indices."""
         return self.context.index_batches

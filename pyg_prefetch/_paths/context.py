@@ -41,6 +41,7 @@ class Context:
             self.cache.clients.add(self._cache_client)
 
     def close(self) -> None:
+        """Frees all that is kept only for speed: buffers, workers and device memory."""
         self.memos.clear()
         self.failure = None
 
@@ -52,6 +53,7 @@ class LoaderClient:
         self._loader, self._keep_on_host = loader, keep_on_host
 
     def candidates(self) -> list[Candidate]:
+        """The loader's arrays that the cache may hold. None, if its batches bypass the cache."""
         sampler = find_sampler(self._loader, Memos())
         if sampler is None:
             return []
@@ -63,6 +65,7 @@ class LoaderClient:
         return [candidate for candidate in found if candidate is not None]
 
     def visits(self) -> Visits:
+        """An estimate of how often one of the loader's epochs asks for each node."""
         sampler = find_sampler(self._loader, Memos())
         assert sampler is not None  # or it would have had no candidates
         sampler.validate()

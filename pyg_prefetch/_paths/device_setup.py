@@ -80,6 +80,7 @@ class DeviceSetup:
         raise ObstacleError(refusal, is_failure)
 
     def _set_up(self) -> tuple[DeviceEngine, Assembler]:
+        """Does the work of `run`, with the engine's stream current. It may raise anything."""
         topology, spec, _ = self._job
         self._refuse_unreadable_arrays()
         stamp = Identity(topology), self._transfer.device, spec.fanouts.tobytes(), spec.replace
@@ -116,8 +117,9 @@ class DeviceSetup:
                     yield attribute, source, placement_of(array, attribute.dim)
 
     def _is_cached_whole(self, source: HostFeature) -> bool:
+        """Whether the feature cache holds every row of `source`."""
         cache = self._context.cache
-        held = None if cache is None else cache.rows_of(source, source.place())
+        held = None if cache is None else cache.rows_of(source, source.storage_stamp())
         return held is not None and held.is_whole
 
     def _has_all_rows(self, attribute: Attribute, source: HostFeature) -> bool:
@@ -128,6 +130,7 @@ class DeviceSetup:
         return key not in topology.csc or source.num_rows >= len(topology.csc[key].row)
 
     def _refuse_unreadable_arrays(self) -> None:
+        """Raises an obstacle for a host array that is too short, or that no kernel can read."""
         for attribute, source, placement in self._host_arrays():
             if not self._has_all_rows(attribute, source):
                 name = slot_name(attribute.slot)
@@ -157,6 +160,7 @@ class DeviceSetup:
         return _Placed(attribute, source, placement, uncached, feature)
 
     def _make_engine(self) -> DeviceEngine:
+        """A new engine, on the structure of another loader if there is one for this graph."""
         topology, device = self._job.topology, self._transfer.device
         structure = shared_structure(topology, device)
         if not self._user_insists:
@@ -167,6 +171,7 @@ class DeviceSetup:
         return DeviceEngine(structure, self._job.spec, self._transfer.stream)
 
     def _refuse_old_gpu(self) -> None:
+        """Raises an obstacle if the kernels would not compile for this GPU."""
         gpu = self._transfer.module.get_device_properties(self._transfer.device)
         if gpu.major < _LEAST_CAPABILITY:
             cause = (
@@ -176,6 +181,7 @@ class DeviceSetup:
             raise ObstacleError(Refusal(cause))
 
     def _refuse_much_memory(self, for_structure: int) -> None:
+        """Raises an obstacle if the engine would take more than its share of the free memory."""
         module, device = self._transfer.module, self._transfer.device
         needed = for_structure + LABEL_BYTES * sum(self._job.topology.num_nodes.values())
         for _, source, placement in self._host_arrays():
@@ -190,6 +196,7 @@ class DeviceSetup:
             raise ObstacleError(Refusal(cause, "Pass engine='device' to allow that"))
 
     def _make_structure(self) -> Structure:
+        """Puts the topology on the device or, if that is full and the user insists, pins it."""
         topology, device = self._job.topology, self._transfer.device
         try:
             return Structure(topology, device, partial(Tensor.to, device=device))
@@ -201,7 +208,7 @@ class DeviceSetup:
     def _outline(self, placed: _Placed) -> object:
         """A stamp of all that decides which kernel reads an array."""
         source, cache = placed.source, self._context.cache
-        held = None if cache is None else cache.rows_of(source, source.place())
+        held = None if cache is None else cache.rows_of(source, source.storage_stamp())
         strides = source.value.stride() if isinstance(source.value, Tensor) else None
         form = source.name, source.dtype, source.row_shape, strides
         return form, placed.placement, None if held is None else held.is_whole
@@ -229,6 +236,7 @@ class DeviceSetup:
 
 
 def _compare_samples(sample: Sample, expected: Sample) -> None:
+    """Raises unless the device's `sample` equals the one that the host has given."""
     counts = sample.nodes_per_hop, sample.edges_per_hop
     if counts != (expected.nodes_per_hop, expected.edges_per_hop):
         raise AssertionError("its counts differ from the host's")

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._assembly import assembler as stages
-from .._assembly.assembler import Assembler, Draft, Pad
+from .._assembly.assembler import Assembler, Draft, Pad, counts_of_padding, leave_on_host, send
 from .._assembly.features import cached_feature, light_feature, uncached_feature
 from .._assembly.layout import ChooseFeature
 from .._compat.sharing import guard_pickling
@@ -44,17 +43,18 @@ class GraphPath(Path):
     ) -> None:
         super().__init__(context, destination, facts, decision)
         self._loaders_sampler = sampler
-        self._sampler: Sampler | None = None  # standing in takes work, so it waits till needed
+        self._sampler: Sampler | None = None  # made lazily, as `built_in` checks the graph
 
     @property
     def sampler(self) -> Sampler:
-        """The sampler that runs: the loader's own, or the built-in one in its place."""
+        """The loader's own sampler, or ours in place of PyG's: asked for, or lacking a back end."""
         if self._sampler is None:
             own = self._loaders_sampler
             self._sampler = own.built_in() if self.decision.swaps_sampler else own
         return self._sampler
 
-    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
+        """Checks the inputs, and lists the stages: begin, sample, gather and send."""
         decision, sampler = self.decision, self.sampler
         sampler.validate()
         if decision.threads or decision.background_depth:
@@ -77,12 +77,13 @@ class GraphPath(Path):
         chain += self._from_drafts(stats)
 
         if decision.draws_tasks:
-            return self.open_tasks(follows, engine.start), chain
+            return self.open_tasks(overlaps_previous, engine.start), chain
         return Epoch(
             in_loaders_order(self.context.memos, self.loader, engine.start), "sampling"
         ), chain
 
     def _engine(self, allocate: Allocate) -> Engine[Any]:
+        """The engine that samples by our tasks, or the one that draws as the bare loader does."""
         if not self.decision.draws_tasks:
             return self.sampler.bare_engine(allocate)
         # What a worker has sampled is copied to this process anyway.
@@ -91,6 +92,7 @@ class GraphPath(Path):
         )
 
     def _feature_chooser(self) -> ChooseFeature:
+        """The function that picks each attribute's feature. Any cache is filled first."""
         cache = self.context.cache
         if self.decision.uses_cache and cache is not None and self.gpu is not None:
             cache.update(self.gpu)
@@ -106,21 +108,23 @@ class GraphPath(Path):
                 chain.append(Stage("source", transform))
             return chain + self.from_host_batches(stats)
         if self.gpu is None:
-            ship = Stage("", stages.leave_on_host, Place.POOL)
+            ship = Stage("", leave_on_host, Place.POOL)
         else:
-            ship = Stage("staging", partial(stages.send, self.gpu), Place.POOL)
+            ship = Stage("staging", partial(send, self.gpu), Place.POOL)
         return [ship, ahead, *self.from_shipments(stats)]
 
-    def open_tasks(self, follows: bool, in_workers: Callable[[Task], object]) -> Epoch[Any]:
+    def open_tasks(
+        self, overlaps_previous: bool, in_workers: Callable[[Task], object]
+    ) -> Epoch[Any]:
         """An epoch of tasks or, if workers start, of what they make of each with `in_workers`."""
-        source = self.resumable()
+        source = self.position_keeper()
         if self.decision.starts_workers:
             through = partial(through_workers, self.context.memos, self.loader, in_workers)
-            return source.open(follows, through)
+            return source.open(overlaps_previous, through)
         # The bare loader draws its epoch in `iter` if it has workers, and else in the first `next`.
         if self.decision.background_depth or self.loader.num_workers:
-            return source.open(follows)
-        return source.open_lazily(follows)
+            return source.open(overlaps_previous)
+        return source.open_lazily(overlaps_previous)
 
     def padding(self) -> Pad | None:
         """The function that pads each sample. Its sizes are kept until the sampling changes."""
@@ -141,7 +145,8 @@ class GraphPath(Path):
         stamp = Identity(topology), settings, seeds
         return self.context.memos.get("padded sizes", stamp, make_ladder).pad
 
-    def resumable(self) -> TaskSource:
+    def position_keeper(self) -> TaskSource:
+        """What saves and loads the position: the object that draws each epoch's tasks."""
         context, facts = self.context, self.facts.sampler
         assert facts is not None
         return TaskSource(
@@ -153,6 +158,7 @@ class GraphPath(Path):
         )
 
     def batch_function(self) -> Callable[[Any], object]:
+        """A function that samples and gathers one batch on the calling thread."""
         sampler, draws_tasks = self.sampler, self.decision.draws_tasks
         sampler.validate()
         make_layout = partial(sampler.layout, light_feature)
@@ -177,6 +183,7 @@ class GraphPath(Path):
 
 
 def _host_batch(stats: Stats, draft: Draft) -> object:
+    """The stage that finishes a draft on the host, for code that needs the batch there."""
     if draft.sample.padding is not None:
-        add(stats, stages.counts_of_padding(draft.sample))
+        add(stats, counts_of_padding(draft.sample))
     return draft.finish()

@@ -24,10 +24,11 @@ from .device_setup import DeviceSetup
 from .graph import GraphPath
 
 
-class DevicePath(GraphPath):
+class DeviceGraphPath(GraphPath):
     """Samples and gathers on the GPU, with no threads."""
 
-    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
+        """Sets the device engine up, and lists its stages. It may raise `ObstacleError`."""
         context, decision, sampler = self.context, self.decision, self.sampler
         assert self.gpu is not None
         sampler.validate()
@@ -51,14 +52,16 @@ class DevicePath(GraphPath):
             Stage("gathering", device.finish),
             Ahead(decision.making_depth - sampling_depth),
         )
-        return self.open_tasks(follows, with_seeds), chain + self.from_shipments(stats)
+        return self.open_tasks(overlaps_previous, with_seeds), chain + self.from_shipments(stats)
 
 
 def _with_seeds(draw_seeds: Callable[[Task], Seeds], task: Task) -> Task:
+    """The task with its seeds and negatives drawn. A worker process may run this."""
     return Task(task.indices, task.rng_seed, seeds=draw_seeds(task))
 
 
 def _draw_seeds(with_seeds: Callable[[Task], Task], draft: Draft) -> Draft:
+    """The stage that draws a draft's seeds, before the engine's stream is made current."""
     with draft.layout.guard.lock():
         draft.work = with_seeds(draft.work)
     return draft
@@ -74,6 +77,7 @@ class DeviceStages:
         self._transfer, self._stats = transfer, stats
 
     def start(self, draft: Draft) -> Draft:
+        """Queues the sampling of a draft's task."""
         draft.work = self._transfer.on_side(self._engine.start, draft.work)
         self._transfer.hold(draft.work.sizes_ready, self._engine.structure)
         return draft
@@ -84,6 +88,7 @@ class DeviceStages:
         return draft
 
     def finish(self, draft: Draft) -> Shipment:
+        """Queues the gathers of a sampled draft, and gives its shipment."""
         transfer, queued = self._transfer, draft.work
         try:
             with draft.layout.guard.lock():
@@ -93,6 +98,7 @@ class DeviceStages:
             raise
 
     def _gather_and_send(self, draft: Draft) -> Shipment:
+        """Does the work of `finish`, with the engine's stream current."""
         transfer = self._transfer
         draft.sample = self._engine.finish(draft.work)
         draft.work = None
@@ -132,6 +138,7 @@ class DeviceStages:
 
 
 def _add_pending(stats: Stats, pending: Counts) -> None:
+    """Adds to `stats` the counts that the device has made, now that they are on the host."""
     add(stats, [(name, int(amount)) for name, amount in pending])
 
 

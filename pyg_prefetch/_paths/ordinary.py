@@ -32,7 +32,8 @@ class OrdinaryPath(Path):
         super().__init__(context, destination, facts, decision)
         self.sampler = sampler  # if the loader samples from a graph
 
-    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
+        """Calls `iter` on the loader, and lists the stages that move its batches."""
         counter = self.context.counter
         iterable = self._iterable()
         resumed, counter.resumed = counter.resumed, False
@@ -45,15 +46,18 @@ class OrdinaryPath(Path):
         return epoch, self.from_host_batches(stats)
 
     def _iterable(self) -> Iterable[object]:
+        """The loader itself, or a copy of it that has the built-in sampler."""
         if self.sampler is None:
             return self.context.loader
         sampler = self.sampler.built_in() if self.decision.swaps_sampler else self.sampler
         return sampler.whole_batch_loader()
 
-    def resumable(self) -> Resumable:
+    def position_keeper(self) -> Resumable:
+        """What saves and loads the position: here, the loader's own `state_dict`."""
         return OwnState(self.loader, self.context.counter)
 
     def batch_function(self) -> Callable[[Any], object]:
+        """The loader, or its copy, which is called for each batch."""
         return self._iterable()  # type: ignore[return-value]
 
 
@@ -73,6 +77,7 @@ class OwnState:
             return error
 
     def state(self, position: Snapshot | None) -> tuple[int, object]:
+        """The snapshot that was taken after the last batch delivered, or else a new one."""
         snapshot = self.snapshot() if position is None else position
         if isinstance(snapshot, Exception):
             raise snapshot
@@ -82,5 +87,6 @@ class OwnState:
         """Only the loader could tell whether `state` is sound, and it does so when it loads it."""
 
     def load(self, state: object) -> None:
+        """Hands `state` to the loader, whose next epoch may then rightly be empty."""
         self._loader.load_state_dict(copy.deepcopy(state))
         self._counter.resumed = True

@@ -37,14 +37,14 @@ class Path(ABC):
         self.gpu = self.transfer if isinstance(self.transfer, StreamTransfer) else None
 
     @abstractmethod
-    def open(self, stats: Stats, follows: bool) -> tuple[Epoch[Any], Chain]:
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
         """Sets an epoch up, and returns its values and stages. It may raise `ObstacleError`.
 
-        `follows` says that the epoch before it is still in use, as in `cycle()`.
+        `overlaps_previous` says that the epoch before it is still in use, as in `cycle()`.
         """
 
     @abstractmethod
-    def resumable(self) -> Resumable:
+    def position_keeper(self) -> Resumable:
         """What saves and loads the position, unless the decision has a `resume_refusal`."""
 
     def batch_function(self) -> Callable[[Any], object]:
@@ -91,7 +91,7 @@ def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
     """The stages that make a `Shipment` of a host batch. None, if the user can have it as it is."""
     transfer, own_move = destination
     if own_move is not None:
-        return [Stage("staging", lambda batch: transfer.run(partial(own_move, batch)))]
+        return [Stage("staging", lambda batch: transfer.run_user_code(partial(own_move, batch)))]
     if isinstance(transfer, StreamTransfer):
         send = partial(transfer.on_side, transfer.send)
         return [Stage("staging", transfer.parcel_of), Stage("staging", send, Place.POOL)]
@@ -103,6 +103,7 @@ def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
 
 
 def _receiving_stages(options: Options, transfer: Transfer, stats: Stats) -> list[Stage]:
+    """The stages from a `Shipment` to the user: the wait for the GPU, `transform`, hand-over."""
     stages = []
     if options.transform is not None and options.background:
         stages.append(Stage("transform", partial(_transform, transfer, options.transform)))
@@ -115,12 +116,14 @@ def _receiving_stages(options: Options, transfer: Transfer, stats: Stats) -> lis
 
 
 def _is_heavy(parcel: Parcel) -> bool:
+    """Whether a parcel is large enough to be worth sending from one of our threads."""
     return sum([tensor.nbytes for tensor in parcel.tensors if tensor.is_cpu]) >= WORTH_A_THREAD
 
 
 def _transform(
     transfer: Transfer, transform: Callable[[Any], object], shipment: Shipment
 ) -> Shipment:
-    transformed = transfer.run(lambda: transform(transfer.receive(shipment)))
+    """Applies the wrapper's `transform` to a shipped batch, and ships the result."""
+    transformed = transfer.run_user_code(lambda: transform(transfer.receive(shipment)))
     transformed.include(shipment)
     return transformed

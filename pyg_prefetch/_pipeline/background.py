@@ -21,8 +21,8 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from .lookahead import Gate
+from .threads import GRACE_SECONDS, Job, ThreadPool
 from .weak import WeakList
-from .workers import GRACE_SECONDS, Job, Workers
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Feed(Generic[T]):
         self._peeked = None
 
 
-class Reader(Workers):
+class Reader(ThreadPool):
     """The single thread that runs `loader` for one iteration."""
 
     def __init__(self, loader: object, setup: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from .workers import Job
+from .threads import Job
 
 T = TypeVar("T")
 

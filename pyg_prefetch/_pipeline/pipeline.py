@@ -12,8 +12,8 @@ from .._stats import Stats
 from .background import Feed, Reader, submit_reads
 from .lookahead import Lookahead, Timeout
 from .stages import Chain, Epoch, Stage, split_chain
+from .threads import Job, ThreadPool
 from .weak import WeakList
-from .workers import Job, Workers
 
 # Gives a way to name a range in the profiler, or None while no profiler is running.
 Profiler = Callable[[], Callable[[str], AbstractContextManager[object]] | None]
@@ -30,6 +30,8 @@ class Route:
 
 
 class RoutedEpoch(NamedTuple):
+    """An epoch, and the route that its items take."""
+
     epoch: Epoch[Any]
     route: Route
 
@@ -91,7 +93,7 @@ class Pipeline:
     def __init__(self, threads: int, setup: Callable[[], None], timeout: float | None) -> None:
         self.timeout = Timeout(timeout, "a thread to sample, gather or pin the next batch")
         self._setup = setup
-        self._pool = Workers(threads, setup)
+        self._pool = ThreadPool(threads, setup)
         self._reader: Reader | None = None
         self._queues: WeakList[Lookahead[Item] | Lookahead[Item | None] | Feed[Item]] = WeakList()
 
@@ -155,6 +157,7 @@ class Pipeline:
         return items
 
     def _start_leg(self, number: int, item: Item) -> Item | Job[Item]:
+        """Runs one leg of an item's route: here, or in a job on the pool."""
         on_caller, on_pool, ahead = item.route.legs[number]
         if on_caller:
             item.run(on_caller)
@@ -167,6 +170,7 @@ class Pipeline:
 
 
 def _queue_settings(routed: RoutedEpoch) -> list[tuple[int, bool]]:
+    """What two epochs must share for their items to go through the same queues."""
     return [(leg.ahead.depth, leg.ahead.serial) for leg in routed.route.legs]
 
 

@@ -19,12 +19,14 @@ class WeakList(Generic[T]):
         self._references: dict[weakref.ref[T], None] = {}
 
     def add(self, member: T) -> None:
+        """Adds `member`, and drops the references to those that have died."""
         for reference in list(self._references):
             if reference() is None:
                 self._references.pop(reference, None)
         self._references[weakref.ref(member)] = None
 
     def clear(self) -> None:
+        """Forgets all members."""
         self._references.clear()
 
     def __iter__(self) -> Iterator[T]:

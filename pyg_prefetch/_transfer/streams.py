@@ -58,6 +58,7 @@ class StreamTransfer(Transfer):
         self._held: deque[tuple[torch.Event, object, Callable[[], object] | None]] = deque()
 
     def open(self) -> None:
+        """Takes the side stream, and with it the device's index."""
         self._helper.maybe_init_stream()
         self.stream = self._helper.stream
         self.device = self.stream.device
@@ -73,6 +74,7 @@ class StreamTransfer(Transfer):
         return other
 
     def close(self) -> None:
+        """Waits until the device has read all that is held, and lets go of it."""
         for event, _, _ in list(self._held):
             event.synchronize()
         self._release()
@@ -99,9 +101,11 @@ class StreamTransfer(Transfer):
         self.module.set_device(self.device)
 
     def current_stream(self) -> torch.Stream:
+        """The calling thread's stream on our device."""
         return self.module.current_stream(self.device.index)  # type: ignore[no-any-return]
 
     def current_stream_context(self) -> Callable[[], AbstractContextManager[None]]:
+        """A context manager with which another thread can use this thread's stream."""
         return partial(on_stream, self.module, self.current_stream())
 
     def on_side(self, function: Callable[..., T], *args: object) -> T:
@@ -134,7 +138,9 @@ class StreamTransfer(Transfer):
             if any(tensor.requires_grad for tensor in inside):
                 movers.append(move)  # at hand-over, like every learned tensor
             else:
-                moved = self.run(move, after_consumer=not all(tensor.is_cpu for tensor in inside))
+                moved = self.run_user_code(
+                    move, after_consumer=not all(tensor.is_cpu for tensor in inside)
+                )
                 shipment.include(moved)
                 movers.append(moved.open)
 
@@ -175,14 +181,16 @@ class StreamTransfer(Transfer):
         return self.move(value).open()
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Copies tensors through pinned memory, on the current stream."""
         with self.module.device(self.device):
             return super().move_tensors(upload_all(tensors, self.device, None)[0])
 
     def call_to(self, path: str, obj: Any, non_blocking: bool = True) -> object:
+        """Calls an object's own `.to`, and by default asks it not to block."""
         return super().call_to(path, obj, non_blocking)
 
-    def run(self, code: Callable[[], object], after_consumer: bool = True) -> Shipment:
-        """Runs the user's `code` on this thread, with its kernels on the side stream."""
+    def run_user_code(self, code: Callable[[], object], after_consumer: bool = True) -> Shipment:
+        """Runs a `transform` or a custom way to move, with its kernels on the side stream."""
         consumer = self.current_stream()
         if after_consumer:  # it may read what the step has written
             self.stream.wait_stream(consumer)

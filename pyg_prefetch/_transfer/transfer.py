@@ -14,6 +14,7 @@ from .tree import BatchTree, copy_containers
 
 
 def _not_sent_yet() -> object:
+    """Stands for a shipment's `open` until it has been sent."""
     raise RuntimeError("A shipment was opened before it was sent")
 
 
@@ -64,8 +65,8 @@ class Transfer:
         """Moves plain tensors at once. Autograd sees it."""
         return [t if t.device == self.device else t.to(self.device) for t in tensors]
 
-    def run(self, code: Callable[[], object]) -> Shipment:
-        """Runs the user's `code` on this thread."""
+    def run_user_code(self, code: Callable[[], object]) -> Shipment:
+        """Runs a `transform` or a custom way to move, and ships its result for `receive`."""
         result = code()
         return Shipment(lambda: result)
 

@@ -64,7 +64,7 @@ class Job(Generic[T]):
             self.error = None  # its traceback refers to this job, and a cycle would hold a batch
 
 
-class Workers:
+class ThreadPool:
     """Runs functions on up to `count` threads, which start on demand and first call `setup`."""
 
     def __init__(self, count: int, setup: Callable[[], None], name: str = "worker") -> None:
