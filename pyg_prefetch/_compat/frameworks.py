@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from .callers import calling_package, frames, module_of, package_of, warn
+from .callers import OURS, calling_package, frames, module_of, package_of, warn
 from .dataloaders import altered_copy, index_samplers_of
 from .ranks import world_size
 
@@ -147,7 +147,9 @@ def _check_injected(injected: dict[str, Any]) -> None:
 
 def _warn_of_own_iter(loader: DataLoader[Any]) -> None:
     """Warns if the loader's class overrides `__iter__`, and so may not use its index sampler."""
-    owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
+    # Ours only checks the inputs, and then calls the next one.
+    others = (cls for cls in type(loader).__mro__ if cls.__module__.partition(".")[0] != OURS)
+    owner = next(cls for cls in others if "__iter__" in vars(cls))
     if owner.__module__.partition(".")[0] not in ("torch", "torchdata"):
         warn(
             f"{owner.__name__} has its own __iter__, which may ignore the sampler that Lightning "
