@@ -27,6 +27,29 @@ def types_that_fit(link_type: EdgeType, edge_types: Collection[EdgeType]) -> lis
     return [edge_type for edge_type in edge_types if end_types(edge_type) in (ends, ends[::-1])]
 
 
+def are_twins(edge_type: EdgeType, other: EdgeType) -> bool:
+    """Whether `ToUndirected` would give one of the two types as the reverse of the other."""
+    if edge_type is None or other is None or (edge_type[0], edge_type[2]) != (other[2], other[0]):
+        return False
+    return edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}"
+
+
+def may_mix_with_others(covered: Collection[EdgeType], fitting: Collection[EdgeType]) -> bool:
+    """Whether making edges bidirectional may pass any between `covered` and other `fitting` types.
+
+    A type shares edges with its twin. Without one, it shares with itself if its ends have one node
+    type, and else with whichever type leads back.
+    """
+    for edge_type in fitting:
+        source_type, target_type = end_types(edge_type)
+        twins = [other for other in fitting if are_twins(edge_type, other)]
+        if not twins and source_type != target_type:
+            return len(covered) < len(fitting)
+        if any((twin in covered) != (edge_type in covered) for twin in twins):
+            return True
+    return False
+
+
 class Exclusion:
     """Removes the edges that join the scored pairs of one batch's `seeds`."""
 

@@ -12,7 +12,7 @@ from .._graph.topology import TensorsByType, Topology
 from .._kernels import columns
 from .._keys import EdgeType, NodeType
 from .._transfer.memory import Allocate
-from .exclusion import Exclusion, types_that_fit, with_edges_of
+from .exclusion import Exclusion, may_mix_with_others, types_that_fit, with_edges_of
 from .induced import Inducer, LabelSpace
 from .pyg import from_output, to_output
 
@@ -149,16 +149,17 @@ class HostEngine:
 
         if self._spec.subgraph_type == "induced":
             return collected()
-        if self._spec.subgraph_type == "directional":
-            remove(seeds.scored.edge_types)
-            return collected()
-        # Bidirectional edges have lost their times, so the pairs go beforehand. They go from every
-        # type that could hand them back. Those that should keep them come from the whole sample.
-        fitting = types_that_fit(seeds.scored.link_type, self._topology.edge_types)
-        spared = set(fitting) - set(seeds.scored.edge_types)
-        whole = collected() if spared else None
-        remove(fitting)
-        return collected() if whole is None else with_edges_of(collected(), whole, spared)
+        # The pairs go before edges are made bidirectional, as those have lost their times.
+        covered = seeds.scored.edge_types
+        if self._spec.subgraph_type == "bidirectional":
+            fitting = types_that_fit(seeds.scored.link_type, self._topology.edge_types)
+            if may_mix_with_others(covered, fitting):
+                # The others would hand the pairs back, so they lose them too, until restored.
+                whole = collected()
+                remove(fitting)
+                return with_edges_of(collected(), whole, set(fitting) - set(covered))
+        remove(covered)
+        return collected()
 
     def _run_kernel(self, seeds: Seeds) -> tuple[np.ndarray, Scratch]:
         """Samples into scratch space. Returns it, with the table of the segments that lie in it.

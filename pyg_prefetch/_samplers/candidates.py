@@ -53,8 +53,10 @@ class Candidates:
     ) -> None:
         self._count, self._order, self._sums = count, order, None
         if weights is not None:
-            check_weight_count(endpoint, weights, count)
-            self._sums = _kept_running_sum(f"{endpoint}_weight", weights, order)
+            name = f"{endpoint}_weight"
+            if weights.numel() != count:
+                raise ValueError(f"{name} has {weights.numel()} entries for {count} nodes")
+            self._sums = _kept_running_sum(name, weights, order)
 
     def draw(
         self, rng: np.random.Generator, count: int, limits: np.ndarray | None = None
@@ -103,12 +105,6 @@ class Candidates:
         points = np.minimum(points, np.nextafter(high, 0))  # rounding may have reached the end
         ranks: np.ndarray = self._sums.searchsorted(points, "right") - 1
         return ranks
-
-
-def check_weight_count(endpoint: str, weights: Tensor, count: int) -> None:
-    """Raises unless there is a weight for each of `count` nodes."""
-    if weights.numel() != count:
-        raise ValueError(f"{endpoint}_weight has {weights.numel()} entries for {count} nodes")
 
 
 def notice_any_edit(weights: Tensor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._compat.callers import warn
-from .._engines.exclusion import types_that_fit
+from .._engines.exclusion import are_twins, types_that_fit
 from .._graph.doubts import is_reverse
 from .._graph.inputs import read_inputs
 from .._graph.topology import Topology
@@ -107,7 +107,7 @@ def _excluded_types(
         return ()
     fitting = types_that_fit(link_type, edge_types)
     if given is True:
-        return tuple(each for each in fitting if each == link_type or _is_twin(each, link_type))
+        return tuple(each for each in fitting if each == link_type or are_twins(each, link_type))
     if link_type is None:
         raise ValueError("exclude_seed_edges names edge types, but the graph has none. Pass True")
     named = [tuple(edge_type) for edge_type in given]
@@ -123,13 +123,6 @@ def _excluded_types(
                 f"{link_type[0]!r} and {link_type[-1]!r}. Leave it out"
             )
     return tuple(edge_type for edge_type in fitting if edge_type in named)
-
-
-def _is_twin(edge_type: EdgeType, other: EdgeType) -> bool:
-    """Whether `ToUndirected` would give one of the two types as the reverse of the other."""
-    if edge_type is None or other is None or (edge_type[0], edge_type[2]) != (other[2], other[0]):
-        return False
-    return edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}"
 
 
 def link_rules_of(loader: Any, topology: Topology) -> LinkRules | None:

@@ -18,7 +18,7 @@ from .._graph.inputs import LinkInputs
 from .._graph.times import limits
 from .._graph.topology import Topology, check_ids
 from .._keys import NodeType, end_types
-from .candidates import Candidates, TimeOrder, check_weight_count, notice_any_edit, time_order_of
+from .candidates import Candidates, TimeOrder, notice_any_edit, time_order_of
 from .known_links import KnownLinks
 
 _MOST_FOR_MULTINOMIAL = 100_000  # nodes. With more, its float32 sums lose the small weights
@@ -29,9 +29,9 @@ def _weights_of(negatives: NegativeSampling, endpoint: str) -> Tensor | None:
     return negatives.src_weight if endpoint == "src" else negatives.dst_weight  # type: ignore[no-any-return]
 
 
-def _suits_multinomial(weights: Tensor) -> bool:
-    is_plain = weights.is_floating_point() and weights.is_cpu and weights.ndim == 1
-    return is_plain and weights.shape[0] <= _MOST_FOR_MULTINOMIAL
+def _suits_multinomial(weights: Tensor, node_count: int) -> bool:
+    is_plain = weights.dtype.is_floating_point and weights.is_cpu and weights.shape == (node_count,)
+    return is_plain and node_count <= _MOST_FOR_MULTINOMIAL
 
 
 def _drawn_ends(inputs: LinkInputs, negatives: NegativeSampling) -> dict[str, NodeType]:
@@ -52,13 +52,15 @@ def prepare_negatives(inputs: LinkInputs, topology: Topology, redraws: bool) -> 
         weights = _weights_of(negatives, endpoint)
         if weights is None or node_type not in topology.num_nodes:
             continue
-        orders: set[TimeOrder | None] = set() if _suits_multinomial(weights) else {None}
+        # The first draws may need a running sum by id, and the redraws need one in their order.
+        node_count = topology.num_nodes[node_type]
+        orders: set[TimeOrder | None] = set() if _suits_multinomial(weights, node_count) else {None}
         if redraws or order is not None:
             orders.add(order)
         if orders:
             notice_any_edit(weights)
         for each in orders:
-            Candidates(endpoint, topology.num_nodes[node_type], weights, each)
+            Candidates(endpoint, node_count, weights, each)  # its sum is kept
 
 
 class SeededNegatives(NegativeSampling):  # type: ignore[misc]
@@ -72,10 +74,9 @@ class SeededNegatives(NegativeSampling):  # type: ignore[misc]
         weights = self.src_weight if endpoint == "src" else self.dst_weight
         if weights is None:
             return torch.from_numpy(self.rng.integers(num_nodes, size=num_samples))
-        if not _suits_multinomial(weights):
+        if not _suits_multinomial(weights, num_nodes):
             candidates = Candidates(endpoint, num_nodes, weights)
             return torch.from_numpy(candidates.draw(self.rng, num_samples))
-        check_weight_count(endpoint, weights, num_nodes)
         generator = torch.Generator().manual_seed(int(self.rng.integers(2**32)))
         return torch.multinomial(weights, num_samples, replacement=True, generator=generator)
 

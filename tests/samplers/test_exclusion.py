@@ -74,14 +74,17 @@ def cases(draw):
     """A tiny, dense graph with parallel edges and loops, and the arguments of a loader for it."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     link_type = draw(st.sampled_from([None, BUYS, REV_BUYS, KNOWS]))
-    modes = ["plain", "disjoint", "node_time", "edge_time", "edge_time", "induced", "bidirectional"]
+    modes = ["plain", "disjoint", "node_time", "induced", *["edge_time", "bidirectional"] * 2]
     mode, dtype = draw(st.sampled_from(modes)), draw(st.sampled_from([torch.int64, torch.int32]))
 
     def numbers(*shape):
         return torch.randint(5, shape, generator=generator)
 
     data = Data() if link_type is None else HeteroData()
-    for edge_type in [None] if link_type is None else [BUYS, VIEWS, KNOWS, REV_BUYS, REV_KNOWS]:
+    edge_types = [BUYS, VIEWS, KNOWS, REV_BUYS, REV_KNOWS]
+    if draw(st.booleans()):
+        edge_types.append(("i", "rev_views", "u"))
+    for edge_type in [None] if link_type is None else edge_types:
         sources, edges, _ = stores_of(data, edge_type)
         sources.num_nodes, sources.node_time = 5, numbers(5)
         edges.edge_index, edges.edge_attr = numbers(2, 17).to(dtype), torch.arange(17.0)
@@ -116,7 +119,7 @@ def cases(draw):
 
 
 @pytest.mark.filterwarnings("ignore:The edges .* reverse", "ignore:The graph has as many")
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(cases(), st.booleans())
 def test_a_batch_loses_exactly_the_edges_of_its_pairs(case, is_wrapped):
     data, link_type, options, exclude, covered = case
@@ -241,7 +244,10 @@ def test_lightning_rebuilds_a_loader_with_them():
     with tools._replace_dunder_methods(torch.utils.data.DataLoader, "dataset"):
         bare, wrapped = loader_of(), PrefetchLoader(loader_of(), "cpu")
     for loader in (bare, wrapped):
-        assert_obeys(tools._update_dataloader(loader, range(300)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            rebuilt = tools._update_dataloader(loader, range(300))
+        assert_obeys(rebuilt)
 
 
 def test_padding_and_the_cache_add_no_edge_back(device):
