@@ -8,19 +8,27 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import GraphSAGE, to_hetero
 from torch_geometric.transforms import RandomLinkSplit, ToUndirected
-from toy import communities
+from toy import communities, mean_roc_auc
 
 from pyg_prefetch import DeviceHelper, LinkNeighborLoader, PrefetchLoader
 
 LIKES = ("user", "likes", "item")
 
 
-def make_loader(data: HeteroData, device: torch.device, engine: str | None) -> PrefetchLoader:
+def make_loader(
+    data: HeteroData, device: torch.device, engine: str | None, hides_links: bool
+) -> PrefetchLoader:
     if engine == "device":  # it reads the features where they lie
         data = data.to(device, "x")
     pairs = LIKES, data[LIKES].edge_label_index
     loader = LinkNeighborLoader(
-        data, [10, 5], pairs, neg_sampling="binary", batch_size=512, shuffle=True
+        data,
+        [10, 5],
+        pairs,
+        neg_sampling="binary",
+        exclude_seed_edges=hides_links,  # or the model learns to look for the link's own edge
+        batch_size=512,
+        shuffle=True,
     )
     return PrefetchLoader(loader, device, engine=engine)
 
@@ -30,7 +38,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--device")
     parser.add_argument("--engine", choices=("host", "device"))
+    parser.add_argument(
+        "--hold-out",
+        action="store_true",
+        help="train on links that are taken out of the graph, as the device engine has to",
+    )
     args = parser.parse_args()
+    holds_out = args.hold_out or args.engine == "device"
 
     torch.manual_seed(0)
     graph, data = communities(), HeteroData()
@@ -39,13 +53,14 @@ def main() -> None:
     split = RandomLinkSplit(
         num_val=0.0,
         neg_sampling_ratio=0.0,
-        disjoint_train_ratio=0.3,
+        disjoint_train_ratio=0.3 if holds_out else 0.0,
         edge_types=LIKES,
         rev_edge_types=("item", "rev_likes", "user"),
     )
     train_data, _, test_data = split(ToUndirected()(data))
     device = DeviceHelper(args.device).device
-    train, test = (make_loader(part, device, args.engine) for part in (train_data, test_data))
+    train = make_loader(train_data, device, args.engine, hides_links=not holds_out)
+    test = make_loader(test_data, device, args.engine, hides_links=False)  # they are not edges
     model = to_hetero(GraphSAGE(32, 32, 2), train_data.metadata()).to(train.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
@@ -62,8 +77,10 @@ def main() -> None:
     print(train.stats)
 
     with torch.no_grad():
-        correct = [(scores(batch) > 0) == batch[LIKES].edge_label for batch in test]
-    print(f"test accuracy: {torch.cat(correct).float().mean():.3f}")
+        results = [(scores(batch).cpu(), batch[LIKES].edge_label.cpu()) for batch in test]
+    predicted, labels = (torch.cat(parts) for parts in zip(*results, strict=True))
+    print(f"test accuracy: {((predicted > 0) == labels).float().mean():.3f}")
+    print(f"test ROC-AUC: {mean_roc_auc(predicted, labels):.3f}")
 
 
 if __name__ == "__main__":

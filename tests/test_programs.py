@@ -106,7 +106,7 @@ def test_molecules_example_learns_and_is_traced_once(printed, traces):
     ("name", "loss", "args"),
     [
         ("node_classification", "cross_entropy", ["--batch-size=4"]),
-        ("link_prediction", "binary_cross_entropy_with_logits", []),
+        ("link_prediction", "binary_cross_entropy_with_logits", ["--hold-out"]),
     ],
 )
 def test_engines_give_the_same_losses(gpu, triton, printed, monkeypatch, name, loss, args):
