@@ -6,6 +6,7 @@ from ._features.cache import FeatureCache
 from ._loader import PrefetchLoader
 from ._samplers.loader_classes import LinkNeighborLoader, NeighborLoader
 from ._samplers.neighbor import NeighborSampler
+from ._samplers.patch import patch_pyg
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 
@@ -18,6 +19,7 @@ __all__ = [
     "NeighborSampler",
     "PrefetchLoader",
     "pack",
+    "patch_pyg",
     "register_type",
 ]
 

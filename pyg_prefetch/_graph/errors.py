@@ -60,6 +60,16 @@ def check_sorted_graph(graph: GraphView, sorted_graph: SortedGraph) -> None:
             _check_claimed_order(graph, sorted_graph, edge_type)
 
 
+def check_new_weights(sorted_graph: SortedGraph) -> None:
+    """Raises for weights that cannot be sampled by, which the user has given to a sampler."""
+    for key, weights in sorted_graph.weights.items():
+        if _is_no_weight(weights).any():
+            raise ValueError(
+                f"The sampler's edge_weight{of_type(key)} has a value that is negative, infinite "
+                "or NaN"
+            )
+
+
 def _is_no_weight(values: Tensor) -> Tensor:
     """Which of `values` are negative, infinite or NaN."""
     return ~values.isfinite() | (values < 0)

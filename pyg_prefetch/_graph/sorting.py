@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._keys import EdgeType, StoreKey, of_type
+from .._keys import EdgeType, NodeType, StoreKey, of_type
 from .errors import check_edges, check_sorted_graph
 from .topology import Csc, SortedGraph, TensorsByType, Topology
 from .view import GraphView
@@ -98,10 +98,22 @@ def _one_number_each(
 
 def sorted_graph_in(sampler: Any, graph: GraphView) -> SortedGraph:
     """The arrays that PyG's `NeighborSampler` or `HGTSampler` has made of `graph`."""
+    counts = graph.node_counts
+    if hasattr(sampler, "num_nodes") and not graph.is_behind_user_code:  # as when it was built
+        built = sampler.num_nodes if graph.is_hetero else {None: sampler.num_nodes}
+        counts = {node_type: count or 0 for node_type, count in built.items()}
+    edge_types = graph.edge_types
+    # PyG has a store's types in a set, whose order varies, so those are taken from the graph.
+    if hasattr(sampler, "colptr_dict") and not graph.is_behind_user_code:
+        edge_types = sampler.edge_types
+    return sorted_arrays_in(sampler, counts, edge_types)
+
+
+def sorted_arrays_in(
+    sampler: Any, counts: dict[NodeType, int], edge_types: list[Any]
+) -> SortedGraph:
+    """The arrays of one of PyG's samplers, for a graph with these node counts and edge types."""
     if hasattr(sampler, "colptr_dict"):
-        edge_types: list[Any] = sampler.edge_types
-        if graph.is_behind_user_code:  # PyG has a store's types in a set, whose order varies
-            edge_types = graph.edge_types
         by_name: dict[Any, EdgeType] = {"__".join(key): key for key in edge_types}
         csc = {
             edge_type: Csc(sampler.colptr_dict[name], sampler.row_dict[name])
@@ -119,10 +131,6 @@ def sorted_graph_in(sampler: Any, graph: GraphView) -> SortedGraph:
             if value is not None
         }
 
-    counts = graph.node_counts
-    if hasattr(sampler, "num_nodes") and not graph.is_behind_user_code:  # as when it was built
-        built = sampler.num_nodes if graph.is_hetero else {None: sampler.num_nodes}
-        counts = {node_type: count or 0 for node_type, count in built.items()}
     return SortedGraph(
         counts,
         csc,

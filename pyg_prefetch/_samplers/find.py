@@ -3,10 +3,17 @@
 from .._memo import Memos
 from .base import Sampler
 from .neighbor import BuiltInNeighbors
+from .patch import PatchedNeighbors
 from .pyg import CustomSampler, PygHgt, PygNeighbors
 
 # The first that serves a loader is taken.
-_SAMPLERS: tuple[type[Sampler], ...] = (BuiltInNeighbors, PygNeighbors, PygHgt, CustomSampler)
+_SAMPLERS: tuple[type[Sampler], ...] = (
+    BuiltInNeighbors,
+    PatchedNeighbors,
+    PygNeighbors,
+    PygHgt,
+    CustomSampler,
+)
 
 
 def find_sampler(loader: object, memos: Memos) -> Sampler | None:

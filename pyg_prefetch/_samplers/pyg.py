@@ -141,14 +141,18 @@ class PygNeighbors(_PygSampler):
 
     def built_in(self) -> Sampler:
         self.validate()
-        make_topology = partial(Topology, self.sorted_graph)
         self.check_graph()  # the arrays may have been replaced since
-        topology = memos_of(self.base_sampler).get("topology", self.arrays_stamp, make_topology)
+        topology = self.built_in_topology()
         scratch: list[Any] = self.memos.get("scratch space", Identity(topology), list)
         stand_in = BuiltInNeighbors(self.loader, self.memos)
         stand_in.base_sampler = copy_of_pyg(self.base_sampler, topology, scratch)
         stand_in.graph, stand_in.inputs = self.graph, self.inputs
         return stand_in
+
+    def built_in_topology(self) -> Topology:
+        """The sampler's arrays as our kernels read them. They are kept as long as it is."""
+        make_topology = partial(Topology, self.sorted_graph)
+        return memos_of(self.base_sampler).get("topology", self.arrays_stamp, make_topology)
 
     def visits(self) -> Visits:
         # The built-in sampler has the same distribution, and leaves the global RNGs alone.
