@@ -9,6 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from ._compat.back_ends import add_replacement_hint
 from ._compat.dataloaders import length_of, without_restarting
 from ._paths.choose import open_epoch
 from ._paths.context import Context
@@ -45,7 +46,11 @@ class Iteration(Iterator[Any]):
         transfer.open()
         if forever:
             context.counter.set(context.counter.number)
-        path, first = open_epoch(context, destination, overlaps_previous=False)
+        try:
+            path, first = open_epoch(context, destination, overlaps_previous=False)
+        except ImportError as error:
+            add_replacement_hint(error)
+            raise
         epochs = _endless_epochs(first, context, destination) if forever else iter([first])
 
         self._progress, self._stats = progress, first.route.stats
@@ -78,6 +83,7 @@ class Iteration(Iterator[Any]):
                 raise  # the batch is still on its way, and the next call waits again
             if self._items is None and isinstance(error, CancelledError):
                 raise StopIteration from None  # closed from another thread
+            add_replacement_hint(error)
             items = item = None  # the traceback must not keep the loader's workers alive
             self.close()
             raise

@@ -9,6 +9,7 @@ import torch
 
 from . import _state
 from ._compat import checkpoints, frameworks, ranks
+from ._compat.back_ends import add_replacement_hint
 from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
 from ._features.cache import FeatureCache
 from ._graph.view import features_device
@@ -193,7 +194,12 @@ class PrefetchLoader(Forwarding):
         batch_of = self._context.memos.get(
             "call", stamp, partial(self._batch_function, destination)
         )
-        return deliver_one(self._options, destination, batch_of(index))
+        try:
+            batch = batch_of(index)
+        except ImportError as error:
+            add_replacement_hint(error)
+            raise
+        return deliver_one(self._options, destination, batch)
 
     def _batch_function(self, destination: Destination) -> Callable[[Any], object]:
         """The function behind `wrapper(indices)`, which gives one batch on the host."""
