@@ -18,6 +18,7 @@ from torch.profiler import record_function
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, get_worker_info
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.loader import ClusterData
 
 # The methods through which loaders and samplers make a batch. If the user has overridden one, we
 # cannot make their batches for them.
@@ -255,6 +256,17 @@ def with_row_count(frame: Any, count: int) -> Any:
     out = copy.copy(frame)
     out._num_rows = None if frame._num_rows is None else count
     return out
+
+
+class ClusterDataBase(ClusterData):  # type: ignore[misc]
+    """PyG's `ClusterData`, which leaves the partition to a subclass in place of its back end."""
+
+    def assign_parts(self, edge_index: Tensor, node_count: int) -> Tensor:
+        """Returns the number of each node's part."""
+        raise NotImplementedError
+
+    def _metis(self, edge_index: Tensor, num_nodes: int) -> Tensor:
+        return self.assign_parts(edge_index, num_nodes)
 
 
 def has_workers(loader: DataLoader[Any]) -> bool:

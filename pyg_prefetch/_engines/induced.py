@@ -11,7 +11,7 @@ from .._keys import EdgeType, end_types
 from .._transfer.memory import Allocate
 
 # Zeroing a label for every node beats a hash table, until the graph is so many times the batch.
-_DENSE_RATIO = 128
+_DENSE_RATIO = 32
 
 
 class LabelSpace(NamedTuple):

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from .._keys import EdgeType, NodeType, StoreKey, of_type
 from .errors import check_edges, check_sorted_graph
 from .topology import Csc, SortedGraph, TensorsByType, Topology
-from .view import GraphView
+from .view import GraphView, view_of
 
 
 def read_topology(
@@ -50,6 +51,24 @@ def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsB
     for edge_type in found.keys() & orders.keys():
         found[edge_type] = found[edge_type][orders[edge_type]]
     return found
+
+
+def read_ordered_topology(graph: GraphView, is_reversed: bool = False) -> Topology:
+    """Checks a homogeneous graph, and sorts its edges by target and each target's by source.
+
+    With `is_reversed`, every edge is first turned round, so the topology leads along out-edges.
+    """
+    check_edges(graph)
+    sources, targets = graph.edges(None)
+    if is_reversed:
+        sources, targets = targets, sources
+    order = sources.argsort(stable=True)
+    order = order[targets[order].argsort(stable=True)]
+    edge_index = torch.stack([sources[order].long(), targets[order].long()])
+    ordered = view_of(Data(edge_index=edge_index, num_nodes=graph.node_counts[None]))
+    topology = read_topology(ordered, is_sorted=True)
+    topology.orders = {None: order}
+    return topology
 
 
 def read_times(graph: GraphView, name: str | None) -> tuple[TensorsByType, TensorsByType]:

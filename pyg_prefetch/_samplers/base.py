@@ -26,6 +26,7 @@ from .._transfer.memory import Allocate
 Visits = dict[NodeType, np.ndarray]  # a number for each node
 
 _MOST_RANKING_TRIALS = 64
+_BYTES_PER_EDGE = 24  # for `edge_index` and the edge's id
 
 
 class Sampler(ABC):
@@ -101,6 +102,14 @@ class Sampler(ABC):
             "length": length_of(loader),
             "sampler": type(loader.sampler).__name__,
         }
+
+    def estimated_bytes(self, nodes: float, edges: float) -> float:
+        """The size of a batch with so many nodes and edges, and all their features."""
+        graph = self.graph
+        node_bytes, edge_bytes = graph.feature_bytes
+        per_node = node_bytes / max(1, sum(graph.node_counts.values()))
+        per_edge = _BYTES_PER_EDGE + edge_bytes / max(1, sum(graph.edge_counts.values()))
+        return nodes * per_node + edges * per_edge
 
     def settings_holders(self) -> list[object]:
         """The objects whose attributes say how the loader samples. The user may assign to them."""

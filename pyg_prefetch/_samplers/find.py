@@ -2,14 +2,20 @@
 
 from .._memo import Memos
 from .base import Sampler
+from .hgt import BuiltInHgt
 from .neighbor import BuiltInNeighbors
 from .patch import PatchedNeighbors
 from .pyg import CustomSampler, PygHgt, PygNeighbors
+from .saint import GraphSaint
+from .shadow import Shadow
 
 # The first that serves a loader is taken.
 _SAMPLERS: tuple[type[Sampler], ...] = (
     BuiltInNeighbors,
     PatchedNeighbors,
+    BuiltInHgt,
+    GraphSaint,
+    Shadow,
     PygNeighbors,
     PygHgt,
     CustomSampler,

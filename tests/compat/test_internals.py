@@ -141,6 +141,15 @@ def test_frame_length(given):
     assert len(internals.with_row_count(frame, 7)) == (7 if given else 2)
 
 
+def test_cluster_data_asks_for_its_parts():
+    class Alternating(internals.ClusterDataBase):
+        def assign_parts(self, edge_index, node_count):
+            return torch.arange(node_count) % 2
+
+    parts = Alternating(graph(node=torch.arange(200)), 2, log=False)
+    assert sorted(parts[1].node.tolist()) == list(range(1, 200, 2))
+
+
 def test_forget_workers():
     loader = DataLoader([0], num_workers=1, persistent_workers=True)
     assert not internals.has_workers(loader)

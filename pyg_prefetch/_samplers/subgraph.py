@@ -1,0 +1,202 @@
+"""What the GraphSAINT and ShaDow loaders have in common.
+
+Neither is a node or link loader. Each is a plain `DataLoader` over one `Data`, whose batches are
+induced subgraphs with no `n_id`, no `e_id` and no counts per hop.
+"""
+
+import functools
+import operator
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torch_geometric.data import Data
+
+from .._assembly.assembler import Assembler
+from .._assembly.features import light_feature
+from .._compat.callers import warn
+from .._compat.dataloaders import first_overridden
+from .._compat.internals import TORCH_LOADER_METHODS, allocate_for_process
+from .._facts import SamplerFacts
+from .._graph.attribute import Attribute
+from .._graph.doubts import doubts_about_graph
+from .._graph.errors import find_clashes
+from .._graph.sample import Sample
+from .._graph.sorting import read_ordered_topology
+from .._graph.topology import Topology
+from .._graph.view import Contents, DataView, GraphView, view_of
+from .._memo import Identity, Memos, memos_of
+from .._refusal import Refusal
+from .base import Sampler, checksum_of
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    """The argument `name` as an int, or an error unless it is an integer of at least `least`."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    return count
+
+
+def topology_of(data: object, loader_name: str, is_reversed: bool = False) -> Topology:
+    """Checks that `data` is one homogeneous graph, and sorts its edges by both their ends."""
+    if not isinstance(data, Data):
+        raise TypeError(
+            f"{loader_name} needs a Data, not a {type(data).__name__}. "
+            "A HeteroData gives one with to_homogeneous()"
+        )
+    graph = view_of(data)
+    if not graph.edge_counts:
+        raise ValueError(f"{loader_name} needs a graph that has an edge_index or an adj_t")
+    for clash in find_clashes(graph).values():
+        raise ValueError(clash)
+    return read_ordered_topology(graph, is_reversed)
+
+
+class SubgraphView(DataView):
+    """A `Data` as PyG's GraphSAINT and ShaDow read it, with attributes that the loader adds.
+
+    They sample only tensors, and only along the first dimension, whatever `__cat_dim__` says.
+    """
+
+    def __init__(self, data: Data, topology: Topology, added: list[Attribute]) -> None:
+        super().__init__(data)
+        self.is_batch = False  # these batches have no `batch_size` that a `Batch` would hide
+        self._topology, self._added = topology, added
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        attributes, completers = super().contents
+        return Contents([*map(self._with_own_level, attributes), *self._added], completers)
+
+    def _with_own_level(self, attribute: Attribute) -> Attribute:
+        value, (_, name) = attribute.value, attribute.slot
+        if name not in attribute.store:  # it is a part of a `TensorFrame`
+            return attribute
+        rows = value.shape[0] if isinstance(value, Tensor) and value.ndim else None
+        fits_nodes = rows == self._topology.num_nodes[None]
+        fits_edges = rows == len(self._topology.csc[None].row)
+        if fits_edges and (attribute.level == "edge" or not fits_nodes):
+            return attribute._replace(level="edge", dim=0)
+        return attribute._replace(level="node" if fits_nodes else "graph", dim=0)
+
+
+class SubgraphLoader(DataLoader[Any]):
+    """The base of our GraphSAINT and ShaDow loaders. It makes their batches when they are bare."""
+
+    data: Any
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        options.pop("collate_fn", None)  # Lightning passes it when it rebuilds a loader
+        # Not `super()`, which would reach PyG's constructor and so ask for torch-sparse.
+        DataLoader.__init__(self, dataset, collate_fn=self.collate_fn, **options)
+
+    def algorithm(self) -> "SubgraphSampler":
+        """The `Sampler` that has the loader's present settings."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self.algorithm().validate()
+        return DataLoader.__iter__(self)
+
+    def __len__(self) -> int:
+        return DataLoader.__len__(self)
+
+    @functools.cached_property
+    def _memos(self) -> Memos:
+        return Memos()
+
+    def assemble(self, sample: Sample) -> Any:
+        """The batch that holds the features of `sample`."""
+        sampler = self.algorithm()
+
+        def make_assembler() -> Assembler:
+            make_layout = functools.partial(sampler.layout, light_feature)
+            engine = sampler.engine(allocate_for_process)
+            return Assembler(make_layout, engine, allocate_for_process)
+
+        stamp = Identity(*(attribute.value for attribute in sampler.added_attributes()))
+        assembler = self._memos.get("assembler", stamp, make_assembler)
+        return assembler.gather(assembler.finish_sampling(assembler.begin(sample))).finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_memos"}
+        # With the topology as a dict, a pickle names no class that is private.
+        return {**state, "_topology": state["_topology"].__getstate__()}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        topology = Topology.__new__(Topology)
+        topology.__setstate__(state["_topology"])
+        vars(self).update(state, _topology=topology)
+
+
+class SubgraphSampler(Sampler):
+    """The algorithm of a `SubgraphLoader`."""
+
+    name: ClassVar[str]  # as a message gives it
+    loader_class: ClassVar[type[SubgraphLoader]]
+    # The loader's methods that make a batch. If the user has replaced one, only the loader can.
+    loader_methods: ClassVar[tuple[str, ...]]
+    has_fanout: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def topology(self) -> Topology:
+        """The edges, as they were when the loader was made."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]:
+        """The loader's arguments that decide what is sampled. It raises if one is wrong."""
+
+    @abstractmethod
+    def estimated_nodes(self) -> float:
+        """About how many nodes a batch has."""
+
+    def added_attributes(self) -> list[Attribute]:
+        """What the batches get besides the graph's own attributes."""
+        return []
+
+    @classmethod
+    def serves(cls, loader: object) -> bool:
+        return isinstance(loader, cls.loader_class)
+
+    def read_graph(self) -> GraphView:
+        return SubgraphView(self.loader.data, self.topology, self.added_attributes())
+
+    def facts(self) -> SamplerFacts:
+        loader, path_refusal = self.loader, None
+        methods = (*TORCH_LOADER_METHODS, "collate_fn", *self.loader_methods)
+        if method := first_overridden(loader, self.loader_class, methods):
+            path_refusal = Refusal(f"{type(loader).__name__} overrides {method}")
+        elif loader.batch_sampler is None:
+            path_refusal = Refusal("the loader has batch_size=None")
+        nodes = self.estimated_nodes()
+        return SamplerFacts(
+            path_refusal=path_refusal,
+            device_refusal=Refusal(f"{self.name} runs on the host engine only"),
+            pad_refusal=Refusal(f"{self.name}'s subgraphs have no counts per hop"),
+            has_fanout=self.has_fanout,
+            estimated_batch_bytes=self.estimated_bytes(nodes, edges=2 * nodes),
+        )
+
+    def validate(self) -> None:
+        self.settings()
+        memos_of(self.loader).get("validation", id(self.loader.data), self._warn_of_doubts)
+
+    def _warn_of_doubts(self) -> None:
+        for message in doubts_about_graph(self.graph):
+            warn(message)
+
+    def describe(self) -> dict[str, object]:
+        row = self.topology.csc[None].row
+        return {
+            **self.settings(),
+            "edge count": [len(row)],
+            "edge checksum": checksum_of([row]),
+            **self.describe_loader(),
+        }
