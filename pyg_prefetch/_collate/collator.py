@@ -1,6 +1,6 @@
 """`GraphCollator`: selects a batch from its items where that is known to give PyG's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch_geometric.loader.dataloader import Collater
@@ -10,7 +10,15 @@ from .._transfer.memory import allocate_pageable
 from .comparison import check_against_pyg
 from .from_graphs import select_from_graphs
 from .join import join_selection
-from .schema import AnyGraph, CannotJoinError, Schema, has_own_version, is_single_graph, schema_of
+from .schema import (
+    AnyGraph,
+    CannotJoinError,
+    Schema,
+    has_own_version,
+    is_single_graph,
+    outline_of,
+    schema_of,
+)
 from .selection import Selection, imitate_workers
 
 # Each new schema costs a batch that is made twice. A data set with more is left to PyG.
@@ -40,6 +48,7 @@ class GraphCollator:
         # constructor of its own, since copies of one blank would share whatever that has made.
         self._blanks: dict[Schema, AnyGraph | None] = {}
         self._failures: dict[Schema, str] = {}
+        self._schemas_by_outline: dict[Hashable, Schema] = {}
 
     def select(self, items: Any) -> Selection | ReadyBatch:
         """Returns the selection of one batch's items, or the finished batch if there is none."""
@@ -49,7 +58,7 @@ class GraphCollator:
             return self._join_nested(items)
         pygs_batch = None
         try:
-            schema = schema_of(items[0], self.follow_batch, self.exclude_keys)
+            schema = self._schema_for(items[0])
             selection = select_from_graphs(schema, items)
             if schema not in self._blanks:
                 self._check_worth_comparing(schema)
@@ -89,6 +98,16 @@ class GraphCollator:
         if self._has_workers:
             imitate_workers(selection)
         return selection
+
+    def _schema_for(self, first_graph: AnyGraph) -> Schema:
+        """Returns a batch's schema, which is worked out only once for graphs that look alike."""
+        outline, known = outline_of(first_graph), self._schemas_by_outline
+        schema = known.get(outline)
+        if schema is None:
+            schema = schema_of(first_graph, self.follow_batch, self.exclude_keys)
+            if len(known) < _MAX_SCHEMAS and not has_own_version(schema.graph_class, "__cat_dim__"):
+                known[outline] = schema
+        return schema
 
     def _check_worth_comparing(self, schema: Schema) -> None:
         """Raises `CannotJoinError` if a schema has failed before, or is one too many to try."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat import internals
 from .._keys import Slot
 from .increments import ask_increments, ask_node_counts, derive_increments, derive_node_counts
-from .schema import AnyGraph, AttributeRule, CannotJoinError, Schema
+from .schema import AnyGraph, AttributeRule, CannotJoinError, Schema, non_tensor_method
 from .selection import ListedPieces, Pieces, Selection
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -25,18 +25,23 @@ def select_from_graphs(schema: Schema, graphs: list[AnyGraph]) -> Selection:
             raise CannotJoinError("the graphs have different attributes")
 
     pieces: dict[Slot, Pieces] = {}
-    one_each = np.ones(len(graphs), np.int64)
+    # Attributes of equal sizes share one array, so that joining sums it up only once.
+    size_arrays: dict[tuple[int, ...], np.ndarray] = {}
     for rule in schema.rules:
         key, name = rule.slot
-        values = [mapping[name] for mapping in contents[key]]
+        values = list(map(operator.itemgetter(name), contents[key]))
         if rule.dtype is not None:
             _check_tensors(rule, values)
+        elif non_tensor_method(name, values[0]) != rule.method:  # it also looks inside a list
+            raise CannotJoinError(f"the graphs' {name!r} differ in type")
         if rule.method == "concatenate":
             dim = rule.dim
-            sizes = np.array([value.shape[dim] for value in values], np.int64)
-            pieces[key, name] = ListedPieces(sizes, values)
+            sizes = tuple([value.shape[dim] for value in values])
         else:
-            pieces[key, name] = ListedPieces(one_each, values)
+            sizes = (1,) * len(values)
+        if sizes not in size_arrays:
+            size_arrays[sizes] = np.array(sizes, np.int64)
+        pieces[key, name] = ListedPieces(size_arrays[sizes], values)
 
     if schema.node_count_sources is None:
         node_counts = ask_node_counts(schema, graphs)

@@ -1,6 +1,7 @@
 """Works out from one graph how PyG would join the attributes of graphs like it."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -15,6 +16,11 @@ AnyGraph: TypeAlias = Data | HeteroData
 
 # Tensors are concatenated or stacked, Python numbers become a tensor, and the rest become a list.
 JoinMethod: TypeAlias = Literal["concatenate", "stack", "numbers", "list"]
+
+# All that a schema depends on in a tensor, unless the graph's class has its own `__cat_dim__`.
+_traits_of = operator.attrgetter(
+    "dtype", "ndim", "is_cpu", "layout", "requires_grad", "is_quantized", "is_nested"
+)
 
 
 class CannotJoinError(Exception):
@@ -88,6 +94,19 @@ def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -
     sources = _node_count_sources(graph, node_stores, rules)
     indices = None if sources is None else _node_indices(graph, node_stores, rules)
     return Schema(type(graph), tuple(names), tuple(rules), tuple(node_stores), sources, indices)
+
+
+def outline_of(graph: AnyGraph) -> Hashable:
+    """Returns a graph's class, attribute names and value types, which are quick to find.
+
+    Graphs with equal outlines have the same schema, unless their class has its own `__cat_dim__`.
+    """
+    outline: list[object] = [type(graph)]
+    for key, store in internals.keyed_stores(graph).items():
+        values = internals.contents(store)
+        outline += key, tuple(values)
+        outline += [_traits_of(v) if type(v) is Tensor else type(v) for v in values.values()]
+    return tuple(outline)
 
 
 def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tuple[JoinMethod, int]:

@@ -28,7 +28,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._collate import join, stages
+from pyg_prefetch._collate import collator, join, stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 
@@ -317,6 +317,19 @@ def test_cat_dim_may_differ_between_batches(device):
     graphs = [Stacking(**g.to_dict(), square=torch.rand(2, 2)) for g in molecules(14)]
     batches = [[0, 1], [3, 2], [4, 5], [7, 6]]
     assert_same_as_pyg(lambda: DataLoader(graphs, batch_sampler=batches), device)
+
+
+def test_an_attribute_may_change_its_form_between_batches(device):
+    forms = [torch.ones(2), torch.tensor(1.0), torch.ones(2).int(), 1, "a", [1], [torch.ones(1)]]
+    graphs = [Data(x=torch.ones(2), some_index=form) for form in forms for _ in range(2)]
+    assert_same_as_pyg(lambda: DataLoader(graphs, 2), device, reason="of type list")
+
+
+def test_graphs_that_look_alike_are_studied_once(monkeypatch):
+    studied, original = [], collator.schema_of
+    monkeypatch.setattr(collator, "schema_of", lambda *a: studied.append(a) or original(*a))
+    assert len(list(PrefetchLoader(DataLoader(molecules(12), 2), "cpu"))) == 6
+    assert len(studied) == 1
 
 
 @pytest.fixture
