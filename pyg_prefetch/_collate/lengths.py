@@ -80,11 +80,12 @@ def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
 def measure_batch(batch: AnyGraph, num_graphs: int) -> Measurement:
     """Reads the sizes and increments of a joined batch's first `num_graphs` off its records."""
     sizes = {slot: np.diff(bounds)[:num_graphs] for slot, bounds in bounds_in(batch).items()}
-    stores, increments = internals.keyed_stores(batch), {}
+    increments = {}
     for key, name in sizes:
         _, inc_dict = internals.batch_records(batch, key)
         offsets = inc_dict.get(name)
-        if name != NODES and offsets is not None and not stores[key][name].is_floating_point():
+        # The attribute's own dtype says nothing: one `torch.tensor([])` makes its indices float.
+        if name != NODES and offsets is not None and not offsets.is_floating_point():
             increments[key, name] = np.diff(offsets.numpy(force=True), axis=0)
     return Measurement(sizes, increments)
 
@@ -111,7 +112,9 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
             add_to_its_length(slot)
 
     targets = {}
-    for slot in measurements[0].increments:
+    for slot in slots:
+        if not all(slot in m.increments for m in measurements):
+            continue
         # An attribute that is pointed into gets a length, even if its size is constant.
         candidates = [others[0] for others in members] + slots
         found = _find_targets(slot, measurements, candidates)

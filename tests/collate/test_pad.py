@@ -175,6 +175,20 @@ def test_a_batch_without_any_bond_has_the_same_shapes():
     assert len({shapes(batch) for batch in padded(graphs, 5)}) == 1
 
 
+@pytest.mark.parametrize("name", ["edge_attr", "edge_index"])
+@pytest.mark.parametrize("position", [0, 5, 10])
+def test_a_molecule_without_bonds_may_make_its_batch_float(name, position):
+    graphs = molecules(12, extras=[])
+    for graph in graphs:
+        graph.edge_attr = torch.ones(graph.num_edges, 3, dtype=torch.int64)
+    graphs[position][name] = torch.tensor([])
+    loader = padded(graphs)
+    for batch, bare in zip(loader, loader.loader, strict=True):
+        assert torch.equal(batch.edge_attr[batch.pad_edge_mask], bare.edge_attr)
+        assert batch.edge_index[:, ~batch.pad_edge_mask].min() >= bare.num_nodes
+    assert loader.stats.shapes == 1
+
+
 def test_an_outsize_batch_takes_a_larger_size_and_loses_nothing():
     graphs = molecules(12)
     loader = padded(graphs)
