@@ -74,6 +74,8 @@ def is_ordinary_tensor(value: object) -> bool:
 
 def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -> Schema:
     """Returns the schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
+    if has_own_version(type(graph), "__copy__"):  # joining would run it, perhaps on the pool
+        raise CannotJoinError(f"{type(graph).__name__} has a __copy__ of its own")
     stores = internals.keyed_stores(graph)
     names, rules, node_stores = [], [], []
     for key, store in stores.items():

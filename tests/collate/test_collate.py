@@ -153,6 +153,19 @@ def test_generators_advance_alike_and_no_worker_starts(options, monkeypatch):
     )
 
 
+class Copying(Data):
+    def __copy__(self):
+        assert threading.current_thread() is threading.main_thread()
+        return super().__copy__()
+
+
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_a_graphs_own_copy_stays_on_the_callers_thread(device, holder):
+    graphs = [Copying(x=torch.rand(300_000, 2)) for _ in range(4)]
+    bare, loader = (DataLoader(holder(graphs), 2) for _ in range(2))
+    assert same(run(PrefetchLoader(loader, device, num_threads=2), device), run(bare))
+
+
 @pytest.mark.parametrize("holder", [list, Graphs])
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}, {"num_threads": 0}])
 def test_large_batches_are_cut_on_threads(device, holder, options, monkeypatch):
