@@ -22,7 +22,7 @@ def select_from_graphs(schema: Schema, graphs: list[AnyGraph]) -> Selection:
     contents = internals.contents_of_all(graphs)
     for key, names in schema.names:
         if set(map(tuple, contents.get(key, ()))) != {names}:
-            raise CannotJoinError("the graphs have different attributes")
+            raise CannotJoinError("the graphs have different attributes, or in different orders")
 
     pieces: dict[Slot, Pieces] = {}
     # Attributes of equal sizes share one array, so that joining sums it up only once.

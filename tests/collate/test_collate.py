@@ -310,6 +310,7 @@ def edit_cached_hetero_graph(dataset):
         (lambda: DataLoader(drawing_graphs(), 4, True), ""),
         (lambda: DataLoader(Graphs(drawing_graphs()), 4, True), "draws"),
         (lambda: DataLoader(molecules(2, extras=["y"]) + molecules(4), 4), "different attributes"),
+        (lambda: DataLoader([Data(a=1, b=2), Data(b=3, a=4)], 2), "different orders"),
         (lambda: DataLoader([Data(y=1), Drawing(y=2)] * 2, 4), "different classes"),
         (lambda: DataLoader(Graphs(molecules(1)), 4), "only one graph"),
         (lambda: DataLoader(list(torch.eye(5)), 4), "hold no Data"),
