@@ -1,7 +1,7 @@
 """`pack`: reads any data set of graphs once, into an `InMemoryDataset`."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
 
@@ -48,6 +48,11 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
         raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
     if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
         raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
+    if isinstance(dataset, Mapping) and not all(i in dataset for i in range(len(dataset))):
+        raise TypeError(
+            f"pack reads items by the indices from 0 on, but this {type(dataset).__name__} has "
+            "other keys. Pass its values()"
+        )
     if num_workers and not _is_indexed(dataset):
         raise ValueError(
             f"pack cannot share out a {type(dataset).__name__} among workers, as it has no "

@@ -202,6 +202,7 @@ class NeedsArguments(Data):
         (lambda: [*molecules(3), HeteroData()], TypeError, "item 3 is a HeteroData"),
         (lambda: [NeedsArguments(torch.ones(1))], TypeError, "without arguments"),
         (lambda: [Data(num_nodes=2)] * 2, ValueError, "other than num_nodes"),
+        (lambda: {g.name: g for g in molecules()}, TypeError, r"other keys. Pass its values\(\)"),
         (list, ValueError, "empty"),
         (lambda: molecules()[0], TypeError, "data set of graphs, got Data"),
     ],
