@@ -152,6 +152,12 @@ def test_indices_follow_their_own_inc():
             assert (graph_of_ends == batch[f"edge_index_{side}_batch"]).all()
 
 
+def test_follow_batch_gives_a_mask_for_any_attribute():
+    graphs = [Data(x_s=torch.ones(n % 4 + 1), x_t=torch.ones(n + 1)) for n in range(6)]
+    for batch in padded(graphs, follow_batch=["x_s"]):
+        assert torch.equal(batch.pad_graph_mask[batch.x_s_batch], batch.x_s == 1)
+
+
 def test_cluster_ids_go_on_after_the_real_ones():
     graphs = molecules(8, extras=["part_batch"])
     for batch, bare in zip(padded(graphs), DataLoader(graphs, 4), strict=True):
