@@ -162,7 +162,7 @@ class Copying(Data):
 @pytest.mark.parametrize("holder", [list, Graphs])
 def test_a_graphs_own_copy_stays_on_the_callers_thread(device, holder):
     graphs = [Copying(x=torch.rand(300_000, 2)) for _ in range(4)]
-    bare, loader = (DataLoader(holder(graphs), 2) for _ in range(2))
+    bare, loader = (DataLoader(holder(graphs), 2, num_workers=n) for n in (0, 1))
     assert same(run(PrefetchLoader(loader, device, num_threads=2), device), run(bare))
 
 
