@@ -78,6 +78,16 @@ def test_sampling_modes_train_as_well_as_pyg_lib(printed, monkeypatch, name, met
         assert figure(printed(name), f"test {metric}") == pytest.approx(ours, abs=0.08)
 
 
+@pytest.mark.small_graphs
+@pytest.mark.parametrize("loader", ["saint", "shadow", "hgt", "cluster"])
+def test_subgraph_example_learns(printed, loader):
+    if loader == "cluster":
+        pytest.importorskip("pymetis")
+    output = printed("subgraph_loaders", f"--loader={loader}")
+    assert figure(output, "test accuracy") >= 0.88
+    assert ("ordinary path" if loader == "cluster" else "graph path") in output
+
+
 @pytest.fixture
 def traces(monkeypatch):
     """The graphs that `torch.compile` has traced. It then runs them without compiling."""
@@ -175,7 +185,7 @@ CODE = {page: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE[page]], ids=lambda p: p.name)
 @pytest.mark.filterwarnings("ignore:.*does not have many workers")
 def test_code_in_the_docs_runs(page, monkeypatch, tmp_path):
-    for name in ("lightning", "accelerate", "torchdata"):
+    for name in ("lightning", "accelerate", "torchdata", "pymetis"):
         if any(name in block for block in CODE[page]):
             pytest.importorskip(name)
     monkeypatch.chdir(tmp_path)

@@ -18,7 +18,7 @@ each_class = pytest.mark.parametrize(
 def authors_and_papers(edges, authors, papers):
     data = HeteroData()
     data["author"].num_nodes, data["paper"].num_nodes = authors, papers
-    data[WRITES].edge_index = torch.tensor(edges).t()
+    data[WRITES].edge_index = torch.tensor(edges).t().contiguous()
     return data
 
 

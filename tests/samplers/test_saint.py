@@ -251,6 +251,6 @@ dist.destroy_process_group()
 """
 
 
-def test_ranks_that_are_seeded_alike_draw_other_subgraphs(tmp_path):
+def test_ranks_seeded_alike_draw_other_subgraphs_with_or_without_workers(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     assert two_ranks(tmp_path / "ranks.py", cwd=tmp_path).count("differ") == 2
