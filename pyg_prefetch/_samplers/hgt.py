@@ -224,7 +224,7 @@ class HGTLoader(BareLoader, pyg.HGTLoader):  # type: ignore[misc]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if isinstance(state["node_sampler"], tuple):
             topology_state, num_samples = state["node_sampler"]
             topology = Topology.__new__(Topology)
