@@ -58,6 +58,7 @@ class DeviceSetup:
         self._context, self._sampler, self._transfer, self._pad = context, sampler, transfer, pad
         self._job = sampler.neighbor_job()
         self._user_insists = context.options.engine == "device"
+        self._placed_at_set_up: list[_Placed] | None = None  # while the first layout is made
 
     def run(self) -> tuple[DeviceEngine, Assembler]:
         """The engine, checked against the host, and its assembler. Or else an `ObstacleError`."""
@@ -86,27 +87,28 @@ class DeviceSetup:
         stamp = Identity(topology), self._transfer.device, spec.fanouts.tobytes(), spec.replace
         engine = self._context.memos.get(_ENGINE, stamp, self._make_engine)
 
-        saves_memory = engine.structure.is_on_host
-        placed: list[_Placed] = []
-
-        def choose_feature(attribute: Attribute) -> Feature:
-            array = host_array(attribute)
-            if array is None:
-                return uncached_feature(attribute)
-            placed.append(self._place(attribute, array, saves_memory))
-            return placed[-1].feature
-
+        choose_feature = partial(self._choose_feature, engine.structure.is_on_host)
         make_layout = partial(self._sampler.layout, choose_feature)
+        placed = self._placed_at_set_up = list[_Placed]()
         assembler = Assembler(make_layout, engine, self._transfer.allocate, self._pad)
+        self._placed_at_set_up = None
         for each in placed:
-            if isinstance(each.uncached, MirroredFeature) and not self._is_cached_whole(
-                each.source
-            ):
+            is_mirrored = not self._is_cached_whole(each.source)
+            if isinstance(each.uncached, MirroredFeature) and is_mirrored:
                 each.uncached.mirror()  # now, so that a lack of memory shows now
         outlines = list(map(self._outline, placed))
-        memos_of(engine).get("comparison", outlines, partial(self._compare, engine, list(placed)))
-        placed.clear()
+        memos_of(engine).get("comparison", outlines, partial(self._compare, engine, placed))
         return engine, assembler
+
+    def _choose_feature(self, saves_memory: bool, attribute: Attribute) -> Feature:
+        """The feature for an attribute, in the first layout or in one that replaces it."""
+        array = host_array(attribute)
+        if array is None:
+            return uncached_feature(attribute)
+        placed = self._place(attribute, array, saves_memory)
+        if self._placed_at_set_up is not None:
+            self._placed_at_set_up.append(placed)
+        return placed.feature
 
     def _host_arrays(self) -> Iterator[tuple[Attribute, HostFeature, Placement]]:
         """The arrays on the host that the cache does not hold whole."""

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -468,3 +469,12 @@ def test_pinned_labels_and_masks_are_mirrored(gpu, monkeypatch):
     data = small(gpu, mask=torch.arange(40) > 9).pin_memory("y", "mask")
     monkeypatch.setattr(PinnedFeature, "gather", None)
     assert_same_as_host(lambda: nodes(data), gpu)
+
+
+def test_features_that_are_replaced_in_mid_epoch_are_freed(gpu):
+    data, replaced = small(), []
+    for _ in wrap(nodes(data, [1], batch_size=2), gpu):
+        replaced.append(weakref.ref(data.x))
+        data.x = data.x.clone().pin_memory()
+        torch.get_device_module(gpu).synchronize(gpu)
+        assert sum(old() is not None for old in replaced) <= 5
