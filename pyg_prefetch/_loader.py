@@ -14,7 +14,7 @@ from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
 from ._features.cache import FeatureCache
 from ._graph.view import features_device
 from ._iteration import Iteration, Progress
-from ._memo import Identity, Memos
+from ._memo import Memos, attributes_stamp
 from ._options import Options, key_set
 from ._paths.choose import announce, choose_path
 from ._paths.context import Context
@@ -179,6 +179,7 @@ class PrefetchLoader(Forwarding):
     def _start(self, forever: bool) -> Iteration:
         """Starts one iteration, and remembers it so that `close` can end it."""
         frameworks.warn_if_unsharded(self.loader)
+        self._context.memos.drop("call")  # it holds the features as they were at the last call
         iteration = Iteration(self._context, self._destination(), self._progress, forever)
         self._iterations.add(iteration)
         return iteration
@@ -190,7 +191,9 @@ class PrefetchLoader(Forwarding):
         # With a pace of its own, the call does not wait for the steps of an epoch under way.
         destination = self._destination(Pace())
         destination.transfer.open()
-        stamp = _stamp_of(self.loader), destination.transfer.device
+        sampler = find_sampler(self.loader, Memos())
+        settings = attributes_stamp(self.loader) if sampler is None else sampler.settings_stamp()
+        stamp = settings, destination.transfer.device
         batch_of = self._context.memos.get(
             "call", stamp, partial(self._batch_function, destination)
         )
@@ -280,15 +283,6 @@ class PrefetchLoader(Forwarding):
             vars(self)["_options"] = Options(**state["_options"])
         # A loader that refers to its wrapper is still being restored.
         self._attach(is_loader_ready=False)
-
-
-def _stamp_of(loader: object) -> Identity:
-    """A stamp of a loader's attributes, and of those of its sampler and its seeds."""
-    sampler = find_sampler(loader, Memos())
-    parts = [loader] if sampler is None else sampler.settings_holders()
-    return Identity(
-        loader, *(value for part in parts for value in getattr(part, "__dict__", {}).values())
-    )
 
 
 def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:

@@ -69,6 +69,12 @@ class Identity:
         return isinstance(other, Identity) and self._ids == other._ids
 
 
+def attributes_stamp(*holders: object) -> Identity:
+    """A stamp that changes when any attribute of one of `holders` is assigned to."""
+    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return Identity(*holders, *values)
+
+
 def memory_stamp(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> list[object]:
     """A stamp of where dense arrays lie and what shape they have, whatever their values.
 

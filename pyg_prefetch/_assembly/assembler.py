@@ -102,6 +102,11 @@ class Assembler:
         draft.work = None
         return draft
 
+    def renew(self, draft: Draft) -> Draft:
+        """Gives a draft the present layout, after code of the user's has run for it."""
+        draft.layout = self.begin(None).layout
+        return draft
+
     def gather(self, draft: Draft) -> Draft:
         """Pads the sample if need be, and has every feature read its rows."""
         layout, sample, allocate = draft.layout, draft.sample, self._allocate
@@ -135,7 +140,7 @@ class Assembler:
 
     def make_batch(self, task: object) -> object:
         """Runs all the stages on this thread, and gives the batch as the bare loader would."""
-        return self.gather(self.sample(self.begin(task))).finish()
+        return self.gather(self.renew(self.sample(self.begin(task)))).finish()
 
 
 def leave_on_host(draft: Draft) -> Shipment:

@@ -1,7 +1,7 @@
 """What a batch holds, and where each part comes from. It is worked out once, not for each batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from .._graph.attribute import Attribute, Values
 from .._graph.inputs import Inputs, NodeInputs
 from .._graph.sample import Sample
 from .._graph.view import Contents, GraphView, add_store
-from .._keys import Slot
+from .._keys import Slot, StoreKey
 
 ChooseFeature = Callable[[Attribute], Feature]
 
@@ -119,11 +119,17 @@ class NodeLinkLayout(Layout):
         self._is_hetero, self._input_type = graph.is_hetero, inputs.input_type
         self._has_seed_nodes = isinstance(inputs, NodeInputs)
         self._metadata_slots = inputs.metadata_slots()
-        for key, _ in self._metadata_slots:
-            add_store(blank, key)  # the type of the links to predict need not be in the graph
         self._stores = {key: contents(store) for key, store in keyed_stores(blank).items()}
+        # The type of the links to predict need not be in the graph.
+        self.add_stores(key for key, _ in self._metadata_slots)
         # PyG widens `e_id` to int64, except in its link loader on a homogeneous graph.
         self._widens_edge_ids = self._has_seed_nodes or self._is_hetero
+
+    def add_stores(self, keys: Iterable[StoreKey]) -> None:
+        """Gives the batches a store for each of `keys`, even if the graph has none."""
+        for key in keys:
+            if key not in self._stores:
+                self._stores[key] = add_store(self._blank, key)
 
     def fields(self, sample: Sample) -> Values:
         """The ids, the counts per hop, the seeds' metadata and the padding masks."""

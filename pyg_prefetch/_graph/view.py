@@ -202,6 +202,7 @@ class DataView(GraphView):
         if self.is_hetero:
             self._node_stores = dict(data.node_items())
             self._edge_stores = dict(data.edge_items())
+        self._frames: list[FrameParts] = []  # filled along with `contents`
         self.path_refusal = self._find_path_refusal()
         if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
             self.direct_refusal = Refusal(
@@ -298,6 +299,7 @@ class DataView(GraphView):
                     frame = FrameParts(attribute)
                     found.attributes.extend(frame.parts)
                     found.completers.append(frame.join)
+                    self._frames.append(frame)
                 else:
                     found.attributes.append(attribute)
         return found
@@ -388,7 +390,8 @@ class DataView(GraphView):
         mappings = list(map(contents, stores.values()))
         names = chain.from_iterable(mappings)
         values = chain.from_iterable(map(dict.values, mappings))
-        return [*stores, *names, *map(id, values), *memory_stamp(*self._dense_arrays)]
+        memory = memory_stamp(*self._dense_arrays)
+        return [*stores, *names, *map(id, values), *memory, *map(FrameParts.stamp, self._frames)]
 
 
 def _level_of(store: Any, name: str) -> Level:
@@ -418,6 +421,8 @@ def _plain_edge_index(edge_type: EdgeType, edge_index: object) -> Tensor:
             return _no_edges()
         remedy = "Transpose it" if edge_index.shape[1:] == (2,) else "Stack sources over targets"
         raise ValueError(f"{subject} has shape {list(edge_index.shape)}, not [2, n]. {remedy}")
+    if edge_index.is_floating_point() and not edge_index.numel():  # as `torch.empty(2, 0)` gives
+        return _no_edges()
     return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
 
 

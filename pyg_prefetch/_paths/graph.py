@@ -73,6 +73,8 @@ class GraphPath(Path):
             chain.append(Stage("sampling", assembler.sample, place))
         else:
             chain.append(Stage("gathering", assembler.finish_sampling, place))
+        if decision.samples_on_caller:
+            chain.append(Stage("", assembler.renew))
         chain.append(Stage("gathering", assembler.gather, Place.POOL))
         chain += self._from_drafts(stats)
 

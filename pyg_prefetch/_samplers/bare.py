@@ -1,6 +1,7 @@
 """What our subclasses of PyG's node and link loaders do when they have no wrapper."""
 
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,11 +26,20 @@ class BareLoader:
 
     @functools.cached_property
     def _memos(self) -> Memos:
+        """What the loader keeps from batch to batch. A pickle or a copy leaves it out."""
         return Memos()
 
     def __iter__(self) -> Iterator[Any]:
-        self._node_link_sampler(self._memos).validate()
-        return super().__iter__()  # type: ignore[misc,no-any-return]
+        sampler = self._node_link_sampler(self._memos)
+        sampler.validate()
+        # An assembler holds the features, which the user may want to free between epochs. Behind
+        # a store it holds none, and making another may mean fetching all the edges.
+        if sampler.graph.is_behind_user_code:
+            return super().__iter__()  # type: ignore[misc,no-any-return]
+        self._memos.drop("assembler")
+        iterator: Iterator[Any] = super().__iter__()  # type: ignore[misc]
+        weakref.finalize(iterator, _drop_assembler, weakref.ref(self._memos))
+        return iterator
 
     def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
         """The algorithm of this loader as it is now. Each loader class says how to find it."""
@@ -37,8 +47,21 @@ class BareLoader:
 
     def filter_fn(self, out: Output) -> Any:
         """Turns a sampler's output into a batch."""
-        base_sampler = base_sampler_of(self)
-        used = self.data, self.input_data, base_sampler, getattr(self, "neg_sampling", None)
+        assembler = self._current_assembler()
+        if assembler is None:
+            return super().filter_fn(out)  # type: ignore[misc]
+        if self.transform_sampler_output is not None:
+            out = self.transform_sampler_output(out)
+            draft = assembler.begin(out)  # which sees if the hook has changed the graph
+        else:
+            draft = Draft(assembler.layout, out)
+        batch = assembler.gather(assembler.finish_sampling(draft)).finish()
+        return batch if self.transform is None else self.transform(batch)
+
+    def _current_assembler(self) -> Assembler | None:
+        """The assembler for the loader as it is now, or None if PyG has to make the batch."""
+        negatives = getattr(self, "neg_sampling", None)
+        used = self.data, self.input_data, base_sampler_of(self), getattr(negatives, "mode", None)
         get_assembler = functools.partial(self._memos.get, "assembler", Identity(*used))
         assembler = get_assembler(self._make_assembler)
         if assembler is not None and not assembler.layout.graph.shows(self.data):
@@ -46,14 +69,10 @@ class BareLoader:
             assembler = get_assembler(self._make_assembler)
         if assembler is None:
             self._memos.drop("assembler")  # the graph may yet change into one that needs ours
-            return super().filter_fn(out)  # type: ignore[misc]
-        if self.transform_sampler_output is not None:
-            out = self.transform_sampler_output(out)
-        draft = assembler.finish_sampling(Draft(assembler.layout, out))
-        batch = assembler.gather(draft).finish()
-        return batch if self.transform is None else self.transform(batch)
+        return assembler
 
     def _make_assembler(self) -> Assembler | None:
+        """A new assembler, which reads the output that PyG's loader has had sampled."""
         sampler = self._node_link_sampler(self._memos)
         if not sampler.can_assemble():
             return None
@@ -64,3 +83,9 @@ class BareLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_memos"}
+
+
+def _drop_assembler(memos: "weakref.ref[Memos]") -> None:
+    """Frees a loader's assembler when its epoch is over, unless the loader itself is gone."""
+    if (alive := memos()) is not None:
+        alive.drop("assembler")

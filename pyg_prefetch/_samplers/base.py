@@ -19,7 +19,7 @@ from .._graph.sample import Task
 from .._graph.trials import epoch_size, trial_tasks
 from .._graph.view import GraphView, view_of
 from .._keys import NodeType, end_types
-from .._memo import Memos
+from .._memo import Memos, attributes_stamp
 from .._transfer import memory
 from .._transfer.memory import Allocate
 
@@ -111,9 +111,9 @@ class Sampler(ABC):
         per_edge = _BYTES_PER_EDGE + edge_bytes / max(1, sum(graph.edge_counts.values()))
         return nodes * per_node + edges * per_edge
 
-    def settings_holders(self) -> list[object]:
-        """The objects whose attributes say how the loader samples. The user may assign to them."""
-        return [self.loader]
+    def settings_stamp(self) -> object:
+        """A stamp of the settings by which the loader samples. The user may change them."""
+        return attributes_stamp(self.loader)
 
     def watcher(self) -> Callable[[Any], Any] | None:
         """A stage that inspects what `bare_engine` has started, if the sampler needs one."""

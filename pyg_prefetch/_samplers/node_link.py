@@ -27,7 +27,7 @@ from .._graph.sample import Task
 from .._graph.topology import MissingCountError
 from .._graph.view import GraphView, view_of
 from .._keys import NodeType
-from .._memo import Memos, memos_of
+from .._memo import Memos, attributes_stamp, memos_of
 from .._refusal import Refusal
 from .._transfer import memory
 from .._transfer.memory import Allocate
@@ -137,8 +137,12 @@ class NodeLinkSampler(Sampler):
     def valid_seeds(self) -> np.ndarray:
         return self.inputs.are_valid(self.graph.node_counts)
 
-    def settings_holders(self) -> list[object]:
-        return [self.loader, self.loader.input_data, self.base_sampler]
+    def settings_stamp(self) -> object:
+        """A stamp of the loader, its seeds, its sampler and its negatives."""
+        loader, base_sampler = self.loader, self.base_sampler
+        holders = loader, loader.input_data, base_sampler, getattr(loader, "neg_sampling", None)
+        fanouts = repr(getattr(base_sampler, "num_neighbors", None))  # a list may be edited
+        return attributes_stamp(*holders), fanouts
 
     def nodes_per_seed(self) -> float:
         return self.inputs.nodes_per_seed
@@ -149,7 +153,10 @@ class NodeLinkSampler(Sampler):
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
         graph = self.current_graph()
-        return NodeLinkLayout(self.loader, graph, self.inputs, choose_feature, self.tensors())
+        layout = NodeLinkLayout(self.loader, graph, self.inputs, choose_feature, self.tensors())
+        if isinstance(orders := self.base_sampler.edge_permutation, dict):
+            layout.add_stores(orders)  # the sampler still has a type that the user has deleted
+        return layout
 
     def engine(self, allocate: Allocate) -> Engine[Any]:
         return self.bare_engine(allocate)

@@ -1,12 +1,24 @@
 """One graph, built in every form that we accept, gives the whole graph's outputs in each."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
 import torch_geometric.typing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import graph, needs_pyg_lib, needs_torch_sparse, read, same, seeded
+from support import (
+    WRITES,
+    graph,
+    hetero_graph,
+    needs_pyg_lib,
+    needs_torch_sparse,
+    read,
+    same,
+    seeded,
+)
 from torch_geometric import EdgeIndex
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
@@ -15,7 +27,7 @@ from torch_geometric.testing import MyFeatureStore, MyGraphStore
 from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import coalesce, to_edge_index
 
-from pyg_prefetch import NeighborLoader, PrefetchLoader
+from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
 
 NODE, EDGE = "cell", ("cell", "cell", "cell")  # the node type has its relation's name
 LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
@@ -216,3 +228,57 @@ def test_a_change_is_seen_by_a_bare_loader_a_wrapper_and_a_call(change):
     fresh = NeighborLoader(bare.data, [-1], batch_size=200, neighbor_sampler=bare.node_sampler)
     assert same(batches(), [read(fresh)] * 3)
     assert not same(read(fresh), before[0])
+
+
+def every_way(bare):
+    """Functions that each give a first batch: bare, wrapped and called."""
+    wrapped = PrefetchLoader(bare, "cpu")
+    return [
+        lambda: next(iter(bare)),
+        lambda: next(iter(wrapped)),
+        lambda: bare([0]),
+        lambda: wrapped([0]),
+    ]
+
+
+@pytest.mark.parametrize("way", range(4))
+def test_a_frames_new_labels_and_a_hooks_new_features_are_seen(way):
+    frames = pytest.importorskip("torch_frame")
+    data = graph(z=torch.zeros(200))
+    columns = {frames.numerical: torch.zeros(200, 1)}
+    data.tf = frames.TensorFrame(columns, {frames.numerical: ["a"]}, torch.zeros(200))
+
+    def hook(output):
+        data.z = data.z + 1
+        return output
+
+    first_batch = every_way(NeighborLoader(data, [0], transform_sampler_output=hook))[way]
+    assert first_batch().z.tolist() == [1]
+    data.z, data.tf.y = data.z * 0, torch.ones(200)
+    assert [first_batch().tf.y.tolist(), first_batch().z.tolist()] == [[1], [2]]
+    plain = every_way(NeighborLoader(data, [0]))[way]
+    plain()
+    data.tf.feat_dict[frames.numerical] = torch.ones(200, 1)
+    assert plain().tf.feat_dict[frames.numerical].tolist() == [[1]]
+
+
+@pytest.mark.parametrize("way", range(4))
+def test_a_new_mode_of_negatives_and_a_deleted_edge_type_are_seen(way):
+    data = hetero_graph()
+    bare = LinkNeighborLoader(data, [1], WRITES, neg_sampling="binary")
+    first_batch = every_way(bare)[way]
+    first_batch()
+    bare.neg_sampling.mode = type(bare.neg_sampling.mode)("triplet")
+    del data["paper", "cites", "paper"]
+    batch = first_batch()
+    assert ("src_index" in batch["author"], "edge_index" in batch["cites"]) == (True, False)
+
+
+def test_replaced_features_are_not_kept_between_epochs():
+    data = graph()
+    bare = NeighborLoader(data, [1], batch_size=200)
+    wrapped, old = PrefetchLoader(bare, "cpu"), weakref.ref(data.x)
+    wrapped([0]), list(wrapped), list(bare)
+    data.x = data.x.half()
+    gc.collect()
+    assert old() is None
