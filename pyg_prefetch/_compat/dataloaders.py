@@ -22,7 +22,7 @@ def length_of(loader: Any) -> int | None:
     """Returns `len(loader)`, or None if the loader does not know its length."""
     try:
         return len(loader)
-    except (TypeError, NotImplementedError):  # the two ways in which loaders say "unknown"
+    except (TypeError, NotImplementedError, ValueError):  # the ways to say "unknown"
         return None
 
 

@@ -4,6 +4,7 @@ They use neither the user's RNGs nor the loader's index sampler. Padding takes i
 the cache its ranking, and the device engine its check against the host.
 """
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +23,23 @@ class EpochSize(NamedTuple):
     batches: int
 
 
+def stated_batch_size(loader: Any) -> int | None:
+    """The seeds in a batch, if the batch sampler says so. None of the user's code runs."""
+    batch_sampler = loader.batch_sampler
+    if isinstance(batch_sampler, list | tuple):
+        return max(map(len, batch_sampler), default=None)
+    size = getattr(batch_sampler, "batch_size", None)
+    return int(size) if isinstance(size, Integral) else None
+
+
+def guessed_batch_size(loader: Any) -> int:
+    """The seeds in a batch, or a usual number. None of the user's code runs."""
+    return min(stated_batch_size(loader) or _GUESSED_BATCH_SIZE, len(loader.dataset))
+
+
 def epoch_size(loader: Any) -> EpochSize:
     """The size of a loader's epochs, or a guess where its index sampler does not tell."""
-    seeds, batch_size = len(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
-    if isinstance(loader.batch_sampler, list | tuple):
-        batch_size = max(map(len, loader.batch_sampler), default=None)
+    seeds, batch_size = len(loader.dataset), stated_batch_size(loader)
     batches = max(1, length_of(loader) or seeds // (batch_size or _GUESSED_BATCH_SIZE))
     return EpochSize(min(batch_size or -(-seeds // batches), seeds), batches)
 

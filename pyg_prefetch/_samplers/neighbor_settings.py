@@ -9,7 +9,7 @@ from torch_geometric.sampler.base import SubgraphType
 
 from .._engines.device import MOST_FANOUT
 from .._engines.pyg import by_type
-from .._graph.trials import epoch_size
+from .._graph.trials import guessed_batch_size
 from .._keys import EdgeType
 from .._refusal import Refusal
 from .node_link import NodeLinkSampler
@@ -103,7 +103,7 @@ class NeighborSettings:
         mean_degree = all_edges / max(1, all_nodes)
         edge_types_per_node = max(1, len(graph.edge_types) / max(1, len(graph.node_counts)))
 
-        frontier = epoch_size(sampler.loader).seeds_per_batch * sampler.nodes_per_seed()
+        frontier = guessed_batch_size(sampler.loader) * sampler.nodes_per_seed()
         nodes, edges, lists = frontier, 0.0, self._fanout_lists
         for hop in range(max(map(len, lists))):
             of_hop = [fanouts[hop] for fanouts in lists if hop < len(fanouts)]

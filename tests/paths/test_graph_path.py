@@ -540,3 +540,17 @@ def test_threads_follow_the_size_of_a_batch(batch_size, has_threads):
         bool(PrefetchLoader(NeighborLoader(data, [], **options), "cpu").stats.threads)
         == has_threads
     )
+
+
+def test_a_batch_sampler_is_not_asked_for_its_length(device):
+    class Uneven:
+        batch_size = (1, 3)
+
+        def __iter__(self):
+            return iter([[0], [1, 2, 3]])
+
+        def __len__(self):
+            raise RuntimeError("It cannot be known")
+
+    loader = make(batch_sampler=Uneven(), batch_size=1, shuffle=False)
+    assert [b.batch_size for b in PrefetchLoader(loader, device, fast_sampling=True)] == [1, 3]
