@@ -107,13 +107,14 @@ class TorchAdjacency(Adjacency):
                 pointers, indices, values, size, layout=layout, check_invariants=False
             )
         index = np.stack(self._outer_and_inner(sample))
-        # PyG's layers need the flag. Parallel edges stay apart, as they do in the other layouts:
-        # merging them would part the entries from `e_id` and the edge attributes.
+        # Merging parallel edges would part the entries from `e_id` and the edge attributes, and
+        # a false flag would make some of torch's operators wrong.
+        has_parallel_edges = (index[:, 1:] == index[:, :-1]).all(axis=0).any()
         return torch.sparse_coo_tensor(
             torch.from_numpy(index).to(device),
             values,
             size,
-            is_coalesced=True,
+            is_coalesced=not has_parallel_edges,
             check_invariants=False,
         )
 
