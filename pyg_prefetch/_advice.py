@@ -45,7 +45,7 @@ def remedies_for(facts: Facts, decision: Decision) -> Remedies:
         remedies["staging"] += Remedy.KEEP_ON_HOST, Remedy.SMALLER_DTYPE
 
     sampler = facts.sampler
-    if decision.path == "ordinary" and facts.loader.is_data_loader:
+    if decision.path == "ordinary" and facts.loader.can_use_workers:
         remedies["source"].append(Remedy.MORE_WORKERS)
     collate = facts.collate
     if collate is not None and collate.items_from == "code" and not collate.customisation:
@@ -61,7 +61,9 @@ def _add_for_graph_path(
     """Adds to `remedies` those for slow sampling, gathering and host transforms."""
     has_spare_cores = decision.engine == "host" and decision.threads + 1 <= facts.device.cores
     # Threads help only if batches may be made ahead, and the user has not fixed how many.
-    could_look_ahead = decision.making_depth > 0 or decision.leaves_gather_to_torch
+    runs_users_code = sampler.has_hook or sampler.has_own_negatives
+    would_look_ahead = decision.leaves_gather_to_torch and not runs_users_code
+    could_look_ahead = decision.making_depth > 0 or would_look_ahead
     is_depth_free = facts.options.depth is None or facts.options.depth > decision.threads
     gains_from_threads = has_spare_cores and could_look_ahead and is_depth_free
 
@@ -73,6 +75,8 @@ def _add_for_graph_path(
         remedies["sampling"].append(Remedy.MORE_WORKERS)
     elif decision.draws_tasks and gains_from_threads:
         remedies["sampling"].append(Remedy.MORE_THREADS)
+    if runs_users_code and not (decision.starts_workers or facts.options.background):
+        remedies["sampling"].append(Remedy.BACKGROUND)
     if sampler.has_fanout:
         remedies["sampling"].append(Remedy.SMALLER_FANOUT)
 

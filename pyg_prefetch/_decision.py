@@ -25,6 +25,7 @@ class Decision:
     engine: Literal["", "host", "device"] = ""
     swaps_sampler: bool = False  # whether the built-in sampler stands in for PyG's
     draws_tasks: bool = False  # whether the wrapper draws the seeds, and an RNG seed per batch
+    draws_at_iter: bool = False  # whether it draws them in `iter`, and not in the first `next`
     starts_workers: bool = False  # whether the loader's `num_workers` are started
     is_direct: bool = False  # whether rows go to the device with no whole batch on the host
     samples_on_caller: bool = False  # whether a hook of the user's keeps sampling off the pool
@@ -109,11 +110,9 @@ def _ordinary_path(facts: Facts, path_refusal: Refusal | None) -> Decision:
         cause = f"the loader takes the ordinary path, as {path_refusal.cause}"
         resume_refusal = Refusal(cause, path_refusal.remedy)
     elif not facts.loader.has_state:
-        resume_refusal = Refusal(
-            f"{facts.loader.class_name} has no state_dict, and takes the ordinary path "
-            f"({path_refusal})",
-            "Use torchdata's StatefulDataLoader, or a node or link loader with fast_sampling=True",
-        )
+        name = facts.loader.class_name
+        cause = f"{name} has no state_dict, and takes the ordinary path ({path_refusal})"
+        resume_refusal = Refusal(cause, _way_to_resume(facts))
     depth = facts.options.depth or 1
     decision = Decision(
         "ordinary",
@@ -124,6 +123,16 @@ def _ordinary_path(facts: Facts, path_refusal: Refusal | None) -> Decision:
         resume_refusal=resume_refusal,
     )
     return _with_whole_batches_ahead(facts, decision, depth)
+
+
+def _way_to_resume(facts: Facts) -> str:
+    """What would let a loader on the ordinary path resume."""
+    sampler = facts.sampler
+    if sampler is None:
+        return "Use torchdata's StatefulDataLoader, or PyG's loaders with fast_sampling=True"
+    if sampler.path_refusal is not None:
+        return "It needs PyG's unchanged loader and sampler"
+    return _SWAP_IN_BUILT_IN if sampler.is_built_in or sampler.swap_refusal is None else ""
 
 
 def _with_whole_batches_ahead(facts: Facts, decision: Decision, count: int) -> Decision:
@@ -221,6 +230,8 @@ def _host_engine(facts: Facts, sampler: SamplerFacts, draws_tasks: bool) -> Deci
         "graph",
         engine="host",
         draws_tasks=draws_tasks,
+        # As the bare loader does if it has workers, so that leaving them out changes no batch.
+        draws_at_iter=options.background or facts.loader.num_workers > 0,
         starts_workers=starts_workers,
         is_direct=is_direct,
         samples_on_caller=sampler.has_hook,

@@ -28,7 +28,7 @@ class LoaderFacts:
     """What holds for a loader of any class, and for the wrapper around it."""
 
     class_name: str = "DataLoader"
-    is_data_loader: bool = True  # whether it has torch's arguments, such as `num_workers`
+    can_use_workers: bool = True  # whether `num_workers` would divide its data set among them
     num_workers: int = 0
     has_persistent_workers: bool = False
     has_worker_init_fn: bool = False

@@ -156,6 +156,19 @@ def test_transform_on_the_device(gpu):
     assert (devices[0].type, devices[-1]) == ("cpu", gpu)
 
 
+def test_remedies_that_would_be_in_vain_are_not_given(gpu):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([1])
+
+    hooked = PrefetchLoader(nodes(transform_sampler_output=unchanged), "cpu")
+    assert Remedy.MORE_THREADS.value not in advice(hooked, "sampling")
+    assert "workers" not in advice(PrefetchLoader(torch.utils.data.DataLoader(Stream())), "source")
+    sideways = graph(40, 100, pair_index=torch.ones(2, 100).long()).to(gpu, "x", "edge_attr")
+    reason = PrefetchLoader(nodes(sideways), gpu, feature_cache="1GB").stats.reason
+    assert ("'pair_index' is in pageable" in reason, "feature_cache" in reason) == (True, False)
+
+
 def pinned():
     return graph(40, 100).pin_memory("x", "edge_attr")
 
@@ -179,6 +192,11 @@ def unchanged(batch):
             lambda gpu: (graph(40, 100).to(gpu, "x", "edge_attr"), {}, {}),
         ),
         (
+            lambda gpu: (graph(40, 100).to(gpu, "x", "y"), {}, {}),
+            "feature_cache that holds it whole",
+            lambda gpu: (graph(40, 100).to(gpu, "x", "y"), {}, {"feature_cache": "1MB"}),
+        ),
+        (
             lambda gpu: (pinned(), {"transform": unchanged}, {}),
             "Pass it to the wrapper",
             lambda gpu: (pinned(), {}, {"transform": unchanged}),
@@ -190,6 +208,7 @@ def unchanged(batch):
         ),
     ],
 )
+@pytest.mark.filterwarnings("error:feature_cache")
 def test_remedies_for_the_device_engine(gpu, triton, refused, remedy, followed):
     def stats(case, **more):
         data, of_loader, of_wrapper = case(gpu)

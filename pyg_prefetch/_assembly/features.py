@@ -84,9 +84,9 @@ def cache_candidate(attribute: Attribute, keep_on_host: Collection[str]) -> Cand
 def cache_refusal(attributes: list[Attribute], keep_on_host: Collection[str]) -> Refusal | None:
     """Why a feature cache would be of no use for a graph with these `attributes`."""
     for attribute in attributes:
-        if attribute.level == "node" and is_cacheable(attribute, keep_on_host):
+        if is_cacheable(attribute, keep_on_host):
             return None
-    return Refusal("all node features are learned, on a device, or kept on the host")
+    return Refusal("all features are learned, on a device, or kept on the host")
 
 
 def pad_refusal(graph: GraphView) -> Refusal | None:
@@ -115,18 +115,17 @@ def device_refusal(
             return Refusal(cause, "Keep only ids there")
         elif placement_of(array, attribute.dim) is Placement.PAGEABLE:
             cache_bytes -= array.nbytes
-            if cache_bytes < 0:
-                return pageable_refusal(attribute.slot)
+            if cache_bytes < 0 or not is_cacheable(attribute, keep_on_host):
+                return pageable_refusal(attribute)
     return None
 
 
-def pageable_refusal(slot: Slot) -> Refusal:
+def pageable_refusal(attribute: Attribute) -> Refusal:
     """The refusal of the device engine for an array that only the host can read."""
-    return Refusal(
-        f"{slot_name(slot)} is in pageable host memory",
-        "Move it to the GPU, replace it with its pin_memory(), or pass a feature_cache that "
-        "holds it whole",
-    )
+    remedy = "Move it to the GPU, or replace it with its pin_memory()"
+    if is_cacheable(attribute, ()):
+        remedy += ", or pass a feature_cache that holds it whole"
+    return Refusal(f"{slot_name(attribute.slot)} is in pageable host memory", remedy)
 
 
 def _not_dense_refusal(graph: GraphView, consequence: str) -> Refusal | None:

@@ -1,7 +1,7 @@
 """Starts an epoch: gathers the facts, asks for the decision, and opens the path that it names."""
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._advice import remedies_for
 from .._assembly.features import cache_refusal, device_refusal, pad_refusal
@@ -120,9 +120,10 @@ def _loader_facts(context: Context, destination: Destination) -> LoaderFacts:
     loader = context.loader
     # Some subclasses of `DataLoader`, such as our wrapper, never call its constructor.
     settings = vars(loader) if isinstance(loader, DataLoader) else {}
+    is_streamed = isinstance(settings.get("dataset"), IterableDataset)
     return LoaderFacts(
         type(loader).__name__,
-        is_data_loader="num_workers" in settings,
+        can_use_workers="num_workers" in settings and not is_streamed,
         num_workers=settings.get("num_workers", 0),
         has_persistent_workers=bool(settings.get("persistent_workers")),
         has_worker_init_fn=settings.get("worker_init_fn") is not None,

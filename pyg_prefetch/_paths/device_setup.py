@@ -138,7 +138,7 @@ class DeviceSetup:
                 name = slot_name(attribute.slot)
                 raise ObstacleError(Refusal(f"{name} has fewer rows than the graph needs"))
             if placement is Placement.PAGEABLE:
-                raise ObstacleError(pageable_refusal(attribute.slot))
+                raise ObstacleError(pageable_refusal(attribute))
 
     def _place(
         self, attribute: Attribute, array: Tensor | np.ndarray, saves_memory: bool

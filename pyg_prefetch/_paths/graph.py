@@ -123,8 +123,7 @@ class GraphPath(Path):
         if self.decision.starts_workers:
             through = partial(through_workers, self.context.memos, self.loader, in_workers)
             return source.open(overlaps_previous, through)
-        # The bare loader draws its epoch in `iter` if it has workers, and else in the first `next`.
-        if self.decision.background_depth or self.loader.num_workers:
+        if self.decision.draws_at_iter:
             return source.open(overlaps_previous)
         return source.open_lazily(overlaps_previous)
 

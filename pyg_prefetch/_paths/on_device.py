@@ -33,7 +33,7 @@ class DeviceGraphPath(GraphPath):
         assert self.gpu is not None
         sampler.validate()
         transfer = self.gpu.on_engine_stream()
-        if context.cache is not None:
+        if decision.uses_cache and context.cache is not None:
             context.cache.update(transfer)
         if decision.background_depth:
             guard_pickling()
