@@ -55,8 +55,9 @@ def doubts_about_labels(graph: GraphView, inputs: Inputs) -> Iterator[str]:
     if not isinstance(inputs, LinkInputs) or inputs.negatives is None:
         return
     labels = inputs.label
-    if not inputs.negatives.is_binary() or labels is None or labels.shape != inputs.sources.shape:
+    if not inputs.negatives.is_binary() or labels is None or labels.numel() != len(inputs.sources):
         return
+    labels = labels.flatten()
     # PyG's loader has added one to labels that began at zero, to make room for its negatives.
     was_zero = labels == 1
     count = int(was_zero.sum())
@@ -108,8 +109,12 @@ def is_reverse(graph: GraphView, edge_type: EdgeType, other: EdgeType) -> bool:
         return False
     if edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}":
         return True
-    sources, targets = graph.edges(edge_type)
-    return _share_of_edges(graph, other, targets, sources) > 0.9
+    for part, whole in ((edge_type, other), (other, edge_type)):  # either may have lost some edges
+        if part in graph.edge_types:
+            sources, targets = graph.edges(part)
+            if _share_of_edges(graph, whole, targets, sources) > 0.9:
+                return True
+    return False
 
 
 def _share_of_edges(

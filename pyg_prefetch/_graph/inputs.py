@@ -263,6 +263,7 @@ def _check_edge_label_index(graph: GraphView, given: Any) -> None:
     pairs, is_sequence = given, isinstance(given, list | tuple)
     if graph.is_hetero or (graph.is_behind_user_code and is_sequence):
         if _starts_with_name(given) and all(isinstance(part, str) for part in given):
+            _check_edge_type(graph, given)
             return
         has_one_type = is_sequence and len(given) == 2 and not _starts_with_name(given[1])
         if not has_one_type or (graph.is_hetero and not _starts_with_name(given[0])):
@@ -271,12 +272,26 @@ def _check_edge_label_index(graph: GraphView, given: Any) -> None:
                 "(edge_type, pairs). For several types, make a loader for each"
             )
         pairs = given[1]
-    rows = pairs if isinstance(pairs, list | tuple) else [pairs]
-    if pairs is not None and not all(isinstance(row, Tensor) for row in rows):
+    if pairs is None:
+        return
+    if not isinstance(pairs, Tensor):
         raise TypeError(
             f"edge_label_index holds a {type(pairs).__name__}, not a tensor of shape [2, n]. "
-            "Convert it with torch.as_tensor"
+            "Convert it with torch.as_tensor, or torch.stack"
         )
+    if pairs.ndim != 2:
+        raise ValueError(f"edge_label_index has shape {list(pairs.shape)}, not [2, n]")
+
+
+def _check_edge_type(graph: GraphView, given: Any) -> None:
+    """Raises unless `given` is an edge type of the graph, in full or shortened as PyG allows."""
+    for edge_type in graph.edge_types:
+        if edge_type is not None and tuple(given) in (edge_type, edge_type[1:2], edge_type[::2]):
+            return
+    raise ValueError(
+        f"edge_label_index has the unknown edge type {tuple(given)}. "
+        f"The graph has {graph.edge_types}"
+    )
 
 
 def _starts_with_name(given: object) -> bool:

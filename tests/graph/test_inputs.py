@@ -104,6 +104,8 @@ def test_sorted_edge_index_class(load):
 def test_no_seeds_and_no_edges(load):
     assert list(load(graph(), torch.tensor([]))) == []
     assert [batch.num_nodes for batch in load(Data(x=torch.ones(60, 1)))] == [50, 10]
+    floating = Data(x=torch.ones(3, 1), edge_index=torch.empty(2, 0))
+    assert [batch.num_edges for batch in ours.NeighborLoader(floating, [1], batch_size=3)] == [0]
 
 
 @needs_pyg_lib
@@ -303,6 +305,7 @@ def shop(back):
         (lambda bought: bought.flip(0), True),
         (lambda bought: coalesce(bought.flip(0)), True),
         (lambda bought: bought.flip(0)[:, :30], True),
+        (lambda bought: torch.cat([bought.flip(0), torch.randint(40, (2, 50))], 1), True),
         (lambda bought: torch.randint(40, (2, 100)), False),
     ],
 )
@@ -353,6 +356,9 @@ IDS, PAIRS = torch.arange(3), torch.zeros(2, 3, dtype=torch.long)
         (hetero_graph, {"edge_label_index": PAIRS}),
         (hetero_graph, {"edge_label_index": (WRITES, PAIRS.numpy())}),
         (graph, {"edge_label_index": PAIRS.numpy()}),
+        (graph, {"edge_label_index": tuple(PAIRS)}),
+        (graph, {"edge_label_index": IDS}),
+        (hetero_graph, {"edge_label_index": ("paper", "haunts", "paper")}),
     ],
 )
 def test_seeds_that_pyg_would_fail_on_without_a_word(make, arguments):
