@@ -2,6 +2,7 @@
 
 import zlib
 from functools import cached_property, partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,23 +11,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._graph.topology import Topology
 from .._keys import NodeType
-from .._memo import Identity, Memos, edit_stamp, memos_of
+from .._memo import Memos, edit_stamp, memos_of
 
 _PROBES = 256  # the number of weights that each batch compares with those that were summed
 
+# Not `memos_of`, which compares its owners with `==`, and so cannot take a tensor.
 _memos_by_weights = WeakIdKeyDictionary()
 
 
 class TimeOrder:
     """The nodes of one type, from oldest to newest. A node's place in that is its *rank*."""
 
-    def __init__(self, node_type: NodeType, times: Tensor) -> None:
-        self.node_type = node_type
+    def __init__(self, times: Tensor) -> None:
         self.nodes = np.argsort(times.numpy(), kind="stable")
         self.times = times.numpy()[self.nodes]
 
     @cached_property
     def ranks(self) -> np.ndarray:
+        """The rank of each node, by id."""
         ranks = np.empty_like(self.nodes)
         ranks[self.nodes] = np.arange(len(ranks))
         return ranks
@@ -36,7 +38,7 @@ def time_order_of(topology: Topology, node_type: NodeType) -> TimeOrder | None:
     """The order of one type's nodes, which is sorted once. None if they have no times."""
     if node_type not in topology.node_times:
         return None
-    sort = partial(TimeOrder, node_type, topology.node_times[node_type])
+    sort = partial(TimeOrder, topology.node_times[node_type])
     return memos_of(topology).get(f"time order of {node_type}", None, sort)
 
 
@@ -116,17 +118,23 @@ def notice_any_edit(weights: Tensor) -> None:
     values = weights.detach().cpu().contiguous().view(-1).view(torch.uint8)
     checksum = zlib.crc32(np.from_dlpack(values).data)
     memos = _memos_by_weights.setdefault(weights, Memos())
-    memos.get("checksum", checksum, memos.clear)
+    memos.get("checksum", checksum, memos.clear)  # `clear` runs only if the checksum is a new one
 
 
 def _kept_running_sum(name: str, weights: Tensor, order: TimeOrder | None) -> np.ndarray:
     """The running sum of `weights`, which is made again when they have changed."""
     flat = weights.detach().flatten()
     probes = flat[:: len(flat) // _PROBES + 1].tolist()
-    stamp = edit_stamp(weights), weights.data_ptr(), probes, Identity(order)
-    purpose = "sum by id" if order is None else f"sum by time of {order.node_type}"
+    stamp = edit_stamp(weights), weights.data_ptr(), probes
     memos: Memos = _memos_by_weights.setdefault(weights, Memos())
-    return memos.get(purpose, stamp, partial(_running_sum, name, flat, order))
+    if order is None:
+        return memos.get("sum by id", stamp, partial(_running_sum, name, flat, None))
+    # Several loaders may use the same weights, each with an order of its own.
+    sums: WeakKeyDictionary[TimeOrder, np.ndarray]
+    sums = memos.get("sums by time", stamp, WeakKeyDictionary)
+    if order not in sums:
+        sums[order] = _running_sum(name, flat, order)
+    return sums[order]
 
 
 def _running_sum(name: str, weights: Tensor, order: TimeOrder | None) -> np.ndarray:

@@ -1,7 +1,9 @@
 """How negatives are drawn: by weight, among the nodes that exist, and with `true_negatives`."""
 
+import gc
 import itertools
 import warnings
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import LinkNeighborLoader, PrefetchLoader
+from pyg_prefetch._samplers import candidates
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 BUYS = ("u", "buys", "i")
@@ -122,6 +125,26 @@ def test_timed_negatives_are_drawn_among_the_nodes_that_exist(device, home, weig
     expected = {node: 1 if weights is None else float(weights[node]) for node in (1, 3, 5, 8)}
     for end in (0, 1):
         assert_distributed([negative[end] for negative in negatives], expected)
+
+
+def test_each_loader_keeps_its_own_sum_of_shared_weights_while_it_lives(monkeypatch):
+    sums, running_sum = [], candidates._running_sum
+
+    def recorded(name, weights, order):
+        result = running_sum(name, weights, order)
+        if order is not None:
+            sums.append(weakref.ref(result))
+        return result
+
+    monkeypatch.setattr(candidates, "_running_sum", recorded)
+    weights = torch.ones(len(TIMES))
+    loaders = [timed(2, weights, amount=20) for _ in range(2)]
+    for turn in range(6):
+        loaders[turn % 2]([0])
+    assert len(sums) == 2
+    loaders.pop()
+    gc.collect()
+    assert [kept() is not None for kept in sums] == [True, False]
 
 
 def test_a_first_draw_that_exists_is_kept():
