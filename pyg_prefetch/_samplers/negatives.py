@@ -26,10 +26,16 @@ _MOST_REDRAWS = 16
 
 
 def _weights_of(negatives: NegativeSampling, endpoint: str) -> Tensor | None:
-    return negatives.src_weight if endpoint == "src" else negatives.dst_weight  # type: ignore[no-any-return]
+    """The weights for one end, which is "src" or "dst", if it has any."""
+    weights = negatives.src_weight if endpoint == "src" else negatives.dst_weight
+    if weights is None or (isinstance(weights, Tensor) and weights.layout == torch.strided):
+        return weights
+    found = weights.layout if isinstance(weights, Tensor) else type(weights).__name__
+    raise TypeError(f"{endpoint}_weight must be a dense tensor, got {found}")
 
 
 def _suits_multinomial(weights: Tensor, node_count: int) -> bool:
+    """Whether first draws go through `torch.multinomial`, as PyG's do, and not a running sum."""
     is_plain = weights.dtype.is_floating_point and weights.is_cpu and weights.shape == (node_count,)
     return is_plain and node_count <= _MOST_FOR_MULTINOMIAL
 
@@ -43,7 +49,10 @@ def _drawn_ends(inputs: LinkInputs, negatives: NegativeSampling) -> dict[str, No
 
 
 def prepare_negatives(inputs: LinkInputs, topology: Topology, redraws: bool) -> None:
-    """Makes the tables that an epoch of a loader's `inputs` will draw from, or checks them."""
+    """Makes the tables that an epoch of a loader's `inputs` will draw from, or checks them.
+
+    `redraws` says whether the loader has `true_negatives=True`.
+    """
     negatives = inputs.negatives
     if type(negatives) is not NegativeSampling:
         return
@@ -78,7 +87,11 @@ class SeededNegatives(NegativeSampling):  # type: ignore[misc]
             candidates = Candidates(endpoint, num_nodes, weights)
             return torch.from_numpy(candidates.draw(self.rng, num_samples))
         generator = torch.Generator().manual_seed(int(self.rng.integers(2**32)))
-        return torch.multinomial(weights, num_samples, replacement=True, generator=generator)
+        try:
+            return torch.multinomial(weights, num_samples, replacement=True, generator=generator)
+        except RuntimeError:
+            Candidates(endpoint, num_nodes, weights)  # its error names the weights and their fault
+            raise
 
 
 class _DrawnNegatives(NegativeSampling):  # type: ignore[misc]
@@ -170,13 +183,22 @@ class _UsersEnd(_End):
     def first_draws(self) -> np.ndarray:
         times = self._link_limits, self._node_times
         links, negatives = self._inputs.sources, self._negatives
-        return self._checked(neg_sample(links, negatives, self._node_count, *times, self._endpoint))
+        nodes = neg_sample(links, negatives, self._node_count, *times, self._endpoint)
+        return self._checked(nodes, self._count)
 
     def redraw(self, which: np.ndarray) -> np.ndarray:
-        return self._checked(self._negatives.sample(len(which), self._endpoint, self._node_count))
+        nodes = self._negatives.sample(len(which), self._endpoint, self._node_count)
+        return self._checked(nodes, len(which))
 
-    def _checked(self, nodes: Tensor) -> np.ndarray:
-        check_ids(nodes, self._node_count, "A seed is")
+    def _checked(self, nodes: Tensor, count: int) -> np.ndarray:
+        """The `nodes` that the user's code drew when asked for `count`, as an array of ours."""
+        method = f"{type(self._negatives).__name__}.sample"
+        if nodes.shape != (count,):
+            raise ValueError(
+                f"{method} was asked for {count} nodes, but gave the shape {list(nodes.shape)}. "
+                "It must give num_samples nodes, a number that varies from call to call"
+            )
+        check_ids(nodes, self._node_count, f"{method} gave")
         return nodes.numpy().copy()  # it may be a view of the user's own tensor
 
 

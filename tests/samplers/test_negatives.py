@@ -104,9 +104,16 @@ def test_edited_weights_are_noticed():
     ("weights", "message"),
     [([1, -1, 1], "has a negative"), ([0, 0, 0], "adds up to 0"), ([1, 1], "has 2 entries for 3")],
 )
-def test_bad_weights_are_errors(weights, message):
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_bad_weights_are_errors(weights, message, dtype):
     with pytest.raises(ValueError, match=f"dst_weight {message}"):
-        list(one_link(3, NegativeSampling("binary", dst_weight=torch.tensor(weights))))
+        list(one_link(3, NegativeSampling("binary", dst_weight=torch.tensor(weights, dtype=dtype))))
+
+
+@pytest.mark.parametrize("weights", [np.ones(3), [1, 1, 1], torch.ones(3).to_sparse()])
+def test_weights_must_be_a_dense_tensor(weights):
+    with pytest.raises(TypeError, match="src_weight must be a dense tensor"):
+        list(one_link(3, NegativeSampling("binary", src_weight=weights)))
 
 
 TIMES = torch.tensor([9, 2, 9, 1, 9, 2, 3, 9, 0, *[9] * 31])
@@ -262,6 +269,22 @@ def test_the_users_own_negatives_are_asked_again(device):
     loader = star(range(4, 20), 20, neg_sampling=EvenNodes("triplet", 50))
     for each in (loader, PrefetchLoader(loader, device)):
         assert set(targets_of(each)) == set(range(4, 20, 2))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error", "message"),
+    [
+        ([0, 1], ValueError, r"was asked for 1 nodes, but gave the shape \[2\]"),
+        ([20], IndexError, "gave node 20"),
+    ],
+)
+def test_bad_draws_of_the_users_own_negatives_are_errors(nodes, error, message):
+    class Fixed(NegativeSampling):
+        def sample(self, num_samples, endpoint, num_nodes=None):
+            return torch.tensor(nodes)
+
+    with pytest.raises(error, match=f"Fixed.sample {message}"):
+        list(star(range(4, 20), 20, neg_sampling=Fixed("triplet")))
 
 
 def test_true_negatives_need_negatives():
