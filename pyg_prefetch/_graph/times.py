@@ -57,8 +57,12 @@ def times_of(ordinals: np.ndarray, as_floats: bool) -> Tensor:
 
 
 def checked_window(window: object, is_temporal: bool) -> int | float:
-    """A `time_window` as a plain number. Raises if it is none, or has no times to apply to."""
-    if isinstance(window, Tensor | np.ndarray | np.number) and window.ndim == 0:
+    """A `time_window` as a plain number. Raises if it is no number, or there are no times."""
+    if isinstance(window, np.ndarray | np.number):
+        # Not a `timedelta64`, which would lose its unit. The times' own unit is unknown.
+        if window.ndim == 0 and window.dtype.kind in "iuf":
+            window = window.item()
+    elif isinstance(window, Tensor) and window.ndim == 0:
         window = window.item()
     if isinstance(window, bool) or not isinstance(window, int | float):
         raise TypeError(f"time_window must be a number in the unit of the times, got {window!r}")

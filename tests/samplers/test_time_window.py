@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -141,7 +142,14 @@ def test_a_state_resumes_only_with_the_same_window(device):
 
 @pytest.mark.parametrize(
     ("window", "error"),
-    [(-1, ValueError), (float("nan"), ValueError), ("7d", TypeError), (True, TypeError)],
+    [
+        (-1, ValueError),
+        (np.float32(-1), ValueError),
+        (torch.tensor(float("nan")), ValueError),
+        ("7d", TypeError),
+        (True, TypeError),
+        (np.timedelta64(7, "D").astype("m8[ns]"), TypeError),  # as pandas gives a week
+    ],
 )
 def test_a_bad_window_is_an_error(window, error):
     with pytest.raises(error, match="time_window must be"):
