@@ -38,7 +38,7 @@ class BareLoader:
             return super().__iter__()  # type: ignore[misc,no-any-return]
         self._memos.drop("assembler")
         iterator: Iterator[Any] = super().__iter__()  # type: ignore[misc]
-        weakref.finalize(iterator, _drop_assembler, weakref.ref(self._memos))
+        free_assembler_after(iterator, self._memos)
         return iterator
 
     def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
@@ -85,7 +85,12 @@ class BareLoader:
         return {name: value for name, value in vars(self).items() if name != "_memos"}
 
 
+def free_assembler_after(iterator: Iterator[Any], memos: Memos) -> None:
+    """Frees a bare loader's assembler, and the features that it holds, once `iterator` is gone."""
+    weakref.finalize(iterator, _drop_assembler, weakref.ref(memos))
+
+
 def _drop_assembler(memos: "weakref.ref[Memos]") -> None:
-    """Frees a loader's assembler when its epoch is over, unless the loader itself is gone."""
+    """Drops the assembler from a loader's memos, unless the loader itself is gone."""
     if (alive := memos()) is not None:
         alive.drop("assembler")

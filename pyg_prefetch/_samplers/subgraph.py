@@ -29,6 +29,7 @@ from .._graph.topology import Topology
 from .._graph.view import Contents, DataView, GraphView, view_of
 from .._memo import Identity, Memos, memos_of
 from .._refusal import Refusal
+from .bare import free_assembler_after
 from .base import Sampler, checksum_of
 
 
@@ -43,13 +44,18 @@ def checked_count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def topology_of(data: object, loader_name: str, is_reversed: bool = False) -> Topology:
-    """Checks that `data` is one homogeneous graph, and sorts its edges by both their ends."""
+def check_homogeneous(data: object, loader_name: str) -> None:
+    """Raises unless `data` is a `Data`."""
     if not isinstance(data, Data):
         raise TypeError(
             f"{loader_name} needs a Data, not a {type(data).__name__}. "
             "A HeteroData gives one with to_homogeneous()"
         )
+
+
+def topology_of(data: object, loader_name: str, is_reversed: bool = False) -> Topology:
+    """Checks that `data` is one homogeneous graph, and sorts its edges by both their ends."""
+    check_homogeneous(data, loader_name)
     graph = view_of(data)
     if not graph.edge_counts:
         raise ValueError(f"{loader_name} needs a graph that has an edge_index or an adj_t")
@@ -75,12 +81,19 @@ class SubgraphView(DataView):
         return Contents([*map(self._with_own_level, attributes), *self._added], completers)
 
     def _with_own_level(self, attribute: Attribute) -> Attribute:
+        """`attribute`, with the level that its first dimension gives it."""
         value, (_, name) = attribute.value, attribute.slot
         if name not in attribute.store:  # it is a part of a `TensorFrame`
             return attribute
         rows = value.shape[0] if isinstance(value, Tensor) and value.ndim else None
-        fits_nodes = rows == self._topology.num_nodes[None]
-        fits_edges = rows == len(self._topology.csc[None].row)
+        node_count, edge_count = self._topology.num_nodes[None], len(self._topology.csc[None].row)
+        fits_nodes, fits_edges = rows == node_count, rows == edge_count
+        present_counts = *self.node_counts.values(), *self.edge_counts.values()
+        if rows in present_counts and not (fits_nodes or fits_edges):
+            raise ValueError(
+                f"{name!r} has {rows} rows, but the graph had {node_count} nodes and {edge_count} "
+                "edges when the loader was made. Make a new loader for the changed graph"
+            )
         if fits_edges and (attribute.level == "edge" or not fits_nodes):
             return attribute._replace(level="edge", dim=0)
         return attribute._replace(level="node" if fits_nodes else "graph", dim=0)
@@ -102,13 +115,18 @@ class SubgraphLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.algorithm().validate()
-        return DataLoader.__iter__(self)
+        self._memos.drop("assembler")
+        iterator = DataLoader.__iter__(self)
+        free_assembler_after(iterator, self._memos)
+        return iterator
 
     def __len__(self) -> int:
+        # PyG's GraphSAINT gives `num_steps`, even if an index sampler shares the steps out.
         return DataLoader.__len__(self)
 
     @functools.cached_property
     def _memos(self) -> Memos:
+        """What the loader keeps from batch to batch. A pickle or a copy leaves it out."""
         return Memos()
 
     def assemble(self, sample: Sample) -> Any:

@@ -1,8 +1,10 @@
 """What GraphSAINT, ShaDow and HGT all do, bare and wrapped. Each has a file for its algorithm."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -211,6 +213,31 @@ def test_replaced_features_show_in_the_next_epoch(case, wrap):
     store.x = torch.ones(len(store.x), 2)
     for batch in loader:
         assert batch.node_stores[0].x.eq(1).all()
+
+
+@each_algorithm
+def test_bare_loader_holds_no_replaced_features(case):
+    loader = make(case)
+    read(loader)
+    store = loader.data.node_stores[0]
+    old = weakref.ref(store.x)
+    store.x = store.x + 1
+    gc.collect()
+    assert old() is None
+
+
+@pytest.mark.parametrize("case", ["walk", "shadow"])
+@pytest.mark.parametrize("wrap", [iter, PrefetchLoader])
+@pytest.mark.parametrize("name", ["x", "edge_attr"])
+def test_rows_of_a_graph_that_has_grown_are_an_error(case, wrap, name):
+    loader = make(case)
+    read(loader)
+    data = loader.data
+    data[name] = torch.cat([data[name], data[name]])
+    if name == "edge_attr":
+        data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1)
+    with pytest.raises(ValueError, match=f"'{name}' has .* Make a new loader"):
+        list(wrap(loader))
 
 
 @each_algorithm
