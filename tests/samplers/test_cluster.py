@@ -1,10 +1,12 @@
 """`ClusterData` with pymetis, in PyG's own `ClusterLoader`."""
 
+import inspect
 import sys
 
 import pytest
 import torch
-from support import graph, same, seeded
+from support import graph, hetero_graph, same, seeded
+from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.loader import ClusterLoader
 
@@ -49,6 +51,27 @@ def test_graph_with_hardly_any_edges(pymetis, edges, count):
     parts = ClusterData(data, count, log=False)
     assert len(parts) == count
     assert sorted(torch.cat([parts[i].x for i in range(count)]).tolist()) == list(range(12))
+
+
+@pytest.mark.parametrize("count", [100, 199, 200])
+def test_no_part_is_empty(pymetis, count):
+    data = graph(node=torch.arange(200))
+    batches = list(ClusterLoader(ClusterData(data, count, log=False)))
+    assert min(batch.num_nodes for batch in batches) > 0
+    assert sorted(torch.cat([batch.node for batch in batches]).tolist()) == list(range(200))
+
+
+def test_signature_is_pygs():
+    assert inspect.signature(ClusterData.__init__) == inspect.signature(pyg.ClusterData.__init__)
+
+
+def test_graph_of_the_wrong_form_is_named():
+    with pytest.raises(TypeError, match="ClusterData needs a Data, not a HeteroData"):
+        ClusterData(hetero_graph(), 2)
+    with pytest.raises(ValueError, match="needs a graph that has an edge_index"):
+        ClusterData(Data(num_nodes=5), 2)
+    with pytest.raises(ValueError, match="Transpose it"):
+        ClusterData(Data(edge_index=graph().edge_index.t(), num_nodes=200), 2)
 
 
 def test_bad_arguments_never_reach_metis(pymetis):
