@@ -113,6 +113,8 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
 
     unpatched_class: type = pyg.NeighborSampler
 
+    # Lightning's data modules find the sampler's options by its class's signature.
+    @functools.wraps(pyg.NeighborSampler.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         from .._kernels.sample import sampling_kernel
 
@@ -180,15 +182,19 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         return prepared
 
     def _graph_arrays(self) -> list[object]:
+        """Every tensor in which PyG's sampler holds the graph."""
         arrays: list[object] = []
         for name in _ARRAY_NAMES:
             if (part := getattr(self, name, None)) is not None:
                 arrays += by_type(part).values()
         return arrays
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        if type(self).__reduce__ is not object.__reduce__:  # the user's class says how it is made
+            return reduced
         # A class from `_patched_class` cannot be found by name, so a pickle says how to make it.
-        _, _, *state = super().__reduce_ex__(protocol)
+        _, _, *state = reduced
         return _blank_sampler, (self.unpatched_class,), *state
 
 

@@ -262,6 +262,30 @@ def test_copy_has_settings_of_its_own():
     assert is_built_in(sampler, data)
 
 
+def test_data_module_of_lightning_gives_the_sampler_its_options_for_evaluation():
+    pytest.importorskip("lightning")
+    from torch_geometric.data.lightning import LightningNodeData
+
+    seeds = {"input_train_nodes": SEEDS.node, "input_val_nodes": SEEDS.node}
+    with patch_pyg():
+        module = LightningNodeData(
+            graph(), **seeds, num_neighbors=[2], eval_loader_kwargs={"num_neighbors": [3, 3]}
+        )
+    assert len(next(iter(module.train_dataloader())).num_sampled_edges) == 1
+    assert len(next(iter(module.val_dataloader())).num_sampled_edges) == 2
+
+
+class Rebuilt(NeighborSampler):
+    def __reduce__(self):
+        return Rebuilt, (graph(), [2])
+
+
+def test_subclass_keeps_its_own_way_to_be_pickled():
+    with patch_pyg():
+        sampler = pickle.loads(pickle.dumps(Rebuilt(graph(), [2])))
+    assert is_built_in(sampler, graph())
+
+
 def test_replaced_weights_are_used_and_checked():
     data = rich_graph()
     with patch_pyg():
