@@ -165,6 +165,12 @@ class SaintLoader(SubgraphLoader):
     ) -> None:
         name = type(self).__name__
         self._batch_size = checked_count("batch_size", batch_size, 1)
+        if batch_size == 1 and kwargs.get("batch_sampler") is not None:
+            # `Trainer.predict` rebuilds a loader like this, and the batches would have one draw.
+            raise ValueError(
+                f"{name} got a batch_sampler and batch_size=1. If Lightning is rebuilding it, "
+                "your batch_size is lost: give Lightning PrefetchLoader(loader) instead"
+            )
         steps = range(checked_count("num_steps", num_steps, 1))
         self._topology = topology = topology_of(data, name, is_reversed=True)
         self.data, self.N, self.E = data, topology.num_nodes[None], len(topology.csc[None].row)
@@ -223,6 +229,7 @@ class SaintLoader(SubgraphLoader):
         return f"{type(self).__name__.lower()}{length}_{self.sample_coverage}.pt"
 
     def _saved_or_new_norms(self) -> tuple[Tensor, Tensor]:
+        """`node_norm` and `edge_norm`. With `save_dir`, they are read from there or saved there."""
         if self.save_dir is None:
             return self._compute_norm()
         path = Path(self.save_dir, self._filename)

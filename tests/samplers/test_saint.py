@@ -225,6 +225,23 @@ def test_index_sampler_shares_the_steps_out():
     assert len(loader) == len(list(loader)) == len(list(PrefetchLoader(loader))) == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*does not have many workers")
+def test_lightning_never_predicts_on_batches_of_one_draw():
+    lightning = pytest.importorskip("lightning")
+
+    class Counter(lightning.LightningModule):
+        def predict_step(self, batch, number):
+            return batch.num_nodes
+
+    options = {"logger": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, **options)
+    loader = GraphSAINTNodeSampler(graph(), 50)
+    (node_count,) = trainer.predict(Counter(), PrefetchLoader(loader, "cpu"))
+    assert node_count > 20
+    with pytest.raises(ValueError, match=r"give Lightning PrefetchLoader\(loader\)"):
+        trainer.predict(Counter(), loader)
+
+
 RANKS = """
 import torch, torch.distributed as dist
 from support import graph
