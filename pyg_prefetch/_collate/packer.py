@@ -52,7 +52,7 @@ class PackedAttribute:
             # As a tensor, PyG would shift an attribute that is named like `batch_id`.
             is_number = isinstance(value, (int, float)) and "batch" not in name
             self._require(ValueForm("numbers" if is_number else "list"), index)
-            self.objects.append(value.copy() if isinstance(value, np.ndarray) else value)
+            self.objects.append(_copy_of(value))
             self.sizes.append(1)
             return
 
@@ -212,6 +212,19 @@ class Packer:
             dataset.data = separate(self.graph_class, storage, 0, slices, decrement=False)
             dataset.slices = None
         return dataset
+
+
+def _copy_of(value: Any) -> Any:
+    """Copies the arrays and plain containers in a value. Learned tensors and objects are kept."""
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: _copy_of(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_of, value))
+    return value
 
 
 def _check_is_graph(index: int, item: object) -> None:

@@ -148,6 +148,19 @@ def test_a_data_set_may_reuse_one_graph_and_its_buffers():
     assert [(int(g.x[0]), g.array[0]) for g in packed] == [(i, i) for i in range(100)]
 
 
+def test_a_data_set_may_reuse_the_buffers_inside_other_values():
+    graph = Data(edge_index=EdgeIndex([[0], [0]]), more={"a": [0], "b": (torch.zeros(1),)})
+
+    def refill(i):
+        graph.more["a"][0] = i
+        graph.edge_index.as_tensor().fill_(i), graph.more["b"][0].fill_(i)
+        return graph
+
+    packed = quietly(OwnDataset(range(4), refill))
+    found = [(int(g.edge_index[0, 0]), g.more["a"][0], int(g.more["b"][0])) for g in packed]
+    assert found == [(i, i, i) for i in range(4)]
+
+
 def test_no_graph_object_is_held_meanwhile():
     def count_graphs():
         return sum(type(obj) is Data for obj in gc.get_objects())
