@@ -1,6 +1,7 @@
 """`pack`: reads any data set of graphs once, into an `InMemoryDataset`."""
 
 import itertools
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
@@ -95,10 +96,31 @@ def _packed_chunks(dataset: Any, num_workers: int) -> Iterator[Packer]:
     chunks = _Chunks(dataset, num_workers)
     if num_workers == 0:
         yield from map(chunks.__getitem__, range(len(chunks)))
-    else:
-        yield from DataLoader(
-            chunks, batch_size=None, num_workers=num_workers, generator=torch.Generator()
-        )
+        return
+    workers = DataLoader(
+        chunks,
+        batch_size=None,
+        num_workers=num_workers,
+        collate_fn=_pickled,
+        generator=torch.Generator(),
+    )
+    yield from map(pickle.loads, workers)
+
+
+def _pickled(chunk: Any) -> bytes:
+    """Turns a `Packer` into the bytes that a worker sends.
+
+    Left to the worker's queue, each tensor in a list or dict would keep a file open for good, and
+    a value that cannot be pickled would make `pack` wait for ever.
+    """
+    try:
+        return pickle.dumps(chunk)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        last_index = chunk.first_index + chunk.count - 1
+        raise TypeError(
+            f"pack cannot send items {chunk.first_index} to {last_index} from a worker: {error}. "
+            "Pass num_workers=0"
+        ) from error
 
 
 class _Chunks(Dataset[Packer]):

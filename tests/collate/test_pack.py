@@ -234,6 +234,18 @@ def test_errors_with_workers():
         quietly(molecules(), num_workers=-1)
 
 
+def test_workers_send_no_tensor_that_holds_a_file_open():
+    graphs = [Data(x=torch.ones(1), parts=[torch.full((2,), i)]) for i in range(4)]
+    parts = [graph.parts[0] for graph in quietly(graphs, num_workers=1)]
+    assert same(parts, [graph.parts[0] for graph in graphs])
+    assert not any(part.is_shared() for part in parts)
+
+
+def test_what_a_worker_cannot_send_is_an_error():
+    with pytest.raises(TypeError, match=r"items 0 to 0 .*lambda.*Pass num_workers=0"):
+        quietly([Data(x=torch.ones(1), rule=lambda: None)], num_workers=1)
+
+
 def private_kilobytes(path):
     """For each mapping of the file in this process, how much of it has been copied."""
     found, is_that_file = [], False
