@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from numbers import Integral
 from typing import Any
 
@@ -49,11 +49,6 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
         raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
     if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
         raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
-    if isinstance(dataset, Mapping) and not all(i in dataset for i in range(len(dataset))):
-        raise TypeError(
-            f"pack reads items by the indices from 0 on, but this {type(dataset).__name__} has "
-            "other keys. Pass its values()"
-        )
     if num_workers and not _is_indexed(dataset):
         raise ValueError(
             f"pack cannot share out a {type(dataset).__name__} among workers, as it has no "
@@ -140,7 +135,7 @@ class _Chunks(Dataset[Packer]):
         if getattr(self._dataset, "__getitems__", None):
             items = self._dataset.__getitems__(indices)
         else:  # one at a time, as the data set may reuse a buffer for the next
-            items = (self._dataset[index] for index in indices)
+            items = (self._read_item(index) for index in indices)
         chunk = _pack_items(start, items)
         if chunk is None or chunk.count != len(indices):
             raise ValueError(
@@ -148,6 +143,19 @@ class _Chunks(Dataset[Packer]):
                 f"{chunk.count if chunk else 0}. It must return one graph per index"
             )
         return chunk
+
+    def _read_item(self, index: int) -> Any:
+        """Reads one item, and explains the error of a data set whose keys are not indices."""
+        try:
+            return self._dataset[index]
+        except KeyError as error:
+            if error.args != (index,):
+                raise
+            raise TypeError(
+                f"pack reads items by the indices from 0 on, but this "
+                f"{type(self._dataset).__name__} raised KeyError for {index}. If it has other "
+                "keys, pass a list of its graphs"
+            ) from error
 
 
 def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:

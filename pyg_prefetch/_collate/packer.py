@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import InMemoryDataset
+from torch_geometric.data import Batch, InMemoryDataset
 from torch_geometric.data.separate import separate
 
 from .._compat import internals
@@ -230,9 +230,12 @@ def _copy_of(value: Any) -> Any:
 def _check_is_graph(index: int, item: object) -> None:
     """Raises `TypeError`, naming the index, unless an item is a single graph."""
     if not is_single_graph(item):
+        remedy = "Put all of an item's values into one graph"
+        if isinstance(item, Batch):
+            remedy = "If it comes from a loader, pass that loader's dataset"
         raise TypeError(
             f"pack needs one Data or HeteroData per item, but item {index} is of type "
-            f"{type(item).__name__}. Put all of an item's values into one graph"
+            f"{type(item).__name__}. {remedy}"
         )
 
 
