@@ -41,8 +41,12 @@ class Lengths(NamedTuple):
     # `__inc__`. It is -1 where the graphs have no attribute of that length.
     targets: dict[Slot, np.ndarray]
 
-    def describe(self, bounds: dict[Slot, np.ndarray]) -> bool:
-        """Whether a batch whose graphs lie at `bounds` has these attributes, sized this way."""
+    def hold_for(self, bounds: dict[Slot, np.ndarray]) -> bool:
+        """Whether these lengths are also those of a batch whose graphs lie at `bounds`.
+
+        The batch must have the same attributes. Those that share a length must be equally long in
+        each of its graphs, and the per-graph ones must have their usual size.
+        """
         slots = {slot for members in self.members for slot in members}
         if bounds.keys() != slots | self.per_graph.keys():
             return False

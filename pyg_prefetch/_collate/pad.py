@@ -20,7 +20,7 @@ from .._keys import Slot
 from .join import batch_and_ptr
 from .lengths import NODES, Lengths, bounds_in
 from .schema import AnyGraph
-from .survey import SizeSurvey, TensorForm, check_can_be_padded
+from .survey import FORMLESS, SizeSurvey, TensorForm, check_can_be_padded
 
 # The attributes that count as a store's nodes and as its edges, and the mask that each gets.
 _MASK_NAMES = {NODES: "pad_node_mask", "edge_index": "pad_edge_mask"}
@@ -127,7 +127,7 @@ def _padded_tensor(
 ) -> Tensor:
     """Returns `value` with `count` more entries: zeros, or indices spread evenly over a range."""
     # If every graph had `torch.tensor([])`, the batch does not show the shape of an entry.
-    shape = list(form.shape if value.shape == (0,) else value.shape)
+    shape = list(form.shape if value.shape == FORMLESS else value.shape)
     shape[form.dim] = count
     if index_range is None:
         filler = value.new_zeros(shape)

@@ -20,6 +20,9 @@ from .totals import TotalsLadder
 _TRIAL_BATCHES = 16
 _LEAST_TRIAL_GRAPHS = 256
 
+# The shape of `torch.tensor([])`, which does not tell what shape the attribute's entries have.
+FORMLESS = (0,)
+
 
 class TensorForm(NamedTuple):
     """The shape that a joined tensor had in some batch, and the dimension in which it varies."""
@@ -43,6 +46,7 @@ class SizeSurvey:
         self._loader = loader
         self._measurements: list[Measurement] = []
         self._forms: dict[Slot, TensorForm] = {}
+        self._formless: list[Slot] = []  # the tensors that have so far always been `FORMLESS`
         self._plan: PaddingPlan | None = None
         self._read_trial_batches()
 
@@ -50,14 +54,21 @@ class SizeSurvey:
         """Returns the plan by which to pad `batch`, whose graphs lie at `bounds`.
 
         That is nearly always the plan made from the trial batches. It is made again if this batch
-        has other attributes, or sizes that do not go together as theirs did.
+        has other attributes, sizes that do not go together as theirs did, or a form that they hid.
         """
         if self._plan is not None and bounds.keys() != self._measurements[0].sizes.keys():
             self._read_trial_batches()  # the user may have changed the graphs or their transform
-        if self._plan is None or not self._plan.lengths.describe(bounds):
+        shows_new_form = self._formless and self._shows_new_form(batch)
+        if self._plan is None or shows_new_form or not self._plan.lengths.hold_for(bounds):
             self._measure(batch, batch.num_graphs)
             self._plan = self._make_plan()
         return self._plan
+
+    def _shows_new_form(self, batch: AnyGraph) -> bool:
+        """Whether a batch is the first to show the shape of some attribute's entries."""
+        stores = internals.keyed_stores(batch)
+        values = [stores[key].get(name) for key, name in self._formless if key in stores]
+        return any(isinstance(value, Tensor) and value.shape != FORMLESS for value in values)
 
     def _read_trial_batches(self) -> None:
         """Starts the survey afresh. A random transform draws from private RNGs meanwhile."""
@@ -82,11 +93,13 @@ class SizeSurvey:
         self._measurements.append(measurement)
         stores = internals.keyed_stores(batch)
         for key, name in measurement.sizes:
-            value = stores[key][name]
-            # An empty tensor may be `torch.tensor([])`, so any other shows the form better.
-            if isinstance(value, Tensor) and (value.numel() or (key, name) not in self._forms):
+            value, known = stores[key][name], self._forms.get((key, name))
+            if not isinstance(value, Tensor):
+                continue
+            if value.numel() or known is None or known.shape == FORMLESS:
                 dim = batch.__cat_dim__(name, value, stores[key]) or 0
                 self._forms[key, name] = TensorForm(tuple(value.shape), dim % value.ndim)
+        self._formless = [slot for slot, form in self._forms.items() if form.shape == FORMLESS]
 
     def _make_plan(self) -> PaddingPlan:
         """Works out the lengths, and their ladder of totals, from the batches measured so far."""

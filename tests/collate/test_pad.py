@@ -195,6 +195,18 @@ def test_a_molecule_without_bonds_may_make_its_batch_float(name, position):
     assert loader.stats.shapes == 1
 
 
+@pytest.mark.parametrize("edge_count", [0, 3])
+def test_edges_may_first_show_their_shape_after_the_trials(edge_count):
+    graphs = [Data(x=torch.ones(3), edge_index=torch.tensor([])) for _ in range(6)]
+    loader = padded(graphs, 1)
+    list(loader)
+    graphs[1].edge_index = edges(3, 3, edge_count)
+    _, batch, *later = loader
+    assert torch.equal(batch.edge_index[:, batch.pad_edge_mask], graphs[1].edge_index)
+    assert batch.edge_index[:, ~batch.pad_edge_mask].min() >= 3
+    assert {shapes(each) for each in later} == {shapes(batch)}
+
+
 def test_an_outsize_batch_takes_a_larger_size_and_loses_nothing():
     graphs = molecules(12)
     loader = padded(graphs)
