@@ -25,6 +25,7 @@ from .schema import (
     AnyGraph,
     AttributeRule,
     CannotJoinError,
+    class_rules_of,
     has_own_version,
     is_ordinary_tensor,
     non_tensor_method,
@@ -68,11 +69,12 @@ def _take(indices: Sequence[int], positions: np.ndarray) -> np.ndarray:
 
 
 def storage_stamp(dataset: InMemoryDataset) -> object:
-    """Returns a stamp that changes when a stored attribute or its slices are replaced or edited."""
+    """Returns a stamp that changes with the stored attributes, their slices, and their class."""
     attributes = _stored_attributes(dataset)
     parts = [part for attribute in attributes.values() for part in attribute]
     tensors = [part for part in parts if is_ordinary_tensor(part)]
-    objects = Identity(internals.joined_graphs(dataset), *parts)
+    storage = internals.joined_graphs(dataset)
+    objects = Identity(storage, *class_rules_of(type(storage)), *parts)
     return list(attributes), objects, memory_stamp(tensors, []), list(map(edit_stamp, tensors))
 
 

@@ -22,6 +22,9 @@ _traits_of = operator.attrgetter(
     "dtype", "ndim", "is_cpu", "layout", "requires_grad", "is_quantized", "is_nested"
 )
 
+# The methods of a graph's class that decide how it is joined. A notebook may replace them.
+class_rules_of = operator.attrgetter("__inc__", "__cat_dim__", "num_nodes", "stores_as")
+
 
 class CannotJoinError(Exception):
     """Raised when our batch might differ from PyG's. The message is shown in `stats.reason`."""
@@ -74,8 +77,10 @@ def is_ordinary_tensor(value: object) -> bool:
 
 def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -> Schema:
     """Returns the schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
-    if has_own_version(type(graph), "__copy__"):  # joining would run it, perhaps on the pool
-        raise CannotJoinError(f"{type(graph).__name__} has a __copy__ of its own")
+    # PyG readies each batch with `stores_as`. We do so once, and copy it, maybe on the pool.
+    for method_name in ("stores_as", "__copy__"):
+        if has_own_version(type(graph), method_name):
+            raise CannotJoinError(f"{type(graph).__name__} has a {method_name} of its own")
     stores = internals.keyed_stores(graph)
     names, rules, node_stores = [], [], []
     for key, store in stores.items():
@@ -103,7 +108,7 @@ def outline_of(graph: AnyGraph) -> Hashable:
 
     Graphs with equal outlines have the same schema, unless their class has its own `__cat_dim__`.
     """
-    outline: list[object] = [type(graph)]
+    outline: list[object] = [type(graph), class_rules_of(type(graph))]
     for key, store in internals.keyed_stores(graph).items():
         values = internals.contents(store)
         outline += key, tuple(values)

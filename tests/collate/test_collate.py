@@ -327,6 +327,31 @@ def test_odd_graphs_stay_on_the_path_and_stats_says_what_was_slow(make, reason):
     assert_same_as_pyg(seeded(make), torch.device("cpu"), "collate", reason)
 
 
+class Tagging(Data):
+    def stores_as(self, data):
+        self._tag = data.y
+        return self
+
+
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_a_graphs_own_stores_as_runs_for_every_batch(holder):
+    graphs = holder([Tagging(y=torch.tensor([i])) for i in range(6)])
+    assert [int(batch._tag) for batch in PrefetchLoader(DataLoader(graphs, 2), "cpu")] == [0, 2, 4]
+
+
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_a_class_may_be_given_other_rules_between_epochs(holder):
+    class Reloaded(Data):
+        pass
+
+    graphs = holder([Reloaded(x=torch.ones(3), pick=torch.tensor([0])) for _ in range(2)])
+    loader = PrefetchLoader(DataLoader(graphs, 2), "cpu")
+    assert [batch.pick.tolist() for batch in loader] == [[0, 0]]
+    for step in (3, 5):
+        Reloaded.__inc__ = lambda self, key, *args, step=step: step * (key == "pick")
+        assert [batch.pick.tolist() for batch in loader] == [[0, step]]
+
+
 def test_cat_dim_may_differ_between_batches(device):
     graphs = [Stacking(**g.to_dict(), square=torch.rand(2, 2)) for g in molecules(14)]
     batches = [[0, 1], [3, 2], [4, 5], [7, 6]]
