@@ -59,6 +59,7 @@ class _Cursor:
     checksum: int = 0  # of their indices
 
     def position(self) -> _Position:
+        """Returns the present position, which does not move on with the cursor."""
         return self.start, self.done, self.checksum
 
 
@@ -152,7 +153,7 @@ class IndexBatches:
         self._check_resumable()
         if self.saved is not None:
             return self._counter.number, copy.deepcopy(self.saved)
-        state: dict[str, Any] = {"loader": self._describe(), "now": self._draws.snapshot()}
+        state: dict[str, Any] = {"loader": self._settings(), "now": self._draws.snapshot()}
         if position is None:
             return self._counter.number, {**state, "under_way": None}
         start, done, checksum = position
@@ -170,7 +171,7 @@ class IndexBatches:
         self._check_resumable()
         with damaged_if_unreadable("state"):
             described, now, under_way = {**state["loader"]}, state["now"], state["under_way"]
-        for name, ours in self._describe().items():
+        for name, ours in self._settings().items():
             if described.get(name) != ours:
                 raise ValueError(
                     f"The state does not match this loader: its {name} is "
@@ -192,10 +193,11 @@ class IndexBatches:
         self.saved = copy.deepcopy(state)
 
     def _check_resumable(self) -> None:
+        """Raises `TypeError` while the loader's epochs take a path that keeps no position."""
         if self.why_not_resumable:
             raise TypeError(f"This loader cannot resume: {self.why_not_resumable}")
 
-    def _describe(self) -> dict[str, object]:
+    def _settings(self) -> dict[str, object]:
         """Returns the settings that must be the same for a position to mean the same batches."""
         loader = self._loader
         batch_size = getattr(loader.batch_sampler, "batch_size", None)

@@ -132,7 +132,7 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
     return Lengths(members, per_graph, targets)
 
 
-def indexed_by(lengths: Lengths) -> list[list[int]]:
+def lengths_pointing_into(lengths: Lengths) -> list[list[int]]:
     """Returns for each length the lengths of the attributes whose indices point into it."""
     pointing_into: list[list[int]] = [[] for _ in lengths.members]
     for number, members in enumerate(lengths.members):

@@ -43,18 +43,7 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
     Returns:
         An `InMemoryDataset` with no transform.
     """
-    if isinstance(num_workers, bool) or not isinstance(num_workers, Integral):
-        raise TypeError(f"num_workers must be an integer, got {num_workers!r}")
-    if num_workers < 0:
-        raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
-    if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
-        raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
-    if num_workers and not _is_indexed(dataset):
-        raise ValueError(
-            f"pack cannot share out a {type(dataset).__name__} among workers, as it has no "
-            "indices. Pass num_workers=0"
-        )
-
+    _check_arguments(dataset, num_workers)
     length = len(dataset) if _is_indexed(dataset) else None
     progress = tqdm(desc="Packing", total=length, disable=not log)
     with progress, without_filling_caches(dataset):
@@ -71,6 +60,21 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
         if _is_indexed(dataset):
             _warn_if_random(dataset, packed)
     return packed
+
+
+def _check_arguments(dataset: object, num_workers: int) -> None:
+    """Raises if `pack` can tell, before it reads an item, that its arguments will not do."""
+    if isinstance(num_workers, bool) or not isinstance(num_workers, Integral):
+        raise TypeError(f"num_workers must be an integer, got {num_workers!r}")
+    if num_workers < 0:
+        raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
+    if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
+        raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
+    if num_workers and not _is_indexed(dataset):
+        raise ValueError(
+            f"pack cannot share out a {type(dataset).__name__} among workers, as it has no "
+            "indices. Pass num_workers=0"
+        )
 
 
 def _is_indexed(dataset: object) -> bool:

@@ -13,7 +13,7 @@ from .._compat import internals
 from .._compat.dataloaders import length_of
 from .._keys import Slot, slot_name
 from .items import read_items, without_filling_caches
-from .lengths import Lengths, Measurement, find_lengths, indexed_by, measure_batch
+from .lengths import Lengths, Measurement, find_lengths, lengths_pointing_into, measure_batch
 from .schema import AnyGraph, is_single_graph
 from .totals import TotalsLadder
 
@@ -111,7 +111,7 @@ class SizeSurvey:
         graphs_per_batch = min(
             self._loader.batch_sampler.batch_size, len(_all_indices(self._loader))
         )
-        ladder = TotalsLadder(trials, graphs_per_batch, indexed_by(lengths))
+        ladder = TotalsLadder(trials, graphs_per_batch, lengths_pointing_into(lengths))
         return PaddingPlan(lengths, ladder, self._forms)
 
 

@@ -23,17 +23,17 @@ class TotalsLadder:
     Args:
         trials: For each trial batch, its sizes, with a row per graph and a column per length.
         batch_size: The number of graphs in a full batch.
-        indexed_by: For each length, the lengths of the attributes whose indices point into it.
+        pointing_into: For each length, the lengths of the attributes that hold indices into it.
     """
 
     def __init__(
-        self, trials: list[np.ndarray], batch_size: int, indexed_by: list[list[int]]
+        self, trials: list[np.ndarray], batch_size: int, pointing_into: list[list[int]]
     ) -> None:
         # Unshuffled batches may differ more than random ones do, so each trial must fit as well.
         largest_trial = np.max([sizes[:batch_size].sum(axis=0) for sizes in trials], axis=0)
         likely = _likely_upper_totals(np.concatenate(trials), batch_size)
         self._first_room = np.maximum(likely, largest_trial)
-        self._indexed_by = indexed_by
+        self._pointing_into = pointing_into
         self._rungs: list[tuple[list[int], list[int]]] = []  # the room and the totals of each
 
     def totals_for(self, real_totals: list[int]) -> list[int]:
@@ -55,7 +55,7 @@ class TotalsLadder:
         base = np.maximum(first, max(1.0, first.sum() / max(1, len(first))))
         room = [math.ceil(n) for n in first + base * (_GROWTH**rung - 1)]
         totals = []
-        for own_room, sources in zip(room, self._indexed_by, strict=True):
+        for own_room, sources in zip(room, self._pointing_into, strict=True):
             # The padding graph always has a node, and enough that none gets a huge degree.
             most_indices = max((room[source] for source in sources), default=0)
             totals.append(own_room + max(1, math.ceil(most_indices / _INDICES_PER_SPARE)))
