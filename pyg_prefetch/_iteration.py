@@ -37,11 +37,8 @@ class Iteration(Iterator[Any]):
         self, context: Context, destination: Destination, progress: Progress, forever: bool
     ) -> None:
         began = perf_counter()
-        loader, timeout, transfer = (
-            context.loader,
-            context.options.lock_timeout,
-            destination.transfer,
-        )
+        loader, transfer = context.loader, destination.transfer
+        timeout = context.options.lock_timeout
         wait_for_background_threads(loader, timeout)
         transfer.open()
         if forever:

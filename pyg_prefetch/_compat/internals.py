@@ -266,6 +266,7 @@ class ClusterDataBase(ClusterData):  # type: ignore[misc]
         raise NotImplementedError
 
     def _metis(self, edge_index: Tensor, num_nodes: int) -> Tensor:
+        """The private method with which PyG's class asks its back end for the parts."""
         return self.assign_parts(edge_index, num_nodes)
 
 

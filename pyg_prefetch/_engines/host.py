@@ -104,6 +104,7 @@ class HostEngine:
         return HostEngine, (self._job, self._allocate, [], self._gives_positions)
 
     def start(self, task: Task) -> Sample:
+        """Does all the sampling of a task, in scratch space that no other thread is using."""
         seeds = self._job.draw_seeds(task)
         segments, scratch = self._run_kernel(seeds)
         if seeds.scored is None:
@@ -117,6 +118,7 @@ class HostEngine:
         return sample
 
     def finish(self, sample: Sample) -> Sample:
+        """The sample as it is, since `start` has left nothing to do."""
         return sample
 
     def _in_final_form(
@@ -255,6 +257,7 @@ class HostEngine:
     def _count_per_hop(
         self, segments: np.ndarray, seed_types: int
     ) -> tuple[dict[NodeType, list[int]], dict[EdgeType, list[int]]]:
+        """The number of nodes, and of edges, that each hop has found of each type."""
         node_types, edge_types = self._topology.node_types, self._topology.edge_types
         hops, segments_per_hop = self._spec.fanouts.shape[1], len(edge_types)
         nodes_per_hop = {node_type: [0] * (hops + 1) for node_type in node_types}

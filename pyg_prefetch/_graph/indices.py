@@ -20,12 +20,14 @@ def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterato
     return _as_arrays(iter(batch_sampler))
 
 
-def may_use_globals(batch_sampler: Any) -> bool:
-    """Whether `batches_of` may draw from a global RNG although it is given a generator."""
+def is_predictable(batch_sampler: Any) -> bool:
+    """Whether it is a kind that we know to draw from no global RNG once it is given a generator.
+
+    Those are torch's plain and distributed samplers, and a list of indices. Of any other index
+    sampler, we can tell neither which RNGs it draws from nor whether it will repeat a seed.
+    """
     index_sampler = batch_sampler.sampler if type(batch_sampler) is BatchSampler else batch_sampler
-    return not (
-        visits_all(batch_sampler) or type(index_sampler) in (DistributedSampler, list, range)
-    )
+    return visits_all(batch_sampler) or type(index_sampler) in (DistributedSampler, list, range)
 
 
 def visits_all(batch_sampler: Any) -> bool:

@@ -24,7 +24,7 @@ from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._rng import PrivateGenerators, RngState, draw_rng_seeds
 from .._state import check_saved_count, damaged_if_unreadable
-from .indices import batches_of, may_use_globals, visits_all
+from .indices import batches_of, is_predictable, visits_all
 from .sample import Task
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Schedule:
                 swapped.
         """
         loader, loaded, self.loaded = self._loader, self.loaded, None
-        may_draw = may_use_globals(loader.batch_sampler)
+        may_draw = not is_predictable(loader.batch_sampler)
         private = self._private_rngs(loaded, overlaps_previous)
         start = self._with_own_generators(private.state if private else _rng.capture())
         settings = _index_sampler_settings(loader) if may_draw else None

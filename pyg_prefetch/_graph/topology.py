@@ -89,6 +89,7 @@ class Topology:
         self.csc = {edge_type: Csc(*pair) for edge_type, pair in self.csc.items()}
 
     def _checked(self, edge_type: EdgeType, colptr: Tensor, row: Tensor) -> Csc:
+        """One type's edges in the kernels' dtypes, or an error if an id is out of range."""
         source_type, target_type = end_types(edge_type)
         sources = count_of(self.num_nodes, edge_type, source_type)
         targets = count_of(self.num_nodes, edge_type, target_type)
@@ -112,6 +113,7 @@ class Topology:
         return Csc(colptr, pooled(torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)))
 
     def _prepare_times_and_weights(self, edge_type: EdgeType) -> None:
+        """Puts one type's times and weights in the form that the kernels search."""
         colptr, row = self.csc[edge_type]
         source_type = end_types(edge_type)[0]
         if source_type in self.node_times:
@@ -138,6 +140,7 @@ class Topology:
                 part[edge_type] = part[edge_type][order]
 
     def _add_running_sums(self, edge_type: EdgeType) -> None:
+        """Adds to one type's weights the row of running sums by which edges are picked."""
         from .._kernels.weights import accumulate
 
         colptr, row = self.csc[edge_type]
@@ -238,5 +241,6 @@ def count_of(counts: Mapping[NodeType, int], edge_type: EdgeType, node_type: Nod
 
 
 def _check_length(values: Tensor, count: int, what: str) -> None:
+    """Raises unless there are `count` values. `what` names them in the message."""
     if values.numel() != count:
         raise ValueError(f"There are {values.numel()} {what}, where {count} are needed")

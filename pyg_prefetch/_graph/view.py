@@ -60,14 +60,18 @@ class GraphView(ABC):
 
     def __init__(self, data: object) -> None:
         self.data = data
-        self._first_stamp: list[object] | None = None
+        self._watched_stamp: list[object] | None = None
+
+    def watch(self) -> None:
+        """Takes the stamp with which `shows` compares the graph, unless that was done before."""
+        if self._watched_stamp is None:
+            self._watched_stamp = self.stamp()
 
     def shows(self, data: object) -> bool:
-        """Whether `data` is this graph, and has not changed since this was first asked."""
-        if self._first_stamp is None:
-            self._first_stamp = self.stamp()
-            return data is self.data
-        return data is self.data and self.stamp() == self._first_stamp
+        """Whether `data` is this graph, with no change since `watch` was called, if it was."""
+        if data is not self.data:
+            return False
+        return self._watched_stamp is None or self.stamp() == self._watched_stamp
 
     @cached_property
     def feature_bytes(self) -> tuple[int, int]:

@@ -19,6 +19,7 @@ _EARLIEST_TIME = np.iinfo(np.int64).min
 
 @subroutine
 def _number_of_picks(degree: int, fanout: int, replace: bool) -> int:
+    """How many edges are picked of a node that has so many eligible ones."""
     if fanout < 0 or degree == 0:
         return degree
     return fanout if replace else min(degree, fanout)

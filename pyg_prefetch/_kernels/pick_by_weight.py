@@ -145,4 +145,5 @@ def _replace_slowest(times: Array, edges: Array, size: int, time: float, edge: i
 
 @subroutine
 def _is_slower(time: float, edge: int, other_time: float, other_edge: int) -> bool:
+    """Whether an edge has lost the race to another. A tie goes to the earlier edge."""
     return (time > other_time) | ((time == other_time) & (edge > other_edge))

@@ -43,14 +43,14 @@ class GraphPath(Path):
     ) -> None:
         super().__init__(context, destination, facts, decision)
         self._loaders_sampler = sampler
-        self._sampler: Sampler | None = None  # made lazily, as `built_in` checks the graph
+        self._sampler: Sampler | None = None  # made lazily, as `stand_in` checks the graph
 
     @property
     def sampler(self) -> Sampler:
         """The loader's own sampler, or ours in place of PyG's: asked for, or lacking a back end."""
         if self._sampler is None:
             own = self._loaders_sampler
-            self._sampler = own.built_in() if self.decision.swaps_sampler else own
+            self._sampler = own.stand_in() if self.decision.swaps_sampler else own
         return self._sampler
 
     def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
@@ -65,8 +65,8 @@ class GraphPath(Path):
         assembler = Assembler(make_layout, engine, allocate, self.padding())
 
         chain: list[Stage | Ahead] = []
-        if (watch := sampler.watcher()) is not None:
-            chain.append(Stage("", watch))
+        if (check_output := sampler.output_check()) is not None:
+            chain.append(Stage("", check_output))
         chain.append(Stage("", assembler.begin))
         place = Place.CALLER if decision.samples_on_caller else Place.POOL
         if decision.draws_tasks and not decision.starts_workers:
@@ -80,9 +80,8 @@ class GraphPath(Path):
 
         if decision.draws_tasks:
             return self.open_tasks(overlaps_previous, engine.start), chain
-        return Epoch(
-            in_loaders_order(self.context.memos, self.loader, engine.start), "sampling"
-        ), chain
+        outputs = in_loaders_order(self.context.memos, self.loader, engine.start)
+        return Epoch(outputs, "sampling"), chain
 
     def _engine(self, allocate: Allocate) -> Engine[Any]:
         """The engine that samples by our tasks, or the one that draws as the bare loader does."""

@@ -49,7 +49,7 @@ class OrdinaryPath(Path):
         """The loader itself, or a copy of it that has the built-in sampler."""
         if self.sampler is None:
             return self.context.loader
-        sampler = self.sampler.built_in() if self.decision.swaps_sampler else self.sampler
+        sampler = self.sampler.stand_in() if self.decision.swaps_sampler else self.sampler
         return sampler.whole_batch_loader()
 
     def position_keeper(self) -> Resumable:

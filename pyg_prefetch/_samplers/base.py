@@ -84,7 +84,7 @@ class Sampler(ABC):
         """`graph`, which is first read again if the user has changed it. A layout needs this."""
         if not self.graph.shows(self.loader.data):
             self.graph = self.read_graph()
-            self.graph.shows(self.loader.data)  # it notices the changes from here on
+        self.graph.watch()
         return self.graph
 
     @property
@@ -115,16 +115,19 @@ class Sampler(ABC):
         """A stamp of the settings by which the loader samples. The user may change them."""
         return attributes_stamp(self.loader)
 
-    def watcher(self) -> Callable[[Any], Any] | None:
-        """A stage that inspects what `bare_engine` has started, if the sampler needs one."""
+    def output_check(self) -> Callable[[Any], Any] | None:
+        """A stage that looks at each batch's raw sampler output, and warns of faults. Or None."""
         return None
 
     def nodes_per_seed(self) -> float:
         """How many nodes the sampling starts from, for each index in a batch."""
         return 1
 
-    def built_in(self) -> "Sampler":
-        """The built-in sampler that stands in for this one. Only one of PyG's has another."""
+    def stand_in(self) -> "Sampler":
+        """Our own sampler with this one's settings, for when the decision has `swaps_sampler`.
+
+        PyG's `NeighborSampler` has one. Any other sampler stands in for itself.
+        """
         return self
 
     def whole_batch_loader(self) -> Iterable[object]:

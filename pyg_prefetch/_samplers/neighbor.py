@@ -108,27 +108,33 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         return {edge_type: orders.get(edge_type) for edge_type in self._topology.edge_types}
 
     def sample_from_nodes(self, inputs: Any) -> Output:
+        """Samples the neighbours of the seed nodes in a `NodeSamplerInput`."""
         return self._sample_inputs(read_inputs(inputs))
 
     def sample_from_edges(
         self, inputs: Any, neg_sampling: NegativeSampling | None = None
     ) -> Output:
+        """Samples the neighbours of both ends of some links, and of their negatives."""
         return self._sample_inputs(read_inputs(inputs, neg_sampling))
 
     def _sample_inputs(self, inputs: Inputs, rules: LinkRules | None = None) -> Output:
+        """Samples one batch, with an RNG seed from torch's global RNG."""
         inputs.check_time_shape()
         spec, rng_seed = self._spec(), int(draw_rng_seeds(1)[0])
         seeds = seeds_of(inputs, rng_seed, self._topology, spec, rules)
         return to_output(self._engine(spec).start(Task(_NO_INDICES, rng_seed, seeds=seeds)))
 
     def _engine(self, spec: SampleSpec) -> HostEngine:
+        """An engine whose edges are positions in the sorted graph, as PyG's loaders expect."""
         job = NeighborJob(self._topology, spec)
         return HostEngine(job, memory.allocate_pageable, self._scratch, gives_positions=True)
 
     def _is_disjoint(self) -> bool:
+        """Whether each seed gets a subgraph of its own, as it always does with times."""
         return bool(self.disjoint or self._topology.is_temporal)
 
     def _settings(self) -> NeighborSettings:
+        """A reader of the sampler's present modes and fan-outs."""
         return NeighborSettings(self, self._topology.is_temporal, bool(self._topology.weights))
 
     def _spec(self) -> SampleSpec:
@@ -140,6 +146,8 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         if (refusal := self._settings().refusal()) is not None:
             raise ValueError(str(refusal))
         window = self.time_window
+        if window is not None:
+            window = checked_window(window, self._topology.is_temporal)
         return SampleSpec(
             self._fanouts,
             bool(self.replace),
@@ -147,9 +155,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             self.keep_orig_edges,
             self._is_disjoint(),
             latest=self.temporal_strategy == "last",
-            time_window=None
-            if window is None
-            else checked_window(window, self._topology.is_temporal),
+            time_window=window,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -199,17 +205,21 @@ class BuiltInNeighbors(NodeLinkSampler):
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` holds our `NeighborSampler`, and not a subclass of it."""
         return is_unchanged(base_sampler_of(loader), NeighborSampler)
 
     @cached_property
     def _settings(self) -> NeighborSettings:
+        """A reader of the sampler's modes and fan-outs."""
         return self.base_sampler._settings()
 
     @cached_property
     def _rules(self) -> LinkRules | None:
+        """What `exclude_seed_edges` and `true_negatives` ask for, or None if both are off."""
         return link_rules_of(self.loader, self.base_sampler._topology)
 
     def facts(self) -> SamplerFacts:
+        """What the modes, the fan-outs and the link options allow."""
         device_refusal = self._settings.device_refusal()
         if options := link_options_in_use(self.loader):
             device_refusal = Refusal(f"{options[0]} runs on the host engine only")
@@ -222,6 +232,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         return self.with_loader_facts(facts)
 
     def validate(self) -> None:
+        """Checks the inputs, and prepares what the link options and the negatives need."""
         super().validate()
         # What all batches need is made now, and not by each thread or worker.
         if self._rules is not None and self._rules.excluded_types:
@@ -234,9 +245,11 @@ class BuiltInNeighbors(NodeLinkSampler):
         """The sampler has checked its graph when it was made."""
 
     def has_hops(self) -> bool:
+        """Whether there is at least one fan-out."""
         return bool(self._settings.fanouts)
 
     def times(self) -> Times:
+        """The graph's attributes that `time_attr` names."""
         name = self.base_sampler.time_attr
         if name is None:
             return Times("", {}, {})
@@ -247,13 +260,16 @@ class BuiltInNeighbors(NodeLinkSampler):
         return Times(name, of_nodes, of_edges)
 
     def tensors(self) -> list[Tensor]:
+        """The seeds and the topology's arrays."""
         return super().tensors() + self.base_sampler._topology.tensors()
 
     def neighbor_job(self) -> NeighborJob:
+        """The topology, the settings, and the function that looks a task's seeds up."""
         topology, spec = self.base_sampler._topology, self.base_sampler._spec()
         return NeighborJob(topology, spec, SeedDrawer(self.inputs, topology, spec, self._rules))
 
     def engine(self, allocate: Allocate) -> Engine[Any]:
+        """The host engine, inside one that runs `transform_sampler_output` if there is one."""
         job, scratch = self.neighbor_job(), self.base_sampler._scratch
         if self.loader.transform_sampler_output is None:
             return HostEngine(job, allocate, scratch)
@@ -262,15 +278,18 @@ class BuiltInNeighbors(NodeLinkSampler):
         return self.engine_with_hook(partial(_sample_output, engine), allocate)
 
     def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        """An engine that draws as the bare loader does, with its link options too."""
         if self._rules is None:
             return super().bare_engine(allocate)
         sample_output = partial(_sample_as_bare, self.base_sampler, self.inputs, self._rules)
         return self.engine_with_hook(sample_output, allocate)
 
     def trial_engine(self) -> Engine[Any]:
+        """The host engine, without the loader's `transform_sampler_output`."""
         return HostEngine(self.neighbor_job(), memory.allocate_pageable, self.base_sampler._scratch)
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """The layout, in which edge attributes follow `adj_t` wherever we may choose."""
         layout = super().layout(choose_feature)
         # A sampler that the user gave to PyG's loader has to give that loader's bare batches.
         is_in_pygs_loader = type(self.loader).filter_fn.__module__.startswith("torch_geometric.")
@@ -278,14 +297,17 @@ class BuiltInNeighbors(NodeLinkSampler):
         return layout
 
     def whole_batch_loader(self) -> Iterable[object]:
+        """The loader, or a copy of it that has this sampler in place of PyG's."""
         self.validate()
         return self.loader_with(self.base_sampler)
 
     def valid_seeds(self) -> np.ndarray:
+        """Which seeds are in range, and have their time and label."""
         # By the sampler's own counts, which the kernels trust, and not by the graph's.
         return self.inputs.are_valid(self.base_sampler._topology.num_nodes)
 
     def visits(self) -> Visits:
+        """Works the visits out for uniform sampling, and counts them in trials otherwise."""
         if {"disjoint", "weighted"} & set(self._settings.modes):
             return super().visits()
         chances = seed_chances(self.loader, self.valid_seeds())
@@ -293,6 +315,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         return expected_visits(self.neighbor_job(), self.inputs, chances, batches)
 
     def describe(self) -> dict[str, object]:
+        """The settings, and checksums of the graph and the seeds, for a saved state."""
         topology, spec, inputs = self.base_sampler._topology, self.base_sampler._spec(), self.inputs
         description: dict[str, object] = {}
         if spec.disjoint:
@@ -329,8 +352,10 @@ class BuiltInNeighbors(NodeLinkSampler):
 def _sample_as_bare(
     sampler: NeighborSampler, inputs: Inputs, rules: LinkRules, task: Task
 ) -> Output:
+    """Samples a task's links as the bare loader would, whatever the task's RNG seed."""
     return sampler._sample_inputs(inputs.take(task.indices), rules)
 
 
 def _sample_output(engine: HostEngine, task: Task) -> Output:
+    """Samples a task, and gives the result in the form of PyG's samplers."""
     return to_output(engine.start(task))

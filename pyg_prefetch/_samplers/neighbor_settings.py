@@ -15,7 +15,6 @@ from .._refusal import Refusal
 from .node_link import NodeLinkSampler
 
 _MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
-_BYTES_PER_EDGE = 24  # for `edge_index` and `e_id`
 
 
 def fanout_table(wanted: NumNeighbors, edge_types: list[EdgeType]) -> np.ndarray:
@@ -59,6 +58,7 @@ class NeighborSettings:
 
     @property
     def _fanout_lists(self) -> list[list[int]]:
+        """Each edge type's fan-outs by hop, and then those for the types not named."""
         wanted = self._base_sampler.num_neighbors
         return [*by_type(wanted.values).values(), wanted.default or []]
 
@@ -82,6 +82,7 @@ class NeighborSettings:
         return None
 
     def device_refusal(self) -> Refusal | None:
+        """Why the device engine cannot sample with these settings."""
         if self.modes:
             return Refusal(f"{self.modes[0]} sampling runs on the host engine only")
         if max(self.fanouts, default=0) > MOST_FANOUT:
@@ -89,6 +90,7 @@ class NeighborSettings:
         return None
 
     def pad_refusal(self) -> Refusal | None:
+        """Why samples with these settings cannot be padded."""
         for mode in ("induced", "bidirectional"):
             if mode in self.modes:
                 return Refusal(f"{mode} subgraphs have no counts per hop")
@@ -114,6 +116,4 @@ class NeighborSettings:
             nodes, edges = nodes + frontier, edges + frontier
         if "disjoint" not in self.modes:
             nodes = min(nodes, all_nodes)
-        node_bytes, edge_bytes = graph.feature_bytes
-        bytes_per_node = node_bytes / max(1, all_nodes)
-        return nodes * bytes_per_node + edges * (_BYTES_PER_EDGE + edge_bytes / max(1, all_edges))
+        return sampler.estimated_bytes(nodes, edges)

@@ -72,9 +72,11 @@ class NodeLinkSampler(Sampler):
 
     @cached_property
     def inputs(self) -> Inputs:
+        """All the loader's seeds, with their times and labels."""
         return read_inputs(self.loader.input_data, getattr(self.loader, "neg_sampling", None))
 
     def read_graph(self) -> GraphView:
+        """A new view of the loader's graph, which knows the loader's `custom_cls`."""
         return view_of(self.loader.data, self.loader.custom_cls)
 
     def with_loader_facts(self, facts: SamplerFacts) -> SamplerFacts:
@@ -90,6 +92,7 @@ class NodeLinkSampler(Sampler):
         )
 
     def _path_refusal(self, facts: SamplerFacts) -> Refusal | None:
+        """Why only the loader's own code can make its batches."""
         loader = self.loader
         base = NodeLoader if isinstance(loader, NodeLoader) else LinkLoader
         if method := first_overridden(loader, base, LOADER_METHODS):
@@ -101,6 +104,7 @@ class NodeLinkSampler(Sampler):
         return self.graph.path_refusal
 
     def validate(self) -> None:
+        """Checks the graph and the seeds, unless this loader has passed before."""
         self._once(self._check_and_warn)
 
     def validate_leniently(self, errors: tuple[type[Exception], ...]) -> None:
@@ -121,6 +125,7 @@ class NodeLinkSampler(Sampler):
         memos_of(loader).get("validation", stamp, check)
 
     def _check_and_warn(self) -> None:
+        """Raises for inputs that are wrong, and then warns of the doubtful ones."""
         graph, inputs, batch_sampler = self.graph, self.inputs, self.loader.batch_sampler
         check_pair_shape(getattr(self.loader, "edge_label_index", None))
         draws_all = visits_all(batch_sampler)
@@ -135,6 +140,7 @@ class NodeLinkSampler(Sampler):
             warn(message)
 
     def valid_seeds(self) -> np.ndarray:
+        """Which seeds are in range, and have their time and label."""
         return self.inputs.are_valid(self.graph.node_counts)
 
     def settings_stamp(self) -> object:
@@ -145,13 +151,16 @@ class NodeLinkSampler(Sampler):
         return attributes_stamp(*holders), fanouts
 
     def nodes_per_seed(self) -> float:
+        """One for a seed node. For a link, its two ends and those of its negatives."""
         return self.inputs.nodes_per_seed
 
     @property
     def transform(self) -> Callable[[Any], object] | None:
+        """The loader's own `transform`."""
         return self.loader.transform  # type: ignore[no-any-return]
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """The layout of the batches that PyG's node and link loaders give."""
         graph = self.current_graph()
         layout = NodeLinkLayout(self.loader, graph, self.inputs, choose_feature, self.tensors())
         if isinstance(orders := self.base_sampler.edge_permutation, dict):
@@ -159,9 +168,11 @@ class NodeLinkSampler(Sampler):
         return layout
 
     def engine(self, allocate: Allocate) -> Engine[Any]:
+        """The `bare_engine`, unless a subclass can sample by a task's RNG seed."""
         return self.bare_engine(allocate)
 
     def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        """An engine that calls the loader's `BaseSampler` and hook, as the loader does."""
         call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
         return self.engine_with_hook(call, allocate)
 
@@ -176,6 +187,7 @@ class NodeLinkSampler(Sampler):
         return PygEngine(sample_output, orders, self.graph, allocate, finish_hook=hook)
 
     def trial_engine(self) -> Engine[Any]:
+        """An engine that calls the loader's `BaseSampler`, and not its hook."""
         return self.engine_without_hook(memory.allocate_pageable)
 
     def engine_without_hook(self, allocate: Allocate) -> PygEngine:
@@ -189,6 +201,7 @@ class NodeLinkSampler(Sampler):
         return self.graph.path_refusal is None or not self.graph.can_pyg_filter()
 
     def whole_batch_loader(self) -> Iterable[object]:
+        """The loader, checked. A missing node count only warns, as its own code may cope."""
         self.validate_leniently((MissingCountError,))
         return self.loader_with(base_sampler_of(self.loader))
 

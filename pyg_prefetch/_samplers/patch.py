@@ -233,7 +233,7 @@ class PatchedNeighbors(PygNeighbors):
         sampler: PatchedSampler = self.base_sampler
         return sampler._current().topology
 
-    def watcher(self) -> None:
+    def output_check(self) -> None:
         """Nothing needs watching: only pyg-lib mislabels repeated seeds."""
 
     def prepare_back_end(self) -> None:

@@ -15,7 +15,7 @@ from .._engines.pyg import Output, by_type
 from .._facts import SamplerFacts
 from .._graph.doubts import Times
 from .._graph.errors import check_edges, check_sorted_graph
-from .._graph.indices import may_use_globals
+from .._graph.indices import is_predictable
 from .._graph.inputs import NodeInputs, has_repeats
 from .._graph.sorting import sorted_graph_in
 from .._graph.topology import SortedGraph, Topology
@@ -34,6 +34,7 @@ class _PygSampler(NodeLinkSampler):
 
     @cached_property
     def sorted_graph(self) -> SortedGraph:
+        """The arrays that PyG's sampler has sorted the graph into."""
         return sorted_graph_in(self.base_sampler, self.graph)
 
     @cached_property
@@ -43,20 +44,24 @@ class _PygSampler(NodeLinkSampler):
         return Identity(*(array for pair in csc.values() for array in pair), *weights.values())
 
     def check_graph(self) -> None:
+        """Checks the sampler's arrays, unless these very ones have passed before."""
         refuse_link_options(self.loader)  # the sampler may have been assigned to our loader later
         # Kept with the sampler, so that loaders which share one share the work.
         memos_of(self.base_sampler).get("graph check", self.arrays_stamp, self._check_arrays)
 
     def _check_arrays(self) -> None:
+        """Raises for ids, times or weights that a back end would silently misread."""
         check_edges(self.graph)
         is_read = self.reads_weights()
         sorted_graph = self.sorted_graph if is_read else self.sorted_graph._replace(weights={})
         check_sorted_graph(self.graph, sorted_graph)
 
     def reads_weights(self) -> bool:
+        """Whether any edge is picked by weight, so that the weights have to be valid."""
         return False
 
     def times(self) -> Times:
+        """The sampler's times, with a guess at the name of their attribute."""
         of_nodes, of_edges = self.sorted_graph.node_times, self.sorted_graph.edge_times
         names = []
         for key, times in list((of_nodes | of_edges).items())[:1]:
@@ -66,18 +71,22 @@ class _PygSampler(NodeLinkSampler):
         return Times(likeliest, of_nodes, of_edges)
 
     def describe(self) -> dict[str, object]:
+        """Never called, since the decision refuses to resume such a loader."""
         raise NotImplementedError("PyG's samplers draw from RNGs that cannot be saved")
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """The layout, with edge attributes in PyG's order even where `adj_t` has another."""
         layout = super().layout(choose_feature)
         layout.follows_adjacency = False
         return layout
 
     def bare_engine(self, allocate: Allocate) -> Engine[Any]:
+        """An engine that has pyg-lib or torch-sparse sample."""
         self.prepare_back_end()
         return super().bare_engine(allocate)
 
     def whole_batch_loader(self) -> Iterable[object]:
+        """The loader, checked and ready for pyg-lib or torch-sparse to sample."""
         loader = super().whole_batch_loader()
         self.prepare_back_end()
         return loader
@@ -87,6 +96,7 @@ class _PygSampler(NodeLinkSampler):
         memos_of(self.base_sampler).get("huge pages", self.arrays_stamp, self._use_huge_pages)
 
     def _use_huge_pages(self) -> None:
+        """Moves the sorted edges onto huge pages, which speeds the back end up."""
         for colptr, row in self.sorted_graph.csc.values():  # they are read at random
             prefer_huge_pages(colptr)
             prefer_huge_pages(row)
@@ -102,6 +112,7 @@ def _has_same_range(values: Tensor, other: Tensor) -> bool:
 
 
 def _swap_refusal(base_sampler: object) -> Refusal:
+    """The refusal to let the built-in sampler stand in for `base_sampler`."""
     name = type(base_sampler).__name__
     return Refusal(f"the loader's {name} is not PyG's unchanged NeighborSampler")
 
@@ -111,14 +122,17 @@ class PygNeighbors(_PygSampler):
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` holds PyG's `NeighborSampler`, and not a subclass of it."""
         return is_unchanged(base_sampler_of(loader), pyg.NeighborSampler)
 
     @cached_property
     def _settings(self) -> NeighborSettings:
+        """A reader of the sampler's modes and fan-outs."""
         theirs = self.base_sampler
         return NeighborSettings(theirs, theirs.is_temporal, theirs.edge_weight is not None)
 
     def facts(self) -> SamplerFacts:
+        """Whether an installed back end has these modes, and what ours could do with them."""
         modes, installed = self._settings.modes, torch_geometric.typing
         pyg_lib_can = installed.WITH_PYG_LIB and "induced" not in modes
         torch_sparse_can = installed.WITH_TORCH_SPARSE and not {"disjoint", "weighted"} & {*modes}
@@ -134,20 +148,23 @@ class PygNeighbors(_PygSampler):
         return self.with_loader_facts(facts)
 
     def has_hops(self) -> bool:
+        """Whether there is at least one fan-out."""
         return bool(self._settings.fanouts)
 
     def reads_weights(self) -> bool:
+        """Whether any fan-out has to choose among edges. One of -1 takes them all."""
         return any(fanout >= 0 for fanout in self._settings.fanouts)
 
-    def built_in(self) -> Sampler:
+    def stand_in(self) -> Sampler:
+        """The built-in sampler, on the arrays that PyG's has sorted and with its settings."""
         self.validate()
         self.check_graph()  # the arrays may have been replaced since
         topology = self.built_in_topology()
         scratch: list[Any] = self.memos.get("scratch space", Identity(topology), list)
-        stand_in = BuiltInNeighbors(self.loader, self.memos)
-        stand_in.base_sampler = copy_of_pyg(self.base_sampler, topology, scratch)
-        stand_in.graph, stand_in.inputs = self.graph, self.inputs
-        return stand_in
+        ours = BuiltInNeighbors(self.loader, self.memos)
+        ours.base_sampler = copy_of_pyg(self.base_sampler, topology, scratch)
+        ours.graph, ours.inputs = self.graph, self.inputs
+        return ours
 
     def built_in_topology(self) -> Topology:
         """The sampler's arrays as our kernels read them. They are kept as long as it is."""
@@ -155,12 +172,13 @@ class PygNeighbors(_PygSampler):
         return memos_of(self.base_sampler).get("topology", self.arrays_stamp, make_topology)
 
     def visits(self) -> Visits:
+        """The visits of the built-in sampler where it has these modes, or else of trials."""
         # The built-in sampler has the same distribution, and leaves the global RNGs alone.
-        return super().visits() if self._settings.refusal() else self.built_in().visits()
+        return super().visits() if self._settings.refusal() else self.stand_in().visits()
 
-    def watcher(self) -> Callable[[Output], Output] | None:
-        # An index sampler of the user's may repeat seeds without saying so.
-        may_repeat = may_use_globals(self.loader.batch_sampler)
+    def output_check(self) -> Callable[[Output], Output] | None:
+        """A stage that warns of repeated seeds, where only the batches themselves can show them."""
+        may_repeat = not is_predictable(self.loader.batch_sampler)
         is_unchanged_output = (
             self.loader.transform_sampler_output is None or not self.loader.num_workers
         )
@@ -181,7 +199,7 @@ class PygNeighbors(_PygSampler):
         return bool(torch_geometric.typing.WITH_PYG_LIB and has_seed_nodes and not is_safe_mode)
 
     def _warn_if_seeds_may_repeat(self) -> None:
-        """Looks at the seeds and the index sampler, which often tell beforehand."""
+        """Warns before the epoch, if the seeds or the index sampler show repeats already."""
         batch_sampler = self.loader.batch_sampler
         if getattr(batch_sampler, "batch_size", None) == 1:
             return
@@ -192,12 +210,14 @@ class PygNeighbors(_PygSampler):
             self._warn_of_repeats()
 
     def _warn_if_seeds_repeat(self, output: Output) -> Output:
+        """Passes `output` on, with a warning if it has a seed twice."""
         seeds = by_type(output.node)[self.inputs.input_type][: len(output.metadata[0])]
         if has_repeats(seeds):
             self._warn_of_repeats()
         return output
 
     def _warn_of_repeats(self) -> None:
+        """Warns that pyg-lib mishandles repeated seeds, once for each loader."""
         message = (
             "A batch may have repeated seeds, and pyg-lib then gives false edges. Use the built-in "
             "sampler: pass fast_sampling=True, or import the loader from pyg_prefetch"
@@ -210,9 +230,11 @@ class PygHgt(_PygSampler):
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` holds PyG's `HGTSampler`, and not a subclass of it."""
         return is_unchanged(base_sampler_of(loader), pyg.HGTSampler)
 
     def facts(self) -> SamplerFacts:
+        """It is PyG's, and no sampler of ours stands in for it."""
         refusal = _swap_refusal(self.base_sampler)
         facts = SamplerFacts("PyG", is_built_in=False, swap_refusal=refusal, has_fanout=False)
         return self.with_loader_facts(facts)
@@ -223,9 +245,11 @@ class CustomSampler(NodeLinkSampler):
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` is a node or link loader at all. It is asked last."""
         return base_sampler_of(loader) is not None
 
     def facts(self) -> SamplerFacts:
+        """It refuses the graph path, since we cannot know what its output means."""
         sampler_class = type(self.base_sampler)
         is_pygs = sampler_class.__module__.startswith("torch_geometric.")
         is_ours = issubclass(sampler_class, NeighborSampler)
@@ -238,18 +262,23 @@ class CustomSampler(NodeLinkSampler):
         return self.with_loader_facts(facts)
 
     def check_graph(self) -> None:
+        """Raises unless every edge joins nodes that exist."""
         check_edges(self.graph)
 
     def times(self) -> Times:
+        """No times, as we cannot tell which it samples by."""
         return Times("", {}, {})
 
     def can_assemble(self) -> bool:
+        """Whether we have to make a bare loader's batches, because PyG's code cannot."""
         return not self.graph.can_pyg_filter()  # its output may mean more to PyG than to us
 
     def describe(self) -> dict[str, object]:
+        """Never called, since the decision refuses to resume such a loader."""
         raise NotImplementedError("A custom sampler draws from RNGs that cannot be saved")
 
     def whole_batch_loader(self) -> Iterable[object]:
+        """The loader, with warnings in place of errors, as its sampler may have other rules."""
         if not self.graph.is_behind_user_code:  # a distributed sampler's stores hold only a part
             self.validate_leniently((IndexError, TypeError, ValueError))
         return self.loader_with(self.base_sampler)
