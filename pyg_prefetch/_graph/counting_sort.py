@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import index_sort
 
-from .pool import pooled
+from .interning import interned
 from .times import ordinals
 from .topology import row_dtype
 
@@ -68,7 +68,7 @@ def sort_once(edges: Unsorted, share_memory: bool) -> SortedEdges:
         result = _sort(edges, time_ordinals, share_memory)
     if share_memory:
         result = SortedEdges(_in_shared(result.colptr), result.row, _in_shared(result.order))
-    result = SortedEdges(*map(pooled, result))
+    result = SortedEdges(*map(interned, result))
     _remember(stamp, result)
     return result
 
@@ -92,6 +92,7 @@ def _recall(stamp: object) -> SortedEdges | None:
 
 
 def _remember(stamp: object, result: SortedEdges) -> None:
+    """Keeps `result` under `stamp`, weakly, so that it is freed with its last loader."""
     # Dead entries go here, and not in a callback of their references, which could lose a Ctrl-C.
     for old_stamp in list(_results):
         if _recall(old_stamp) is None:
@@ -100,6 +101,7 @@ def _remember(stamp: object, result: SortedEdges) -> None:
 
 
 def _sort(edges: Unsorted, time_ordinals: np.ndarray | None, share_memory: bool) -> SortedEdges:
+    """Sorts the edges by target and, if there are times, each target's edges by time."""
     from .._kernels.sort import target_sorting_kernel, time_sorting_kernel
 
     sources, targets = np.from_dlpack(edges.edge_index)
@@ -118,6 +120,7 @@ def _sort(edges: Unsorted, time_ordinals: np.ndarray | None, share_memory: bool)
 
 
 def _allocate(length: int, share_memory: bool) -> Tensor:
+    """An uninitialised int64 array, in shared memory if workers are to read it."""
     array = torch.from_numpy(np.empty(length, np.int64))
     return array.share_memory_() if share_memory else array
 

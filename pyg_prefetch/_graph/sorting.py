@@ -47,6 +47,7 @@ def _id_dtype(graph: GraphView) -> torch.dtype | None:
 
 
 def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsByType:
+    """Per-edge values on the CPU, in the order of the sorted edges."""
     found = {edge_type: values.cpu() for edge_type, values in per_edge.items()}
     for edge_type in found.keys() & orders.keys():
         found[edge_type] = found[edge_type][orders[edge_type]]
@@ -87,6 +88,7 @@ def read_times(graph: GraphView, name: str | None) -> tuple[TensorsByType, Tenso
 
 
 def _read_weights(graph: GraphView, name: str | None) -> TensorsByType:
+    """The sampling weights in the edge attribute `name`, for each type that has it."""
     if name is None:
         return {}
     of_nodes, of_edges = graph.find(name)

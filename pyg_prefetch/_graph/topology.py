@@ -11,7 +11,7 @@ from torch import Tensor
 from .._kernels.columns import RELATION_COLUMNS
 from .._keys import EdgeType, NodeType, StoreKey, end_types, of_type
 from .._transfer.memory import prefer_huge_pages
-from .pool import is_pooled, pooled
+from .interning import interned, is_interned
 from .sample import Sample
 from .times import ordinals
 
@@ -64,7 +64,7 @@ class Topology:
         self.is_temporal = bool(all_times)
         self.has_float_times = floats = any(times.is_floating_point() for times in all_times)
         self.node_times = {
-            key: pooled(ordinals(times, floats)) for key, times in graph.node_times.items()
+            key: interned(ordinals(times, floats)) for key, times in graph.node_times.items()
         }
         # An edge's time is its own, or that of its source.
         self.times = {key: ordinals(times, floats) for key, times in graph.edge_times.items()}
@@ -74,7 +74,7 @@ class Topology:
             self._prepare_times_and_weights(edge_type)
             for part in (self.times, self.weights):
                 if edge_type in part:
-                    part[edge_type] = pooled(part[edge_type])
+                    part[edge_type] = interned(part[edge_type])
 
     def __getstate__(self) -> dict[str, object]:
         state = {name: value for name, value in vars(self).items() if name != "_relations"}
@@ -104,13 +104,13 @@ class Topology:
                 "of range, or is_sorted=True was passed for edges that are not sorted by target"
             )
         prefer_huge_pages(colptr)
-        if is_pooled(row):  # the counting sort has made it for us
+        if is_interned(row):  # the counting sort has made it for us
             return Csc(colptr, row)
         if row_dtype(sources) == "int64":
             return Csc(colptr, row.long().contiguous())
         # The copy halves the cache misses, gets huge pages from NumPy, and is safe from later
         # edits of `edge_index`.
-        return Csc(colptr, pooled(torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)))
+        return Csc(colptr, interned(torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)))
 
     def _prepare_times_and_weights(self, edge_type: EdgeType) -> None:
         """Puts one type's times and weights in the form that the kernels search."""

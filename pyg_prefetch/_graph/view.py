@@ -30,7 +30,7 @@ from .._transfer.containers import ATOMS, classify
 from .adjacency import Adjacency, SparseTensorAdjacency, TorchAdjacency
 from .attribute import Attribute, Completer, FrameParts, Level, Values
 from .counting_sort import Unsorted, can_sort, sort_once
-from .pool import pooled
+from .interning import interned
 from .sample import Sample
 from .topology import Csc, TensorsByType, count_of
 
@@ -364,7 +364,7 @@ class DataView(GraphView):
                 colptr, row, order = to_csc(edges, "cpu", share_memory, is_sorted, *times)
             csc[edge_type] = Csc(colptr.cpu(), row.cpu())
             if order is not None:
-                orders[edge_type] = pooled(order.cpu())
+                orders[edge_type] = interned(order.cpu())
         return csc, orders
 
     def _edges_alone(self, edge_type: EdgeType, targets: int) -> Data:

@@ -1,7 +1,7 @@
 """Lets topologies share their large arrays, so that several loaders on a graph hold one copy.
 
-The pool holds each array weakly, so it is freed with the last loader that uses it. An array in the
-pool is never written to, and is never one of the user's, who could edit it.
+It works as `sys.intern` does for strings. An interned array is held weakly, so it is freed with the
+last loader that uses it. It is never written to, and is never one of the user's, who could edit it.
 """
 
 import torch
@@ -14,14 +14,14 @@ _SMALLEST = 1 << 15  # entries. A smaller array is not worth looking for
 _arrays: WeakList[Tensor] = WeakList()
 
 
-def is_pooled(array: Tensor) -> bool:
-    """Whether this very tensor is in the pool."""
+def is_interned(array: Tensor) -> bool:
+    """Whether this very tensor has been interned."""
     return any(other is array for other in _arrays)
 
 
-def pooled(array: Tensor) -> Tensor:
-    """An array from the pool that equals `array`, or else `array`, which then joins the pool."""
-    if array.numel() < _SMALLEST or is_pooled(array):
+def interned(array: Tensor) -> Tensor:
+    """An interned array that equals `array`, or else `array` itself, which is then interned."""
+    if array.numel() < _SMALLEST or is_interned(array):
         return array
     for other in _arrays:
         if _can_replace(other, array):
@@ -31,6 +31,7 @@ def pooled(array: Tensor) -> Tensor:
 
 
 def _can_replace(other: Tensor, array: Tensor) -> bool:
+    """Whether `other` equals `array`, and is in shared memory if `array` is."""
     if (other.shape, other.dtype) != (array.shape, array.dtype):
         return False
     if array.is_shared() and not other.is_shared():
