@@ -41,9 +41,8 @@ class Ahead(NamedTuple):
 
     depth: int
     serial: bool = False  # whether the epoch must stand still while the pool works
-    is_worth_a_thread: Callable[[Any], bool] | None = (
-        None  # asked of each value; by default all are
-    )
+    # Whether to send a value to the pool, and not run its stages at once. By default all are sent.
+    is_worth_a_thread: Callable[[Any], bool] | None = None
 
 
 Chain = Sequence[Stage | Ahead]

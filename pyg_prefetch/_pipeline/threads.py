@@ -67,7 +67,7 @@ class Job(Generic[T]):
 class ThreadPool:
     """Runs functions on up to `count` threads, which start on demand and first call `setup`."""
 
-    def __init__(self, count: int, setup: Callable[[], None], name: str = "worker") -> None:
+    def __init__(self, count: int, setup: Callable[[], None], name: str = "pool") -> None:
         self.count = count
         self.stopped = False
         # Each thread has a lock, which is held until the thread has started or failed to.
@@ -95,7 +95,7 @@ class ThreadPool:
         return job  # type: ignore[return-value]
 
     def run(self, function: Callable[[], T]) -> T:
-        """Calls a job's function on a worker thread. A subclass may do more around it."""
+        """Calls a job's function on one of the threads. A subclass may do more around it."""
         return function()
 
     def cancel(self) -> None:
@@ -109,15 +109,14 @@ class ThreadPool:
     def join(self, timeout: float | None = None) -> bool:
         """Waits up to `timeout` for each cancelled thread, and returns whether all have ended.
 
-        The calling thread is left out: garbage collection may close a loader on a worker.
+        The calling thread is left out: garbage collection may close a loader on one of ours.
         """
         threads = dict(self.threads)
         others = [thread for thread in threads if thread.ident != threading.get_ident()]
         for thread in others:
             starting = threads[thread]
-            if starting.acquire(
-                timeout=GRACE_SECONDS
-            ):  # a thread cannot be joined before it has started
+            # A thread cannot be joined before it has started.
+            if starting.acquire(timeout=GRACE_SECONDS):
                 starting.release()
             if thread.is_alive():
                 thread.join(timeout)

@@ -179,7 +179,7 @@ def test_large_batches_are_cut_on_threads(device, holder, options, monkeypatch):
     graphs = [make_graph("plain", ["y"], 6000, 40_000) for _ in range(7)]
     bare, loader = (DataLoader(holder(graphs), 2, shuffle=True, num_workers=n) for n in (0, 2))
     assert same(run(PrefetchLoader(loader, device, **options), device), run(bare))
-    assert ("pyg_prefetch-worker" in threads) == ("num_threads" not in options)
+    assert ("pyg_prefetch-pool" in threads) == ("num_threads" not in options)
 
 
 def test_small_batches_start_no_thread_and_fill_no_cache(device):

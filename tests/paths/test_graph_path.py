@@ -268,7 +268,7 @@ def test_threads_of_transform_and_gather(device, monkeypatch, background, worker
     loader = make(transform=transform, num_workers=workers)
     options = {"fast_sampling": True, "background": background, "num_threads": 2}
     assert len(read(PrefetchLoader(loader, device, **options), device)) == 7
-    assert gathers == {"pyg_prefetch-worker"}
+    assert gathers == {"pyg_prefetch-pool"}
     assert transforms == {"pyg_prefetch-background" if background else "MainThread"}
 
 
