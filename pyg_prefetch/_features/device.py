@@ -114,14 +114,14 @@ class PinnedFeature(Feature):
         """The rows `ids`, which a kernel copies to the device."""
         return Rows([self.gather(ids.long(), None, None)])
 
-    def gather(self, ids: Tensor, cached: Tensor | None, slots: Tensor | None) -> Tensor:
-        """The rows `ids`. Row i is taken from `cached[slots[i]]` unless that slot is -1."""
+    def gather(self, ids: Tensor, cached: Tensor | None, cache_indices: Tensor | None) -> Tensor:
+        """The rows `ids`. Row i comes from `cached[cache_indices[i]]`, unless that index is -1."""
         source, count = self._source, ids.shape[0]
         out = torch.empty((count, *source.row_shape), dtype=source.dtype, device=ids.device)
         if count and self._words_per_row:
             cached_words = None if cached is None else cached.view(-1).view(self._word_dtype)
             out_words = out.view(-1).view(self._word_dtype)
-            arrays = self._words, self._offsets, cached_words, slots, ids, out_words
+            arrays = self._words, self._offsets, cached_words, cache_indices, ids, out_words
             sizes = count, self._stride, self._words_per_row, _BLOCK
             self._gather_rows[(_PROGRAMS,)](*arrays, *sizes, num_warps=_WARPS)
         return out.movedim(0, source.dim).contiguous() if source.dim else out
@@ -138,9 +138,9 @@ class CachedDeviceFeature(CachedFeature):
             return Rows([held.merge(self.stream, [ids])]), ids.shape[0]
         if not isinstance(self.inner, PinnedFeature):
             return self.inner.read(ids, allocate), 0
-        slots = held.slots_on(self.stream)
-        rows = self.inner.gather(ids.long(), held.rows_on(self.stream), slots)
+        cache_indices = held.cache_indices_on(self.stream)
+        rows = self.inner.gather(ids.long(), held.rows_on(self.stream), cache_indices)
         # The count travels to the host, and is read once the stream has got that far.
         hits = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True)
-        hits.copy_((slots.index_select(0, ids) >= 0).sum(), non_blocking=True)
+        hits.copy_((cache_indices.index_select(0, ids) >= 0).sum(), non_blocking=True)
         return Rows([rows]), hits

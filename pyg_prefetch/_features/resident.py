@@ -16,8 +16,8 @@ CHUNK_BYTES = 16 << 20  # the most pinned memory that filling takes at a time
 class ResidentRows:
     """Holds the rows `ids` of `source`, which must ascend, or all of them if `ids` is None.
 
-    A row's *slot* is its position among those held. Nothing changes after the constructor, so any
-    thread and any stream may read them.
+    A row's *cache index* is its position among those held. Nothing changes after the constructor,
+    so any thread and any stream may read them.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class ResidentRows:
         self._dtype, self._raw_dtype = source.dtype, raw_dtype(source.dtype)
         self._source_rows, self._dim = source.num_rows, source.dim
         self._directory = None if ids is None else _directory(ids, source.num_rows)
-        self._slots: Tensor | None = None
+        self._cache_indices: Tensor | None = None
         self._rows = transfer.on_side(self._upload, source, ids, transfer.device)
         self._filled = transfer.stream.record_event()
         self.is_whole = ids is None
@@ -56,14 +56,15 @@ class ResidentRows:
         self._rows.record_stream(stream)
         return self._rows
 
-    def slots_on(self, stream: torch.Stream) -> Tensor:
-        """The slot of each of the array's rows, or -1, for a kernel on `stream` to look up."""
-        if self._slots is None:
-            slots = np.full(self._source_rows, -1, np.int32)
-            slots[self.ids()] = np.arange(len(self._rows))
-            self._slots = torch.from_numpy(slots).to(stream.device)  # blocks, so needs no event
-        self._slots.record_stream(stream)
-        return self._slots
+    def cache_indices_on(self, stream: torch.Stream) -> Tensor:
+        """The cache index of each of the array's rows, or -1, for a kernel on `stream`."""
+        if self._cache_indices is None:
+            cache_indices = np.full(self._source_rows, -1, np.int32)
+            cache_indices[self.ids()] = np.arange(len(self._rows))
+            # This copy blocks, so it needs no event.
+            self._cache_indices = torch.from_numpy(cache_indices).to(stream.device)
+        self._cache_indices.record_stream(stream)
+        return self._cache_indices
 
     def ids(self) -> np.ndarray | None:
         """The ids of the rows that are held, or None if all are."""
@@ -77,26 +78,27 @@ class ResidentRows:
     ) -> tuple[list[Tensor], int]:
         """Tells hits from misses on the host. Returns what `merge` needs, and the number of hits.
 
-        `merge` needs each id's slot and, unless all rows are held, the positions of the misses in
-        the batch and their rows.
+        `merge` needs each id's cache index and, unless all rows are held, the positions of the
+        misses in the batch and their rows.
         """
         count, index = ids.shape[0], np.ascontiguousarray(ids.numpy(), np.int64)
         if count and not 0 <= index.min() <= index.max() < self._source_rows:
             raise IndexError(f"An id is out of range for {self._source_rows} rows: {source.name}")
         if self._directory is None:
             return [ids], count
-        slots = allocate((source.name, "slots"), ids.shape, torch.int32)
+        cache_indices = allocate((source.name, "cache_indices"), ids.shape, torch.int32)
         positions = allocate((source.name, "positions"), ids.shape, torch.int32)
         missed = allocate((source.name, "missed"), ids.shape, torch.int64)
         misses = self._split(
-            self._directory, index, slots.numpy(), positions.numpy(), missed.numpy()
+            self._directory, index, cache_indices.numpy(), positions.numpy(), missed.numpy()
         )
-        return [slots, positions[:misses], source.gather(missed[:misses], allocate)], count - misses
+        missed_rows = source.gather(missed[:misses], allocate)
+        return [cache_indices, positions[:misses], missed_rows], count - misses
 
     def merge(self, stream: torch.Stream, parts: list[Tensor]) -> Tensor:
         """A batch's rows, from the device's copy of what `split` gave. `stream` is current."""
-        slots, *misses = parts
-        out = self.rows_on(stream).index_select(self._dim, slots)
+        cache_indices, *misses = parts
+        out = self.rows_on(stream).index_select(self._dim, cache_indices)
         if misses and misses[0].shape[0]:
             positions, rows = misses
             out.index_copy_(0, positions.long(), rows.view(self._raw_dtype))
@@ -104,7 +106,7 @@ class ResidentRows:
 
 
 def _directory(ids: np.ndarray, num_rows: int) -> np.ndarray:
-    """A table from id to slot that takes two bits a row, so that it stays in the CPU's cache.
+    """A table from id to cache index. At two bits a row, it stays in the CPU's cache.
 
     It has a line for every 64 rows: a bit for each that is held, and the number held before them.
     """

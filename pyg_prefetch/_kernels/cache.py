@@ -60,20 +60,20 @@ def spread(
     "looking ids up in the feature cache",
 )
 def split(
-    directory: Array, ids: Array, slots: Array, miss_positions: Array, missed_ids: Array
+    directory: Array, ids: Array, cache_indices: Array, miss_positions: Array, missed_ids: Array
 ) -> int:
     """Splits `ids` into the cache's hits and misses, and returns the number of misses.
 
-    `slots` gets each id's row in the cache, or 0 for a miss. Each miss is appended to `missed_ids`,
-    and its position in `ids` to `miss_positions`. `directory` has a row for every 64 nodes: a word
-    with a bit for each one that is cached, and the number of cached nodes before them.
+    `cache_indices` gets each id's row in the cache, or 0 for a miss. Each miss is appended to
+    `missed_ids`, and its position in `ids` to `miss_positions`. `directory` has a row for every 64
+    nodes: a word with a bit for each one that is cached, and the number cached before them.
     """
     misses = 0
     for i in range(len(ids)):  # with no branch on whether an id is cached, which is unpredictable
         word, bit = np.uint64(ids[i] >> 6), ids[i] & 63
         is_hit = (directory[word, 0] >> bit) & 1
         cached_before = directory[word, 1] + count_bits(directory[word, 0] & ~(-1 << bit))
-        slots[i] = cached_before & -is_hit
+        cache_indices[i] = cached_before & -is_hit
         miss_positions[np.uint64(misses)] = i
         missed_ids[np.uint64(misses)] = ids[i]
         misses += 1 - is_hit

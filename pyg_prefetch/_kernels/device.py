@@ -235,14 +235,15 @@ def write_nodes(nodes, labels, n_id, count, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def gather_rows(
-    table, offsets, cache, slots, ids, out, count,
+    table, offsets, cache, cache_indices, ids, out, count,
     STRIDE: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Copies the rows of `table` with `count` given ids to `out`, with any number of programs.
 
     `table` may be pinned host memory. Its rows have WORDS words, and lie STRIDE words apart. If a
-    row is not contiguous, `offsets` says where in it each word lies. With a `cache`, `slots[id]` is
-    the row of it to read instead, or -1. Those three are None where they do not apply.
+    row is not contiguous, `offsets` says where in it each word lies. With a `cache`,
+    `cache_indices[id]` is the row of it to read instead, or -1. Those three are None where they do
+    not apply.
     """
     start = tl.program_id(0).to(tl.int64) * BLOCK
     total = count.to(tl.int64) * WORDS
@@ -254,8 +255,8 @@ def gather_rows(
             address = table + node * STRIDE + tl.load(offsets + word, live, 0)
         else:
             address = table + node * STRIDE + word
-        if slots is not None:
-            slot = tl.load(slots + node, live, -1).to(tl.int64)
-            address = tl.where(slot >= 0, cache + slot * WORDS + word, address)
+        if cache_indices is not None:
+            cache_index = tl.load(cache_indices + node, live, -1).to(tl.int64)
+            address = tl.where(cache_index >= 0, cache + cache_index * WORDS + word, address)
         tl.store(out + i, tl.load(address, live), live)
         start += tl.num_programs(0) * BLOCK

@@ -329,8 +329,8 @@ def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler")
 
 
-def wrong_rows(self, ids, cache, slots, gather=PinnedFeature.gather):
-    return gather(self, ids.flip(0), cache, slots)
+def wrong_rows(self, ids, cache, cache_indices, gather=PinnedFeature.gather):
+    return gather(self, ids.flip(0), cache, cache_indices)
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,9 @@ for fanouts, replace, orders in (([5, 40, -1], False, {}), ([5], True, {None: to
     started.workspace.outputs.fill_(1)  # as if something had been found
     engine.finish(started)
 
-ids, slots = torch.arange(2), torch.arange(2, dtype=torch.int32)
+ids, cache_indices = torch.arange(2), torch.arange(2, dtype=torch.int32)
 tables = torch.ones(2, 100), torch.ones(2, 6, dtype=torch.uint8)[:, ::2]
 for table, is_cached in itertools.product(tables, (False, True)):
-    cache = (table.contiguous(), slots) if is_cached else (None, None)
+    cache = (table.contiguous(), cache_indices) if is_cached else (None, None)
     PinnedFeature(HostFeature("x", table), cpu).gather(ids, *cache)
 print(*sorted({name for name, *_ in done}))
