@@ -50,7 +50,7 @@ class Scratch:
         self.disjoint = disjoint
         # An entry per sampled node:
         self.nodes = np.empty(capacity, np.int64)
-        self.slots = np.empty(capacity, np.int64)  # where its label is
+        self.buckets = np.empty(capacity, np.int64)  # where its label is
         self.groups = np.empty(capacity if disjoint else 0, np.int64)
         # An entry per sampled edge:
         self.picks = np.empty(capacity, np.int64)  # its position in the sorted graph
@@ -203,7 +203,7 @@ class HostEngine:
                 segments,
                 seed_types,
                 scratch.nodes,
-                scratch.slots,
+                scratch.buckets,
                 scratch.picks,
                 scratch.sources,
                 scratch.targets,

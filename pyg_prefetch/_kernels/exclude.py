@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from .jit import kernel, subroutine
-from .lookup import find_slot
+from .lookup import find_bucket
 
 Array = np.ndarray
 
@@ -15,7 +15,7 @@ Array = np.ndarray
 def _hash_pairs(pairs: Array, id_bits: int) -> tuple[Array, Array]:
     """Returns a hash table of the pairs' targets, and one of the whole pairs.
 
-    A target is entered with its group. A pair is entered as its target's slot and its source.
+    A target is entered with its group. A pair is entered as its target's bucket and its source.
     """
     size = 2
     while size < 4 * pairs.shape[1]:
@@ -24,10 +24,10 @@ def _hash_pairs(pairs: Array, id_bits: int) -> tuple[Array, Array]:
     for i in range(pairs.shape[1]):
         source, target, group = pairs[0, i], pairs[1, i], pairs[2, i]
         target_entry = (group << id_bits) | target
-        target_slot = find_slot(target_table, target_entry)
-        target_table[target_slot] = target_entry + 1
-        pair_entry = (target_slot << id_bits) | source
-        pair_table[find_slot(pair_table, pair_entry)] = pair_entry + 1
+        target_bucket = find_bucket(target_table, target_entry)
+        target_table[target_bucket] = target_entry + 1
+        pair_entry = (target_bucket << id_bits) | source
+        pair_table[find_bucket(pair_table, pair_entry)] = pair_entry + 1
     return target_table, pair_table
 
 
@@ -55,18 +55,18 @@ def _remove_pairs(
     the time at its position is before the entry of `label_times` for its group.
     """
     target_table, pair_table = _hash_pairs(pairs, id_bits)
-    kept, last_target, target_slot, group = 0, -1, -1, 0
+    kept, last_target, target_bucket, group = 0, -1, -1, 0
     for edge in range(len(sources)):
         source, target, position = sources[edge], targets[edge], positions[edge]
         if target != last_target:  # a target's edges lie together, so it is looked up once
-            last_target, target_slot = target, -1
+            last_target, target_bucket = target, -1
             if target < len(target_ids):
                 group = seed_groups[target_seeds[target]] if len(seed_groups) else 0
-                slot = find_slot(target_table, (group << id_bits) | target_ids[target])
-                target_slot = slot if target_table[slot] else -1
-        if target_slot >= 0 and source < len(source_ids):
-            slot = find_slot(pair_table, (target_slot << id_bits) | source_ids[source])
-            if pair_table[slot]:
+                bucket = find_bucket(target_table, (group << id_bits) | target_ids[target])
+                target_bucket = bucket if target_table[bucket] else -1
+        if target_bucket >= 0 and source < len(source_ids):
+            bucket = find_bucket(pair_table, (target_bucket << id_bits) | source_ids[source])
+            if pair_table[bucket]:
                 is_history = len(edge_times) > 0 and edge_times[position] < label_times[group]
                 if not is_history:
                     continue

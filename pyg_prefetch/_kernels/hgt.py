@@ -1,7 +1,7 @@
 """Samples HGT's nodes: in each round, a fixed number of each type, by their *budgets*.
 
 Each new node spreads a budget of 1 evenly over its in-edges of each type. The sources of those
-edges are *candidates* until they are taken. Nodes go by number and slot, as in `labels.py`, and
+edges are *candidates* until they are taken. Nodes go by number and bucket, as in `labels.py`, and
 here a label only says whether a node has been taken.
 """
 
@@ -11,7 +11,7 @@ from numba import carray
 from .columns import COLPTR, DST_TYPE, NUM_EDGES, ROW, ROW_BYTES, SRC_TYPE
 from .intrinsics import pointer
 from .jit import kernel, subroutine
-from .lookup import find_slot
+from .lookup import find_bucket
 from .pick_few import pick_few, skip_draws
 from .rng import RNG_INCREMENT, mix, random_fraction
 
@@ -21,12 +21,13 @@ _UNSEEN, _TAKEN = 0, -1  # any other label is a candidate's position plus one
 
 
 @subroutine
-def _slot_of(number: int, hash_table: Array) -> int:
+def _bucket_of(number: int, hash_table: Array) -> int:
+    """The bucket of the node `number`, which is entered in the hash table if there is one."""
     if len(hash_table) == 0:
         return number
-    slot = find_slot(hash_table, number)
-    hash_table[slot] = number + 1
-    return slot
+    bucket = find_bucket(hash_table, number)
+    hash_table[bucket] = number + 1
+    return bucket
 
 
 @subroutine
@@ -63,13 +64,13 @@ def _spread_budget(
         for i in range(degree):
             position = picks[i] if is_thinned else first + i
             source = np.int64(narrow_row[position]) if is_narrow else wide_row[position]
-            slot = _slot_of(base + source, hash_table)
-            if labels[slot] == _UNSEEN:
+            bucket = _bucket_of(base + source, hash_table)
+            if labels[bucket] == _UNSEEN:
                 candidates[end], budgets[end] = source, 0
                 end += 1
-                labels[slot] = end
-            if labels[slot] != _TAKEN:
-                budgets[labels[slot] - 1] += 1 / degree
+                labels[bucket] = end
+            if labels[bucket] != _TAKEN:
+                budgets[labels[bucket] - 1] += 1 / degree
     return end
 
 
@@ -143,7 +144,7 @@ def sample_rounds(
     picks, newest = np.empty(most_edges, np.int64), starts.copy()
     for node_type in range(type_count):
         for seed in nodes[starts[node_type] : ends[node_type]]:
-            labels[_slot_of(bases[node_type] + seed, hash_table)] = _TAKEN
+            labels[_bucket_of(bases[node_type] + seed, hash_table)] = _TAKEN
 
     for round_number in range(quotas.shape[1]):
         for edge_type in range(len(relations)):
@@ -171,5 +172,5 @@ def sample_rounds(
             for i in range(count):
                 candidate = first + winners[i]
                 budgets[candidate], winners[i] = 0, candidates[candidate]
-                labels[_slot_of(bases[node_type] + winners[i], hash_table)] = _TAKEN
+                labels[_bucket_of(bases[node_type] + winners[i], hash_table)] = _TAKEN
             ends[node_type] += count

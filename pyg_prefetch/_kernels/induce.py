@@ -7,8 +7,8 @@ import numpy as np
 
 from .intrinsics import prefetch
 from .jit import kernel, subroutine
-from .labels import claim_slots, clear_labels, label_in_order
-from .lookup import find_slot
+from .labels import claim_buckets, clear_labels, label_in_order
+from .lookup import find_bucket
 from .pick_few import pick_few, skip_draws
 
 Array = np.ndarray
@@ -31,8 +31,9 @@ def with_room(edges: Array, count: int, needed: int) -> Array:
 
 @subroutine
 def _label_plus_one(node: int, labels: Array, hash_table: Array) -> int:
-    slot = find_slot(hash_table, node) if len(hash_table) else node
-    return int(labels[np.uint64(slot)])
+    """The label of `node` plus one, or 0 if it is not in the batch."""
+    bucket = find_bucket(hash_table, node) if len(hash_table) else node
+    return int(labels[np.uint64(bucket)])
 
 
 def _find_induced_edges(
@@ -50,9 +51,9 @@ def _find_induced_edges(
     Unless `most_edges` is 0, it looks at only so many of each target's edges, picked at random.
     `labels` and `hash_table` are working space (see `labels.py`), left zeroed.
     """
-    slots = sources.copy()
-    claim_slots(hash_table, slots)
-    label_in_order(slots, labels)
+    buckets = sources.copy()
+    claim_buckets(hash_table, buckets)
+    label_in_order(buckets, labels)
     edges, count = np.empty((3, 4 * len(targets) + 1), np.int64), 0
     picks = np.empty(most_edges, np.int64)
     colptr_address, row_address = np.int64(colptr.ctypes.data), np.int64(row.ctypes.data)
@@ -81,7 +82,7 @@ def _find_induced_edges(
             count += label_plus_one != 0
         for i in range(start, count):
             edges[TARGET, i] = target
-    clear_labels(slots, labels, hash_table)
+    clear_labels(buckets, labels, hash_table)
     return edges[:, :count]
 
 

@@ -24,14 +24,14 @@ def upper_bound(values: Array, first: int, end: int, limit: float) -> int:
 
 
 @subroutine
-def find_slot(hash_table: Array, value: int) -> int:
-    """Returns the slot of a hash table that holds `value`, or else the free one where it belongs.
+def find_bucket(hash_table: Array, value: int) -> int:
+    """Returns the bucket of a hash table that holds `value`, or else the free one where it belongs.
 
-    A slot holds its value plus one, or 0 if it is free. The table's size is a power of two, and it
-    is never full.
+    A bucket holds its value plus one, or 0 if it is free. The table's size is a power of two, and
+    it is never full.
     """
     mask = len(hash_table) - 1
-    slot = np.int64(mix(np.uint64(value))) & mask
-    while hash_table[np.uint64(slot)] != 0 and hash_table[np.uint64(slot)] != value + 1:
-        slot = (slot + 1) & mask
-    return int(slot)
+    bucket = np.int64(mix(np.uint64(value))) & mask
+    while hash_table[np.uint64(bucket)] != 0 and hash_table[np.uint64(bucket)] != value + 1:
+        bucket = (bucket + 1) & mask
+    return int(bucket)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from .jit import subroutine
-from .lookup import find_slot, upper_bound
+from .lookup import find_bucket, upper_bound
 from .rng import RNG_INCREMENT, mix, random_fraction
 
 Array = np.ndarray
@@ -60,9 +60,9 @@ def pick_by_weight(
                 pick -= 1
         is_new = True
         if is_hashed:
-            slot = find_slot(hash_table, pick)
-            is_new = hash_table[slot] == 0
-            hash_table[slot] = pick + 1
+            bucket = find_bucket(hash_table, pick)
+            is_new = hash_table[bucket] == 0
+            hash_table[bucket] = pick + 1
         elif not replace:
             for earlier in range(found):
                 is_new &= picks[np.uint64(earlier)] != pick

@@ -31,7 +31,7 @@ from .columns import (
 )
 from .intrinsics import PREFETCH_DISTANCE, pointer, prefetch
 from .jit import kernel, subroutine
-from .labels import claim_slots, clear_labels, label_in_order, relabel
+from .labels import claim_buckets, clear_labels, label_in_order, relabel
 from .pick import pick_edges
 from .rng import RNG_INCREMENT, mix
 
@@ -74,7 +74,7 @@ def _sample_segments(
     segments: Array,
     num_seed_segments: int,
     nodes: Array,
-    slots: Array,
+    buckets: Array,
     picks: Array,
     sources: Array,
     targets: Array,
@@ -94,7 +94,7 @@ def _sample_segments(
     column per hop. `bases[t]` is the number of nodes in the node types before type t.
 
     For each sampled node, `nodes` gets its id. For each sampled edge, `picks` gets its position in
-    the graph, and `sources` and `targets` get the labels of its ends. `slots`, `labels` and
+    the graph, and `sources` and `targets` get the labels of its ends. `buckets`, `labels` and
     `hash_table` are working space (see `labels.py`), and the last two are left zeroed.
 
     The last three arguments are None unless their mode is in use. In disjoint sampling, `groups`
@@ -108,12 +108,12 @@ def _sample_segments(
     for seeds in segments[:num_seed_segments]:
         node_type, node_start, node_end = seeds[NODE_TYPE], seeds[NODE_START], seeds[NODE_END]
         for i in range(node_start, node_end):
-            slots[i] = bases[node_type] + nodes[i]
+            buckets[i] = bases[node_type] + nodes[i]
             if group_shift is not None:
-                slots[i] |= i << group_shift
+                buckets[i] |= i << group_shift
                 groups[i] = i
-        claim_slots(hash_table, slots[node_start:node_end])
-        label_in_order(slots[node_start:node_end], labels)
+        claim_buckets(hash_table, buckets[node_start:node_end])
+        label_in_order(buckets[node_start:node_end], labels)
         node_counts[node_type] = node_end - node_start
 
     edge_room = len(picks) - node_end  # so the nodes fit too, as each is a seed or an edge's source
@@ -170,10 +170,10 @@ def _sample_segments(
 
             # Label the sources. Those that had no label yet are the new segment's nodes.
             found, node_start = sources[edge_start:edge_end], node_end
-            claim_slots(hash_table, found)
-            node_end = relabel(found, labels, slots, node_start, node_counts[src])
+            claim_buckets(hash_table, found)
+            node_end = relabel(found, labels, buckets, node_start, node_counts[src])
             for i in range(node_start, node_end):
-                number = hash_table[slots[i]] - 1 if len(hash_table) else slots[i]
+                number = hash_table[buckets[i]] - 1 if len(hash_table) else buckets[i]
                 if group_shift is not None:
                     groups[i] = number >> group_shift
                     number &= ~(-1 << group_shift)
@@ -189,7 +189,7 @@ def _sample_segments(
         if needed:
             break
         frontier_start = frontier_end
-    clear_labels(slots[:node_end], labels, hash_table)
+    clear_labels(buckets[:node_end], labels, hash_table)
     return needed
 
 
