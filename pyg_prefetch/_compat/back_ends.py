@@ -38,6 +38,7 @@ def add_replacement_hint(error: BaseException) -> None:
 
 
 def _add_note(error: ImportError, note: str) -> None:
+    """Has `note` printed with `error`. Python 3.10 has no notes, so it joins the message."""
     if sys.version_info >= (3, 11):
         error.add_note(note)
     else:

@@ -83,6 +83,7 @@ class HgtEngine:
         return Sample(node_ids, edge_index, edge_ids, {}, {}, metadata, {}, {})
 
     def _sample_nodes(self, inputs: Inputs, rng_seed: int) -> dict[Any, Tensor]:
+        """The ids of each type's nodes: the seeds, and then those that the rounds take."""
         topology, quotas = self._job.topology, self._job.quotas
         relations = topology.relations()
         ((seed_type, seeds),) = inputs.ends()
@@ -295,4 +296,5 @@ class BuiltInHgt(NodeLinkSampler):
 
 
 def _sample_as_output(engine: HgtEngine, task: Task) -> Output:
+    """Samples a task, and gives it as PyG's samplers would, for the user's hook."""
     return to_output(engine.start(task))

@@ -45,6 +45,7 @@ class KnownLinks:
             self._has_warned.share_memory_()
 
     def _codes(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The code of each pair."""
         return sources.astype(np.int64) * self._targets + targets.astype(np.int64)
 
     def contain(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -71,6 +72,7 @@ class KnownLinks:
 
 
 def _sorted_codes(csc: Csc, targets: int) -> np.ndarray:
+    """The codes of all edges of one type, in ascending order."""
     codes = np.repeat(np.arange(targets, dtype=np.int64), np.diff(np.from_dlpack(csc.colptr)))
     sources = np.from_dlpack(csc.row)
     for start in range(0, len(codes), _EDGES_AT_ONCE):
@@ -81,6 +83,7 @@ def _sorted_codes(csc: Csc, targets: int) -> np.ndarray:
 
 
 def _are_among(codes: np.ndarray, sorted_codes: np.ndarray) -> np.ndarray:
+    """Which of `codes` are in `sorted_codes`."""
     if not len(sorted_codes):
         return np.zeros(len(codes), bool)
     nearest = sorted_codes.take(sorted_codes.searchsorted(codes), mode="clip")

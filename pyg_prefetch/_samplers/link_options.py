@@ -51,6 +51,7 @@ def link_options_in_use(loader: object) -> list[str]:
 
 
 def _check_types(loader: LinkOptions) -> None:
+    """Raises unless both options have values of a type that they accept."""
     if not isinstance(loader.true_negatives, bool):
         raise TypeError(f"true_negatives must be True or False, got {loader.true_negatives!r}")
     given = loader.exclude_seed_edges
@@ -63,6 +64,7 @@ def _check_types(loader: LinkOptions) -> None:
 
 
 def _is_edge_type(given: object) -> bool:
+    """Whether `given` is three strings, as an edge type is."""
     is_triple = isinstance(given, list | tuple) and len(given) == 3
     return is_triple and all(isinstance(part, str) for part in given)  # type: ignore[attr-defined]
 
@@ -95,6 +97,7 @@ def check_link_options(loader: Any) -> None:
 
 
 def _check_has_negatives(loader: Any) -> None:
+    """Raises if `true_negatives=True` is set on a loader that draws no negatives."""
     if loader.true_negatives and loader.neg_sampling is None:
         raise ValueError("true_negatives=True has no negatives to redraw. Pass neg_sampling too")
 

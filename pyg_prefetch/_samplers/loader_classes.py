@@ -29,6 +29,7 @@ _SAMPLER_ARGUMENTS = (
 
 
 def _keyword(name: str, default: object, annotation: object) -> inspect.Parameter:
+    """A keyword-only parameter, to be added to the signature of PyG's constructor."""
     only = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, only, default=default, annotation=annotation)
 
@@ -79,6 +80,7 @@ def _with_built_in_sampler(base: Any, *keywords: inspect.Parameter) -> Callable[
 
 
 def _check_same_window(sampler: object, time_window: object) -> None:
+    """Raises unless a given `neighbor_sampler` has the loader's `time_window` itself."""
     if not (isinstance(sampler, NeighborSampler) and sampler.time_window == time_window):
         raise ValueError(
             f"time_window={time_window} cannot apply, as the given neighbor_sampler does not have "
@@ -87,6 +89,7 @@ def _check_same_window(sampler: object, time_window: object) -> None:
 
 
 def _check_link_sampler(loader: Any) -> None:
+    """Raises if the loader has a link option that its sampler cannot honour."""
     if not is_unchanged(loader.link_sampler, NeighborSampler):
         refuse_link_options(loader)
 

@@ -153,6 +153,7 @@ class _BuiltInEnd(_End):
 
     @cached_property
     def _candidates(self) -> Candidates:
+        """The nodes to redraw from. It is made only if a batch needs a redraw."""
         order = None if self._limits is None else time_order_of(self._topology, self._node_type)
         weights = _weights_of(self._negatives, self._endpoint)
         return Candidates(self._endpoint, self._node_count, weights, order)
