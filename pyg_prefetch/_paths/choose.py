@@ -52,7 +52,11 @@ def choose_path(
 def open_epoch(
     context: Context, destination: Destination, overlaps_previous: bool
 ) -> tuple[Path, RoutedEpoch]:
-    """Sets the next epoch up. An obstacle on the way is one more fact for another decision."""
+    """Sets the next epoch up, and returns its path and its values with their `Route` (stages).
+
+    If the set-up meets an obstacle, it decides again with that as one more fact.
+    `overlaps_previous` says that the epoch before is still in use, as in `cycle()`.
+    """
     obstacle = None
     while True:
         path = choose_path(context, destination, obstacle)
@@ -62,7 +66,7 @@ def open_epoch(
         except ObstacleError as error:
             obstacle = error.obstacle
             if obstacle.is_failure:
-                context.failure = obstacle
+                context.failure = obstacle  # so that later epochs do not try again
         else:
             return path, RoutedEpoch(epoch, Route(chain, stats, profiler))
 

@@ -11,10 +11,14 @@ from .path import Path
 
 
 class CollatePath(Path):
-    """Wires the stages in `_collate/stages.py`."""
+    """Puts the functions of `CollateStages` in order, and says on which thread each runs."""
 
     def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
-        """Sets the collator up, and lists the stages: read, select, join, pad and send."""
+        """Sets the epoch up, and lists its stages.
+
+        They read a batch's graphs, select the tensors that make it up, join and pad those, and send
+        the batch. `hold` protects the tensors from changes while another thread joins them.
+        """
         context, decision, facts = self.context, self.decision, self.facts.collate
         assert facts is not None
         allocate = self.batch_memory(may_pin=decision.joins_on_pool)
@@ -40,5 +44,5 @@ class CollatePath(Path):
         return epoch, chain + self.from_host_batches(stats)
 
     def position_keeper(self) -> Resumable:
-        """What saves and loads the position: the object that draws each batch's indices."""
+        """What saves and loads the epoch position: the object that draws each batch's indices."""
         return self.context.index_batches

@@ -32,7 +32,7 @@ class Context:
         self.index_batches = IndexBatches(loader, self.counter)  # for the collate path
         self.pace = Pace()
         self.warned_of: set[str] = set()  # options, each of which gets one warning
-        self.failure: Obstacle | None = None  # trying again would only fail again
+        self.failure: Obstacle | None = None  # an unexpected error at set-up, not to be retried
 
         self.cache = None if cache is None else contents_of(cache)
         if self.cache is not None:
@@ -41,19 +41,22 @@ class Context:
             self.cache.clients.add(self._cache_client)
 
     def close(self) -> None:
-        """Frees all that is kept only for speed: buffers, workers and device memory."""
+        """Frees all that is kept only for speed: buffers, workers and device memory.
+
+        It also forgets `failure`, so the next epoch tries the set-up that failed once more.
+        """
         self.memos.clear()
         self.failure = None
 
 
 class LoaderClient:
-    """Tells a feature cache what one loader will ask for."""
+    """Tells a feature cache what one loader will ask for, so that it can choose rows to hold."""
 
     def __init__(self, loader: object, keep_on_host: frozenset[str]) -> None:
         self._loader, self._keep_on_host = loader, keep_on_host
 
     def candidates(self) -> list[Candidate]:
-        """The loader's arrays that the cache may hold. None, if its batches bypass the cache."""
+        """The loader's arrays that the cache may hold. Empty if its batches bypass the cache."""
         sampler = find_sampler(self._loader, Memos())
         if sampler is None:
             return []

@@ -1,4 +1,14 @@
-"""Sets the device engine up for an epoch, and finds the obstacles that only trying can show."""
+"""Sets the device engine up for an epoch, and finds the obstacles that only trying can show.
+
+The engine's *structure* is the topology, copied to where its kernels can read it. An attribute's
+array on the host has one of three *placements*:
+
+- Mirrored: it is copied whole to the device.
+- Pinned: a kernel reads it where it lies.
+- Pageable: only the host can read it, which is slow.
+
+The user *insists* by passing `engine="device"`. Otherwise the engine is only our own choice.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -61,7 +71,10 @@ class DeviceSetup:
         self._placed_at_set_up: list[_Placed] | None = None  # while the first layout is made
 
     def run(self) -> tuple[DeviceEngine, Assembler]:
-        """The engine, checked against the host, and its assembler. Or else an `ObstacleError`."""
+        """Returns the engine, checked against the host's, and the assembler of its batches.
+
+        Any error becomes an `ObstacleError`, except a lack of memory when the user insists.
+        """
         transfer = self._transfer
         try:
             return transfer.on_side(self._set_up)
@@ -101,7 +114,10 @@ class DeviceSetup:
         return engine, assembler
 
     def _choose_feature(self, saves_memory: bool, attribute: Attribute) -> Feature:
-        """The feature for an attribute, in the first layout or in one that replaces it."""
+        """The feature for an attribute, in the first layout or in one that replaces it.
+
+        With `saves_memory`, an array is mirrored only if a kernel could not read it otherwise.
+        """
         array = host_array(attribute)
         if array is None:
             return uncached_feature(attribute)
@@ -183,7 +199,10 @@ class DeviceSetup:
             raise ObstacleError(Refusal(cause))
 
     def _refuse_much_memory(self, for_structure: int) -> None:
-        """Raises an obstacle if the engine would take more than its share of the free memory."""
+        """Raises an obstacle if the engine would take more than its share of the free memory.
+
+        `for_structure` is the bytes of a new structure, or 0 if another loader's is shared.
+        """
         module, device = self._transfer.module, self._transfer.device
         needed = for_structure + LABEL_BYTES * sum(self._job.topology.num_nodes.values())
         for _, source, placement in self._host_arrays():
@@ -208,7 +227,7 @@ class DeviceSetup:
         return Structure(topology, device, Tensor.pin_memory)
 
     def _outline(self, placed: _Placed) -> object:
-        """A stamp of all that decides which kernel reads an array."""
+        """A stamp of all that decides which kernel reads an array. A new one repeats `_compare`."""
         source, cache = placed.source, self._context.cache
         held = None if cache is None else cache.rows_of(source, source.storage_stamp())
         strides = source.value.stride() if isinstance(source.value, Tensor) else None
@@ -216,7 +235,10 @@ class DeviceSetup:
         return form, placed.placement, None if held is None else held.is_whole
 
     def _compare(self, engine: DeviceEngine, placed: list[_Placed]) -> None:
-        """Raises unless a trial batch equals the host's. Few machines have run these kernels."""
+        """Raises unless a trial batch equals the host's, since few machines have run the kernels.
+
+        It also reserves the engine's scratch memory, so that a lack of it shows now.
+        """
         host = self._sampler.trial_engine()
         for task in self._sampler.trial_tasks(1):
             expected: Sample = host.finish(host.start(task))

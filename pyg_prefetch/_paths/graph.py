@@ -1,4 +1,8 @@
-"""The graph path on the host: an engine samples ids, and our features read the rows."""
+"""The graph path on the host: an engine samples ids, and our features read the rows.
+
+If the decision `draws_tasks`, we draw each batch's seed indices and RNG seed, so any thread can
+sample it. Otherwise the sampler draws from the global RNGs, as it does in the bare loader.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,7 +51,10 @@ class GraphPath(Path):
 
     @property
     def sampler(self) -> Sampler:
-        """The loader's own sampler, or ours in place of PyG's: asked for, or lacking a back end."""
+        """The sampler that the epoch uses: the loader's own, or ours in place of PyG's.
+
+        Ours stands in with `fast_sampling=True`, or if PyG's has no back end installed.
+        """
         if self._sampler is None:
             own = self._loaders_sampler
             self._sampler = own.stand_in() if self.decision.swaps_sampler else own
@@ -73,7 +80,7 @@ class GraphPath(Path):
             chain.append(Stage("sampling", assembler.sample, place))
         else:
             chain.append(Stage("gathering", assembler.finish_sampling, place))
-        if decision.samples_on_caller:
+        if decision.samples_on_caller:  # the user's hook may have changed the graph
             chain.append(Stage("", assembler.renew))
         chain.append(Stage("gathering", assembler.gather, Place.POOL))
         chain += self._from_drafts(stats)
@@ -101,7 +108,11 @@ class GraphPath(Path):
         return light_feature if self.decision.leaves_gather_to_torch else uncached_feature
 
     def _from_drafts(self, stats: Stats) -> list[Stage | Ahead]:
-        """The stages that take a gathered draft to the user."""
+        """The stages that take a gathered draft to the user.
+
+        If the decision `is_direct`, its tensors are sent as they are, and become a batch at
+        hand-over. Otherwise the batch is finished on the host first, as a loader's transform needs.
+        """
         ahead = Ahead(self.decision.making_depth)
         if not self.decision.is_direct:
             chain: list[Stage | Ahead] = [ahead, Stage("gathering", partial(_host_batch, stats))]
@@ -117,7 +128,11 @@ class GraphPath(Path):
     def open_tasks(
         self, overlaps_previous: bool, in_workers: Callable[[Task], object]
     ) -> Epoch[Any]:
-        """An epoch of tasks or, if workers start, of what they make of each with `in_workers`."""
+        """Opens an epoch whose values are its tasks.
+
+        If the loader's workers start, they call `in_workers` on each task, and the values are the
+        results.
+        """
         source = self.position_keeper()
         if self.decision.starts_workers:
             through = partial(through_workers, self.context.memos, self.loader, in_workers)
@@ -127,7 +142,10 @@ class GraphPath(Path):
         return source.open_lazily(overlaps_previous)
 
     def padding(self) -> Pad | None:
-        """The function that pads each sample. Its sizes are kept until the sampling changes."""
+        """The function that pads each sample for `pad=True`, or None without that option.
+
+        Its ladder is chosen from trial batches, and kept until the sampling settings change.
+        """
         if not self.decision.pads:
             return None
         sampler = self.sampler
@@ -146,7 +164,7 @@ class GraphPath(Path):
         return self.context.memos.get("padded sizes", stamp, make_ladder).pad
 
     def position_keeper(self) -> TaskSource:
-        """What saves and loads the position: the object that draws each epoch's tasks."""
+        """What saves and loads the epoch position: the object that draws each epoch's tasks."""
         context, facts = self.context, self.facts.sampler
         assert facts is not None
         return TaskSource(
@@ -158,7 +176,7 @@ class GraphPath(Path):
         )
 
     def batch_function(self) -> Callable[[Any], object]:
-        """A function that samples and gathers one batch on the calling thread."""
+        """The function behind `wrapper(indices)`: it makes one host batch on the calling thread."""
         sampler, draws_tasks = self.sampler, self.decision.draws_tasks
         sampler.validate()
         make_layout = partial(sampler.layout, light_feature)

@@ -2,6 +2,8 @@
 
 A batch takes three stages. `start` queues its sampling. A batch later, `wait` finds that its sizes
 have reached the host. `finish` then cuts its ids to those sizes, and queues the gathers.
+
+Meanwhile `draft.work` holds first the task, and then the sampling that `start` has queued.
 """
 
 from collections.abc import Callable
@@ -68,7 +70,11 @@ def _draw_seeds(with_seeds: Callable[[Task], Task], draft: Draft) -> Draft:
 
 
 class DeviceStages:
-    """The stages of one epoch. torch knows nothing of what a kernel reads, so they hold that."""
+    """The `start`, `wait` and `finish` stages of one epoch.
+
+    torch does not know which memory a Triton kernel reads, and could free it too early. So the
+    stages have `transfer.hold` keep it alive until the kernel's event has passed.
+    """
 
     def __init__(
         self, engine: DeviceEngine, assembler: Assembler, transfer: StreamTransfer, stats: Stats
@@ -106,7 +112,7 @@ class DeviceStages:
         made_here = _device_tensors(draft)
         has_fetched = bool(transfer.keep) and self._fetch_kept_ids(draft)
         shipment = transfer.send(parcel_of(transfer, draft))
-        shipment.tensors += made_here
+        shipment.tensors += made_here  # the hand-over calls `record_stream` on these
         (event,) = shipment.events
         transfer.hold(event, (self._engine.structure, draft.layout))
 
@@ -130,7 +136,11 @@ class DeviceStages:
     def _open_later(
         self, open_batch: Callable[[], object], event: torch.Event, waits: bool, pending: Counts
     ) -> object:
-        """Opens a shipment that brings something back to the host, which is there after `event`."""
+        """Gives the batch at hand-over, for a shipment that also copies values back to the host.
+
+        Those arrive with `event`. It `waits` for them if they are ids in `keep_on_host`, which the
+        user may read at once. The `pending` counts of cache hits join `stats` later, with no wait.
+        """
         if waits:
             event.synchronize()
         self._transfer.hold(event, None, partial(_add_pending, self._stats, pending))

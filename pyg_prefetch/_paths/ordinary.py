@@ -38,7 +38,7 @@ class OrdinaryPath(Path):
         iterable = self._iterable()
         resumed, counter.resumed = counter.resumed, False
         epoch = Epoch(iter(iterable), resumed=resumed)
-        # A loader that is read ahead is past the batch in use, so each batch needs its position.
+        # A loader that is read ahead is past the batch in use, so each batch gets a snapshot.
         is_read_ahead = self.decision.sending_depth or self.decision.background_depth
         if is_read_ahead and self.decision.resume_refusal is None:
             state = OwnState(self.loader, counter)
@@ -46,23 +46,23 @@ class OrdinaryPath(Path):
         return epoch, self.from_host_batches(stats)
 
     def _iterable(self) -> Iterable[object]:
-        """The loader itself, or a copy of it that has the built-in sampler."""
+        """What makes the batches: the loader itself, or a copy that has the built-in sampler."""
         if self.sampler is None:
             return self.context.loader
         sampler = self.sampler.stand_in() if self.decision.swaps_sampler else self.sampler
         return sampler.whole_batch_loader()
 
     def position_keeper(self) -> Resumable:
-        """What saves and loads the position: here, the loader's own `state_dict`."""
+        """What saves and loads the epoch position: here, the loader's own `state_dict`."""
         return OwnState(self.loader, self.context.counter)
 
     def batch_function(self) -> Callable[[Any], object]:
-        """The loader, or its copy, which is called for each batch."""
+        """The function behind `wrapper(indices)`: the loader, or its copy with our sampler."""
         return self._iterable()  # type: ignore[return-value]
 
 
 class OwnState:
-    """Saves and loads the position of a loader that has a `state_dict` of its own."""
+    """Saves and loads the epoch position of a loader that has a `state_dict` of its own."""
 
     kind = "loader"
 
@@ -70,23 +70,27 @@ class OwnState:
         self._loader, self._counter = loader, counter
 
     def snapshot(self) -> Snapshot:
-        """The loader's state as it is now."""
+        """The epoch number and the loader's state now, before reading ahead moves them on."""
         try:
             return self._counter.number, copy.deepcopy(self._loader.state_dict())
         except Exception as error:  # `state` raises it: it concerns only those who ask for one
             return error
 
     def state(self, position: Snapshot | None) -> tuple[int, object]:
-        """The snapshot that was taken after the last batch delivered, or else a new one."""
+        """The epoch number and the loader's state, for the wrapper's `state_dict` to save.
+
+        `position` is the snapshot that came with the last batch delivered. If there is none, the
+        loader is not ahead of the user, and a new one is taken.
+        """
         snapshot = self.snapshot() if position is None else position
         if isinstance(snapshot, Exception):
             raise snapshot
         return copy.deepcopy(snapshot)
 
     def check(self, state: object) -> None:
-        """Only the loader could tell whether `state` is sound, and it does so when it loads it."""
+        """Does nothing. Only the loader can tell whether `state` is sound, when it loads it."""
 
     def load(self, state: object) -> None:
-        """Hands `state` to the loader, whose next epoch may then rightly be empty."""
+        """Hands `state` to the loader, and notes that its next epoch may have no batch left."""
         self._loader.load_state_dict(copy.deepcopy(state))
         self._counter.resumed = True

@@ -22,7 +22,7 @@ class Destination(NamedTuple):
     """Where one iteration's batches go, and how."""
 
     transfer: Transfer
-    own_move: Callable[[object], object] | None  # a subclass's `non_blocking_transfer`
+    own_move: Callable[[object], object] | None  # the user's override of `non_blocking_transfer`
 
 
 class Path(ABC):
@@ -45,18 +45,18 @@ class Path(ABC):
 
     @abstractmethod
     def position_keeper(self) -> Resumable:
-        """What saves and loads the position, unless the decision has a `resume_refusal`."""
+        """What saves and loads the epoch position, unless the decision has a `resume_refusal`."""
 
     def batch_function(self) -> Callable[[Any], object]:
-        """A function that gives the host batch of some indices, as calling the loader does."""
+        """The function behind `wrapper(indices)`, which gives the host batch of those indices."""
         return self.loader  # type: ignore[no-any-return]
 
     def batch_memory(self, may_pin: bool = True) -> Allocate:
-        """Where batches are put together: pinned for a GPU, and otherwise reused."""
+        """The allocator for batches' host tensors: pinned memory for a GPU, else reused blocks."""
         if self.gpu is not None and may_pin:
             return self.gpu.allocate
         recycler = self.context.memos.get("host memory", None, Recycler)
-        # Those in flight, the one in use, and the one that the loop has yet to drop.
+        # Blocks for the batches in flight, the one in use, and one that the loop has yet to drop.
         return partial(recycler.allocate, self.decision.depth + 2)
 
     def from_host_batches(self, stats: Stats) -> list[Stage | Ahead]:
@@ -75,7 +75,7 @@ class Path(ABC):
 
 
 def deliver_one(options: Options, destination: Destination, batch: object) -> object:
-    """Takes one host batch to the user at once, outside any epoch."""
+    """Moves and transforms one host batch at once, for `wrapper(indices)`, outside any epoch."""
     stages = _shipping_stages(options, destination)
     if not stages:
         return batch
@@ -88,7 +88,7 @@ def deliver_one(options: Options, destination: Destination, batch: object) -> ob
 
 
 def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
-    """The stages that make a `Shipment` of a host batch. None, if the user can have it as it is."""
+    """The stages that make a `Shipment` of a host batch. Empty if the user can have it as it is."""
     transfer, own_move = destination
     if own_move is not None:
         return [Stage("staging", lambda batch: transfer.run_user_code(partial(own_move, batch)))]
