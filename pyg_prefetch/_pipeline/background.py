@@ -1,7 +1,7 @@
 """The thread of `background=True`, which runs the user's loader and transform.
 
-The caller's thread submits one job per batch to a `Reader` (see `pulls`). Each job takes the next
-item from that epoch's `Feed`.
+The caller's thread submits one job per batch to a `Reader`, in `submit_reads`. Each job takes the
+next item, which is a batch under way, from that epoch's `Feed`.
 
 Unlike the pool's threads, this one runs the user's code. It may therefore block for ever, or hold
 a lock of the user's, and three moments need care:
@@ -27,9 +27,8 @@ from .weak import WeakList
 T = TypeVar("T")
 
 FORK_GRACE_SECONDS = 10.0  # seconds for which a fork waits for the thread to leave the loader
-_EXIT_ROUNDS = (
-    60  # the exit waits at most this many times `GRACE_SECONDS` for a thread that is computing
-)
+# The exit waits at most this many times `GRACE_SECONDS` for a thread that is computing.
+_EXIT_ROUNDS = 60
 
 _log = logging.getLogger("pyg_prefetch")
 _readers: WeakList["Reader"] = WeakList()
@@ -136,7 +135,8 @@ def submit_reads(
 
     Those jobs would use up the look-ahead, and the next epoch would start late. To avoid that,
     `length` says how many batches to expect. After so many, we wait for the reader to see whether
-    the epoch has ended. Each later epoch is expected to be as long as the one before.
+    the epoch has ended: a `Gate` has the queue that reads us wait for that job. Each later epoch
+    is expected to be as long as the one before.
     """
     for feed in feeds:
         submitted = 0
@@ -153,7 +153,10 @@ def submit_reads(
 
 
 def wait_for_background_threads(loader: object, timeout: float | None) -> None:
-    """Returns once no background thread is inside `loader` or about to enter it."""
+    """Returns once no background thread is inside `loader` or about to enter it.
+
+    The wrapper calls it before it starts an iteration or loads a state, as both touch the loader.
+    """
     if not all(reader.wait_until_idle(timeout) for reader in _live_readers_of(loader)):
         raise TimeoutError(
             f"Waited {timeout} s for the background thread of an earlier epoch "

@@ -38,7 +38,11 @@ class Timeout(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """A job without a result, which must be done before a `Lookahead` starts anything more."""
+    """A job without a result, which must be done before a `Lookahead` starts anything more.
+
+    With `background=True`, one waits to learn whether the epoch has ended, so that no jobs are
+    queued past its end.
+    """
 
     job: Job[None]
 

@@ -1,4 +1,9 @@
-"""Runs epochs: reads each one's values, and takes them through its stages, in order and bounded."""
+"""Runs epochs: reads each one's values, and takes them through its stages, in order and bounded.
+
+An *item* is one batch under way. Its *route* is its epoch's list of stages, cut into *legs* and the
+stages at hand-over. A leg is some stages on the caller, then some on the pool, and then a queue,
+which lets the leg run a few batches ahead of the next.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -44,7 +49,7 @@ class Item:
     def __init__(self, route: Route, value: object) -> None:
         self.route = route
         self.value: Any = value  # of whichever type the next stage takes
-        self.position: object = None  # where the epoch stands after this batch
+        self.position: object = None  # the epoch position after this batch
         self._times: list[tuple[str, float]] = []
         self._profiled: list[tuple[str, float, int]] = []  # with the thread that ran the stage
 
@@ -98,9 +103,9 @@ class Pipeline:
         self._queues: WeakList[Lookahead[Item] | Lookahead[Item | None] | Feed[Item]] = WeakList()
 
     def here(self, epochs: Iterator[RoutedEpoch]) -> Iterator[Item]:
-        """The items of `epochs`, read by whoever calls `next`.
+        """The items of `epochs`, read on the thread that calls `next`: without `background=True`.
 
-        It reads across the end of an epoch, unless the next one needs other queues.
+        It reads ahead across the end of an epoch, unless the next one needs other queues.
         """
         alike = itertools.groupby(epochs, _queue_settings)
         return itertools.chain.from_iterable(
@@ -117,8 +122,9 @@ class Pipeline:
     ) -> Iterator[Item]:
         """The items of `epochs`, read `depth` ahead by one more thread, which starts at once.
 
-        That thread reads each item through `within`, which gives it the user's thread's modes.
-        `length` is that of the first epoch, if it is known and others follow.
+        That thread reads each item through `within`, which applies the settings of the user's
+        thread, such as grad mode. `length` is the first epoch's number of batches, if that is
+        known and other epochs follow.
         """
         self._reader = Reader(loader, self._setup)
         what = f"the wrapped {type(loader).__name__} to give its next batch"
@@ -137,7 +143,7 @@ class Pipeline:
         return filter(None, ahead)
 
     def stop(self) -> None:
-        """Drops the queued jobs and waits for the running ones."""
+        """Drops the queued jobs, waits for the running ones, and ends the threads and queues."""
         self._pool.cancel()
         if self._reader is not None:
             self._reader.cancel()
@@ -147,7 +153,10 @@ class Pipeline:
             queue.clear()
 
     def _through_legs(self, epochs: Iterator[RoutedEpoch], timeout: Timeout) -> Iterator[Item]:
-        """The items of `epochs`, which all have the same queues, behind one queue for each leg."""
+        """The items of `epochs` after all their legs. It chains one queue for each leg.
+
+        The epochs share those queues, so their `_queue_settings` must be equal.
+        """
         first = next(epochs)
         items = _items_of(itertools.chain([first], epochs))
         for number, leg in enumerate(first.route.legs):

@@ -14,7 +14,7 @@ class Epoch(Generic[T]):
 
     values: Iterator[T]
     timer: str = "source"  # in `stats`, for the time that reading a value takes
-    # If the epoch can be resumed and is read ahead, these give its position:
+    # If the epoch can be resumed and is read ahead, these give the epoch position:
     position: Callable[[], object] | None = None  # after the latest value
     start: object = None  # before the first
     resumed: bool = False  # whether it goes on from a saved state, and so may have nothing left
@@ -40,16 +40,21 @@ class Ahead(NamedTuple):
     """In a list of stages, lets those before it run `depth` batches ahead of those after it."""
 
     depth: int
-    serial: bool = False  # whether the epoch must stand still while the pool works
+    # Whether the next value is read only once the pool is done with this one. A loader may refill
+    # the buffer that the pool is reading.
+    serial: bool = False
     # Whether to send a value to the pool, and not run its stages at once. By default all are sent.
     is_worth_a_thread: Callable[[Any], bool] | None = None
 
 
-Chain = Sequence[Stage | Ahead]
+Chain = Sequence[Stage | Ahead]  # all that happens to each of an epoch's values, in order
 
 
 class Leg(NamedTuple):
-    """The stages of a chain up to one `Ahead`: first some on the caller, then some on the pool."""
+    """The stages of a chain up to one `Ahead`: first some on the caller, then some on the pool.
+
+    The pipeline puts one queue behind each leg, with the depth that `ahead` gives.
+    """
 
     on_caller: tuple[Stage, ...]
     on_pool: tuple[Stage, ...]
@@ -57,7 +62,7 @@ class Leg(NamedTuple):
 
 
 def split_chain(chain: Chain) -> tuple[list[Leg], tuple[Stage, ...]]:
-    """The legs of a chain, and the stages at hand-over that end it. Each stage is in just one."""
+    """Cuts a chain at each `Ahead` for the pipeline: into legs, and the stages at hand-over."""
     entries, at_hand_over = list(chain), list[Stage]()
     while entries and isinstance(last := entries[-1], Stage) and last.place is Place.HAND_OVER:
         at_hand_over.insert(0, last)

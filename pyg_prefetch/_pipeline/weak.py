@@ -1,4 +1,4 @@
-"""A collection of weak references that never loses a Ctrl-C."""
+"""A weak collection that never loses a Ctrl-C, to keep track of live queues, threads and such."""
 
 import weakref
 from collections.abc import Iterator
