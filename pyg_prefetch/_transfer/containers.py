@@ -1,7 +1,9 @@
 """Takes one container of a batch apart, and builds a copy of it around new children.
 
-`classify` picks the splitter for a type. A splitter opens a single level; `tree.py` does the
-recursion. No splitter changes the user's object.
+That is how the tensors in a batch of any type are found, and replaced by their copies on the
+device. `classify` picks the *splitter* for a type: a function that gives a container's
+`ContainerParts`. It opens a single level, and `tree.py` does the recursion. No splitter changes
+the user's object.
 """
 
 import copy
@@ -153,7 +155,7 @@ def _split_tuple(obj: Any) -> ContainerParts:
 
 
 def _split_object(obj: Any) -> ContainerParts:
-    """Splits any object into its items, its attributes and its slots.
+    """Splits any object into its items, its attributes and its `__slots__`.
 
     The new children are written straight into a shallow copy. That bypasses the class's own
     `__setattr__` and `__setitem__`, which may be frozen or have side effects.
@@ -195,7 +197,7 @@ def _split_object(obj: Any) -> ContainerParts:
 
 
 def _slots(cls: type) -> list[tuple[str, Any]]:
-    """Returns the name and descriptor of each slot of `cls`, its bases' included."""
+    """Returns the name and descriptor of each entry in the `__slots__` of `cls` and its bases."""
     namespaces = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
     return [
         (name, member)
@@ -208,7 +210,7 @@ def _slots(cls: type) -> list[tuple[str, Any]]:
 def _split_graph(data: Any) -> ContainerParts:
     """Splits a PyG graph into its stores, or into its attributes if it has a single store.
 
-    This covers what `Data.to` covers and no more, so a `Batch` keeps its slices on the host.
+    This covers what `Data.to` covers and no more, so a `Batch` keeps `_slice_dict` on the host.
     """
     clone, stores = internals.shallow_copy(data)
     if len(stores) == 1:  # skipping the level of the stores saves calls

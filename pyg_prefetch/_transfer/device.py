@@ -26,7 +26,8 @@ class DeviceHelper:
     """Picks a device (CUDA, then XPU, then the CPU) and has a side stream on it.
 
     A GPU that is absent gives a warning and the CPU. Nothing touches the device before
-    `maybe_init_stream`.
+    `maybe_init_stream`. It has the interface of PyG's class of this name, for code that uses a
+    wrapper's `device_helper`.
     """
 
     def __init__(self, device: DeviceLike = None) -> None:
@@ -60,7 +61,7 @@ class DeviceHelper:
 
 
 def own_stream(module: Any, device: torch.device, is_urgent: bool = False) -> Any:
-    """This process's side stream on `device`, or the device engine's urgent one.
+    """This process's side stream on `device`, or the device engine's high-priority stream.
 
     All wrappers share them. torch caches memory per stream, so a new stream for each wrapper would
     leave another copy of its buffers reserved.
@@ -73,7 +74,7 @@ def own_stream(module: Any, device: torch.device, is_urgent: bool = False) -> An
 
 
 def has_triton() -> bool:
-    """Whether Triton is installed. It is not imported."""
+    """Whether Triton, which the device engine needs, is installed. It is not imported."""
     return importlib.util.find_spec("triton") is not None
 
 

@@ -1,4 +1,8 @@
-"""Sends a batch to a GPU on the side stream, and hands it over to the consumer's stream."""
+"""Sends a batch to a GPU on the side stream, and hands it over to the consumer's stream.
+
+A *learned* tensor is one that requires grad. The optimiser may still change it, so it is not sent
+ahead, but moved at hand-over. A *mover* is an object in a batch that only its own `.to` can move.
+"""
 
 import math
 from collections import deque
@@ -30,13 +34,14 @@ class Parcel(NamedTuple):
 
 
 class Pace:
-    """Where the user's stream stood at a wrapper's last hand-over.
+    """What `StreamTransfer.throttle` needs to go on where the wrapper's last epoch left off.
 
-    It outlasts the epoch, since an epoch may be too short to hold the loop back.
+    `throttle` waits for the step before last. In epochs of one or two batches, that step belongs to
+    an earlier epoch, so without this record the loop would never wait.
     """
 
-    consumer: torch.Stream | None = None
-    step_done: torch.Event | None = None  # of the step before that hand-over
+    consumer: torch.Stream | None = None  # the user's stream at the last hand-over
+    step_done: torch.Event | None = None  # passes when the step before that hand-over is done
 
 
 class StreamTransfer(Transfer):
@@ -52,21 +57,22 @@ class StreamTransfer(Transfer):
         super().__init__(helper.device, keep)
         self.module = helper.module
         self._helper, self._pace = helper, pace
-        # Its own copy, since another iterator's last hand-over may be as recent as this one's.
+        # Copied, since another iterator of the same wrapper may write to `pace` meanwhile.
         self._consumer, self._step_done = pace.consumer, pace.step_done
         self._is_capturing = getattr(self.module, "is_current_stream_capturing", bool)
         self._held: deque[tuple[torch.Event, object, Callable[[], object] | None]] = deque()
 
     def open(self) -> None:
-        """Takes the side stream, and with it the device's index."""
+        """Gets the side stream for an iteration, which also settles the GPU's index."""
         self._helper.maybe_init_stream()
         self.stream = self._helper.stream
         self.device = self.stream.device
 
     def on_engine_stream(self) -> "StreamTransfer":
-        """A transfer for the device engine, which this one releases and closes.
+        """A transfer like this one, but on the device engine's stream.
 
-        Its stream has a high priority, and never waits for the step, as the side stream may.
+        That stream has a high priority, and never waits for the step, as the side stream may. The
+        two transfers share what they `hold`, so only this one needs closing.
         """
         other = StreamTransfer(self._helper, self.keep, self._pace)
         other.device, other._held = self.device, self._held
@@ -97,7 +103,7 @@ class StreamTransfer(Transfer):
                     then()
 
     def enter_thread(self) -> None:
-        """Sets our device, or the threads of every rank would open a context on device 0."""
+        """Makes our GPU current on a new thread, or every rank would open a context on GPU 0."""
         self.module.set_device(self.device)
 
     def current_stream(self) -> torch.Stream:
@@ -109,7 +115,7 @@ class StreamTransfer(Transfer):
         return partial(on_stream, self.module, self.current_stream())
 
     def on_side(self, function: Callable[..., T], *args: object) -> T:
-        """Calls `function` with our device and stream current, in half the calls of `on_stream`."""
+        """Calls `function` with our device and stream current. It is a faster `on_stream`."""
         module, index = self.module, self.device.index
         with module.device(index):
             previous = module.current_stream(index)
@@ -120,14 +126,17 @@ class StreamTransfer(Transfer):
                 module.set_stream(previous)
 
     def allocate(self, purpose: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """An empty pinned tensor. A small one is not pinned, as it is packed with others later."""
+        """An empty pinned tensor to make a batch in, so that it can be sent from where it lies.
+
+        A small one is not pinned, since `send` copies all small ones into one pinned buffer.
+        """
         if math.prod(shape) * dtype.itemsize <= MAX_PACKED_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self.module.device(self.device.index):  # pinning opens a context on the current one
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def parcel_of(self, batch: object) -> Parcel:
-        """Takes any batch apart. The user's code in it, such as a custom `.to`, runs here."""
+        """Takes any batch apart for `send`. The user's code in it, such as a `.to`, runs here."""
         tree = BatchTree(batch, self.keep)
         shipment = Shipment(tensors=[t for t in tree.tensors if t.device == self.device])
         if shipment.tensors:  # the loader may still be writing them on its stream
@@ -152,7 +161,7 @@ class StreamTransfer(Transfer):
     def _rebuild(
         self, tree: BatchTree, tensors: list[Tensor], movers: list[Callable[[], object]]
     ) -> object:
-        """The batch around its copied tensors. The learned ones are only moved now."""
+        """Builds the batch from its copied tensors at hand-over, and moves the learned ones."""
         return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])
 
     def send(self, parcel: Parcel) -> Shipment:
@@ -168,14 +177,17 @@ class StreamTransfer(Transfer):
         return shipment
 
     def _seal(self, shipment: Shipment, in_use: object) -> None:
-        """Marks the end of our stream's work on `shipment`. What is `in_use` is held till then."""
+        """Adds the event after which `shipment` is complete, and holds `in_use` until then."""
         event = self.stream.record_event()
         shipment.events += [event]
         if in_use:
             self.hold(event, in_use)
 
     def move_late(self, value: object) -> object:
-        """Moves a value that could be read only at hand-over, on the consumer's stream."""
+        """Moves a value at hand-over, on the consumer's stream.
+
+        The graph path needs it for what cannot be read ahead, such as a learned tensor's rows.
+        """
         if type(value) is Tensor and value.device == self.device:
             return value
         return self.move(value).open()
@@ -190,7 +202,10 @@ class StreamTransfer(Transfer):
         return super().call_to(path, obj, non_blocking)
 
     def run_user_code(self, code: Callable[[], object], after_consumer: bool = True) -> Shipment:
-        """Runs a `transform` or a custom way to move, with its kernels on the side stream."""
+        """Runs a `transform` or a custom way to move on the side stream, and ships its result.
+
+        With `after_consumer`, its kernels first wait for all that the consumer has queued.
+        """
         consumer = self.current_stream()
         if after_consumer:  # it may read what the step has written
             self.stream.wait_stream(consumer)
@@ -207,12 +222,18 @@ class StreamTransfer(Transfer):
         return shipment
 
     def hand_over(self, stats: Stats, shipment: Shipment) -> object:
-        """Receives a shipment on the stream that `throttle` has just found."""
+        """Gives the user a shipment's batch, and adds its counts to `stats`.
+
+        `throttle` must have run just before, as that notes which stream is the consumer.
+        """
         add(stats, shipment.counts)
         return self.receive(shipment, self._current)
 
     def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:
-        """The batch, complete for the current stream, and not reused while that may read it."""
+        """Returns a shipment's batch, made safe to use on `stream`, by default the current one.
+
+        That stream waits for the copies, and torch reuses none of their memory while it may read.
+        """
         stream = self.current_stream() if stream is None else stream
         for event in shipment.events:
             stream.wait_event(event)
@@ -221,7 +242,11 @@ class StreamTransfer(Transfer):
         return shipment.open()
 
     def throttle(self, value: T) -> T:
-        """Waits for the step before last, or the loop would fill the device with batches."""
+        """The stage that waits for the step before last, and passes `value` on unchanged.
+
+        Without it, a loop that runs ahead of the GPU would fill the device with batches. It also
+        notes the consumer for `hand_over`, and lets go of what no longer needs holding.
+        """
         self._current = self.current_stream()
         if self._is_capturing():
             return value

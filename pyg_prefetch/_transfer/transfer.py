@@ -1,4 +1,8 @@
-"""Moves batches to a device without streams. `streams.py` extends it to GPUs."""
+"""Moves batches to a device that has no streams, such as the CPU.
+
+`Transfer` is also the base of `StreamTransfer` in `streams.py`, which serves GPUs. The methods that
+do nothing here are for it to override.
+"""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -28,14 +32,14 @@ class Shipment:
     counts: Counts = field(default_factory=list)  # for `stats`
 
     def include(self, other: "Shipment") -> None:
-        """Takes over what `other` needs at hand-over, as this batch is made from that one."""
+        """Adds the tensors, events and counts of `other`, from which this batch is made."""
         self.tensors += other.tensors
         self.events += other.events
         self.counts += other.counts
 
 
 class Transfer:
-    """The moves of one iteration. What lies under a key in `keep` stays where it is."""
+    """Moves one iteration's batches to `device`, except for the keys in `keep` (`keep_on_host`)."""
 
     def __init__(self, device: torch.device, keep: Collection[str]) -> None:
         self.device, self.keep = device, keep
@@ -44,13 +48,13 @@ class Transfer:
         """Prepares the device for an iteration. Nothing touches it before this."""
 
     def close(self) -> None:
-        """Returns once the device reads no host memory that it holds."""
+        """Ends an iteration, by waiting for any copies that still read host memory."""
 
     def enter_thread(self) -> None:
         """Prepares one of our threads for using the device."""
 
     def current_stream_context(self) -> Callable[[], AbstractContextManager[None]]:
-        """A way for another thread to use the stream that is current here."""
+        """A context manager with which the background thread can use this thread's stream."""
         return nullcontext
 
     def move(self, batch: object) -> Shipment:
@@ -62,7 +66,7 @@ class Transfer:
         return Shipment(lambda: moved, counts=[("bytes_sent", sent)])
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Moves plain tensors at once. Autograd sees it."""
+        """Moves plain tensors at once, with `.to`, so that gradients flow back to the originals."""
         return [t if t.device == self.device else t.to(self.device) for t in tensors]
 
     def run_user_code(self, code: Callable[[], object]) -> Shipment:
@@ -81,7 +85,10 @@ class Transfer:
         return shipment.open()
 
     def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
-        """Calls the own `.to` of an object that lies at `path` in a batch."""
+        """Moves an object that we cannot move ourselves, by calling its own `.to`.
+
+        `path` says where it lies in the batch, such as `batch['x']`, for error messages.
+        """
         what = f"{type(obj).__name__}.to({str(self.device)!r})"
         options = {"non_blocking": True} if non_blocking and _takes_non_blocking(obj.to) else {}
         try:

@@ -1,4 +1,7 @@
-"""Takes the tensors out of a nested batch, and builds a copy of the batch around new ones."""
+"""Takes the tensors out of a nested batch, and builds a copy of the batch around new ones.
+
+That is how a batch of any type is moved to the device. `keep` is the option `keep_on_host`.
+"""
 
 import copy
 import operator
@@ -126,7 +129,11 @@ def dense_parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 def tensors_in(obj: Any) -> list[Tensor]:
-    """Returns the distinct tensors in `obj`. Unlike `BatchTree`, it also looks inside movers."""
+    """Returns the distinct tensors in `obj`, even inside objects that have their own `.to`.
+
+    The transfer needs them to tell when such an object can be moved, and which memory the result of
+    the user's code occupies.
+    """
     seen = {}
     pending = [obj]
     while pending:
