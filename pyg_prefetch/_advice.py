@@ -2,6 +2,9 @@
 
 It suggests only what applies to this loader: nothing that the decision has ruled out, and nothing
 that would not touch the slow part.
+
+The parts are the timers in `stats`. "start" is the time in `iter`, "source" that in the loader and
+its transform, and "staging" that of pinning and queueing copies.
 """
 
 from enum import Enum

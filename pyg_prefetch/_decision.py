@@ -1,6 +1,10 @@
 """How an epoch runs. `decide` is the only place that chooses, and it is a pure function.
 
 The paths in `_paths/` turn its `Decision` into stages, and choose nothing themselves.
+
+A *built-in* sampler is one of this package's. It *stands in* for PyG's when it is swapped in with
+the same settings. The *hook* is the loader's `transform_sampler_output`. A *whole* batch is one
+that is finished on the host before it is moved.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -32,7 +36,7 @@ class Decision:
     joins_on_pool: bool = False  # whether the collate path copies its batches on threads
     uses_cache: bool = False
     pads: bool = False
-    leaves_gather_to_torch: bool = False  # whose own threads then share each batch's work
+    leaves_gather_to_torch: bool = False  # whether torch gathers small batches, and not our pool
 
     threads: int = 0
     depth: int = 1  # the most batches in flight, beyond the one in use. These three share it:
@@ -42,7 +46,7 @@ class Decision:
 
     path_refusal: Refusal | None = None  # why not a faster path
     device_refusal: Refusal | None = None  # why not the device engine, if that was a candidate
-    resume_refusal: Refusal | None = None
+    resume_refusal: Refusal | None = None  # why the epoch position cannot be saved
     cache_refusal: Refusal | None = None  # why a `feature_cache` that was given has no effect
     warnings: tuple[tuple[str, str], ...] = ()  # the option that each is about, and its text
 
@@ -261,7 +265,10 @@ def _gains_nothing_from_threads(facts: Facts, sampler: SamplerFacts) -> bool:
 
 
 def _must_keep_order(sampler: SamplerFacts, draws_tasks: bool, starts_workers: bool) -> bool:
-    """Whether sampling ahead would deal the user's code other random numbers."""
+    """Whether sampling ahead would change the random numbers that the user's code draws.
+
+    If so, each batch is made only when it is asked for, as in the bare loader.
+    """
     has_hook_here = sampler.has_hook and not sampler.filters_in_workers
     if draws_tasks:
         return has_hook_here or (sampler.has_own_negatives and not starts_workers)

@@ -47,15 +47,16 @@ class SamplerFacts:
     has_back_end: bool = True  # whether it can run with the packages that are installed
     path_refusal: Refusal | None = None  # why the graph path cannot promise the same batches
     swap_refusal: Refusal | None = None  # why no built-in sampler can stand in for it
-    # These two hold for the built-in sampler, even if that has yet to stand in.
+    # Why not the device engine, and why not `pad=True`. These two hold for the built-in sampler,
+    # even if that has yet to stand in.
     device_refusal: Refusal | None = None
     pad_refusal: Refusal | None = None
 
     has_transform: bool = False  # the loader's own
     has_hook: bool = False  # its `transform_sampler_output`
-    has_own_negatives: bool = False
+    has_own_negatives: bool = False  # whether the user's own class draws the negatives
     filters_in_workers: bool = False  # whether its workers would run the transform and the hook
-    has_fanout: bool = True
+    has_fanout: bool = True  # whether `stats` may suggest a smaller fan-out
     estimated_batch_bytes: float = float("inf")  # infinite if there is no estimate
 
 
@@ -64,12 +65,12 @@ class GraphFacts:
     """What a loader's graph and its attributes allow."""
 
     is_small: bool = False  # whether it more or less stays in the CPU's caches
-    is_behind_user_code: bool = False  # as in a `FeatureStore`
+    is_behind_user_code: bool = False  # whether the user's code reads rows, as in a `FeatureStore`
     can_pyg_filter: bool = True  # whether PyG's loaders read all its attributes rightly
     direct_refusal: Refusal | None = None  # why batches must be whole on the host first
-    pad_refusal: Refusal | None = None
-    device_refusal: Refusal | None = None
-    cache_refusal: Refusal | None = None
+    pad_refusal: Refusal | None = None  # why not `pad=True`
+    device_refusal: Refusal | None = None  # why not the device engine
+    cache_refusal: Refusal | None = None  # why a `feature_cache` would have no effect
 
 
 @dataclass(frozen=True)

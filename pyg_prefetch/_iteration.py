@@ -1,4 +1,8 @@
-"""The iterator that users hold. Its threads do not refer to it, so dropping it stops them."""
+"""The iterator that users hold. Its threads do not refer to it, so dropping it stops them.
+
+The pipeline gives it *items*, each a batch that lacks only the stages at hand-over. An item's
+*route* holds what it shares with the rest of its epoch: the stages, and the `stats`.
+"""
 
 import os
 import weakref
@@ -24,7 +28,10 @@ from ._transfer.transfer import Transfer
 
 @dataclass
 class Progress:
-    """The `stats` and the position that go with the last batch that a wrapper has delivered."""
+    """The `stats` and the epoch position that go with the last batch a wrapper has delivered.
+
+    Iterations write it, and the wrapper reads it for its `stats` and `state_dict`.
+    """
 
     stats: Stats | None = None
     position: object = None  # None between epochs
@@ -41,7 +48,7 @@ class Iteration(Iterator[Any]):
         timeout = context.options.lock_timeout
         wait_for_background_threads(loader, timeout)
         transfer.open()
-        if forever:
+        if forever:  # `cycle()` calls the index sampler's `set_epoch` for the first epoch too
             context.counter.set(context.counter.number)
         try:
             path, first = open_epoch(context, destination, overlaps_previous=False)
@@ -65,6 +72,7 @@ class Iteration(Iterator[Any]):
         add(self._stats, start_counts(perf_counter() - began))
 
     def __next__(self) -> Any:
+        """Hands the next batch over, and updates the `stats` and the epoch position."""
         items = self._items
         if items is None:
             raise StopIteration
@@ -118,7 +126,7 @@ class Iteration(Iterator[Any]):
 def _endless_epochs(
     routed: RoutedEpoch, context: Context, destination: Destination
 ) -> Iterator[RoutedEpoch]:
-    """Yields `routed`, and then opens one epoch after another."""
+    """The epochs of `cycle()`: `routed`, and then new ones, each after a call of `set_epoch`."""
     while True:
         epoch = routed.epoch
         epoch.values = _not_empty(epoch.values, may_be_empty=epoch.resumed)
@@ -128,7 +136,10 @@ def _endless_epochs(
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:
-    """Yields `values`, and raises if there are none, since `cycle()` would then spin for ever."""
+    """Yields `values`, and raises if there are none, since `cycle()` would then spin for ever.
+
+    A resumed epoch `may_be_empty`: its state may have been saved after its last batch.
+    """
     for value in without_restarting(values):
         may_be_empty = True
         yield value
@@ -140,7 +151,7 @@ def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]
 
 
 def _enter_thread(transfer: Transfer) -> None:
-    """Prepares one of our threads for its work."""
+    """Lets a new thread of ours run on any of the process's cores, and sets its GPU."""
     unbind_thread()
     transfer.enter_thread()
 

@@ -30,6 +30,7 @@ from ._transfer.transfer import Transfer
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 
+# The attributes that a copy or a pickle leaves out. `_attach` makes them anew.
 _TRANSIENT = ("_context", "_progress", "_iterations")
 
 
@@ -115,7 +116,12 @@ class PrefetchLoader(Forwarding):
         self._attach()
 
     def _attach(self, is_loader_ready: bool = True) -> None:
-        """Makes all that a wrapper has for its present loader, and a pickle does not hold."""
+        """Sets the wrapper up for its loader, when it is made, unpickled or given another.
+
+        It copies the options and the loader's settings to where Lightning looks for them, and
+        starts with no epoch behind it. If `is_loader_ready`, it also checks that the options can
+        apply.
+        """
         record_arguments(self, self._options)
         mirror(self)
         self._context = Context(self.loader, self._options, self._cache)
@@ -153,7 +159,11 @@ class PrefetchLoader(Forwarding):
             helper.device = torch.device(home.type) if has_set_a_device else home
 
     def _transfer(self, pace: Pace | None = None) -> Transfer:
-        """A new transfer to the device. By default it keeps pace with the wrapper's epochs."""
+        """A new object that moves batches to the device.
+
+        On a GPU it waits for the step before last, which `pace` keeps track of. By default that is
+        the record which all of the wrapper's epochs share.
+        """
         helper, keep = self.device_helper, self._options.keep_on_host
         if helper.is_gpu:
             return StreamTransfer(helper, keep, pace or self._context.pace)
@@ -179,7 +189,7 @@ class PrefetchLoader(Forwarding):
     def _start(self, forever: bool) -> Iteration:
         """Starts one iteration, and remembers it so that `close` can end it."""
         frameworks.warn_if_unsharded(self.loader)
-        self._context.memos.drop("call")  # it holds the features as they were at the last call
+        self._context.memos.drop("call")  # `__call__`'s memo, which may hold outdated features
         iteration = Iteration(self._context, self._destination(), self._progress, forever)
         self._iterations.add(iteration)
         return iteration
@@ -233,13 +243,16 @@ class PrefetchLoader(Forwarding):
         self.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered."""
+        """The epoch position after the last batch delivered, for `load_state_dict` to resume at."""
         return checkpoints.state_to_save(
             self, self.loader, self._resumable, self._progress.position
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from the position in `state_dict`."""
+        """Makes the next iteration go on from the epoch position in `state_dict`.
+
+        It ends any iteration under way.
+        """
         source, counter = self._resumable(), self._context.counter
         if checkpoints.holds_no_position(self, source, state_dict):
             return
@@ -256,7 +269,7 @@ class PrefetchLoader(Forwarding):
         checkpoints.after_load(self, saved)
 
     def _resumable(self) -> _state.Resumable | Refusal:
-        """What saves and loads this loader's position, or why nothing can."""
+        """What saves and loads this loader's epoch position, or why nothing can."""
         path = choose_path(self._context, self._destination())
         return path.decision.resume_refusal or path.position_keeper()
 
@@ -288,7 +301,8 @@ class PrefetchLoader(Forwarding):
 def rewrapped(wrapper: Self, loader: Iterable[Any], **changes: Any) -> Self:
     """A copy of `wrapper`, with all that a subclass has added, around another loader.
 
-    `changes` are arguments of the constructor that get other values.
+    The Accelerate integration uses it to wrap a rank's shard of the loader. `changes` are arguments
+    of the constructor that get other values.
     """
     clone = type(wrapper).__new__(type(wrapper))
     vars(clone).update(wrapper._lasting_vars(), loader=loader)

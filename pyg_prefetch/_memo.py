@@ -51,7 +51,7 @@ _memos_by_owner: weakref.WeakKeyDictionary[object, Memos] = weakref.WeakKeyDicti
 
 
 def memos_of(owner: object) -> Memos:
-    """The memos that last as long as one of the user's objects, which we must not change.
+    """The memos that last as long as `owner`. They are kept outside it, as it may be the user's.
 
     No value or stamp in them may refer to `owner`, or it would never be freed.
     """
@@ -70,7 +70,10 @@ class Identity:
 
 
 def attributes_stamp(*holders: object) -> Identity:
-    """A stamp that changes when any attribute of one of `holders` is assigned to."""
+    """A stamp that changes when any attribute of one of `holders` is set to another object.
+
+    It shows that the user has changed a loader's settings, such as its `transform`.
+    """
     values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
     return Identity(*holders, *values)
 
@@ -78,7 +81,8 @@ def attributes_stamp(*holders: object) -> Identity:
 def memory_stamp(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> list[object]:
     """A stamp of where dense arrays lie and what shape they have, whatever their values.
 
-    It is taken for every batch, so it makes no Python call per array.
+    It shows that a graph's array was moved or resized in place, so that what reads it must be made
+    again. It is taken for every batch, so it makes no Python call per array.
     """
     return [
         *map(Tensor.data_ptr, tensors),
@@ -90,5 +94,8 @@ def memory_stamp(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> lis
 
 
 def edit_stamp(array: Tensor | np.ndarray) -> object:
-    """A stamp that changes with every edit that torch counts. It counts none for NumPy."""
+    """A stamp that changes with every in-place edit that torch counts, and never for NumPy.
+
+    It shows that something made from the array's values, such as cached rows, is out of date.
+    """
     return version(array) if isinstance(array, Tensor) else None

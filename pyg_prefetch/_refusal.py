@@ -23,7 +23,9 @@ class Obstacle:
     """A refusal that shows only when an epoch is set up, such as a lack of GPU memory."""
 
     refusal: Refusal
-    is_failure: bool = False  # whether something that should have worked did not
+    # Whether something that should have worked did not. The user is then warned, and later epochs
+    # do not try again.
+    is_failure: bool = False
 
 
 class ObstacleError(Exception):

@@ -1,4 +1,8 @@
-"""Saves the global RNGs of torch, Python and NumPy, and lets private ones stand in for them."""
+"""Saves the global RNGs of torch, Python and NumPy, and lets private ones stand in for them.
+
+Resuming an epoch needs the saved states, to repeat its shuffle. Private RNGs let us repeat those
+draws, or run the user's code for a trial batch, without changing what the user draws next.
+"""
 
 import random
 from collections.abc import Iterator
@@ -14,7 +18,11 @@ RngState = dict[str, Any]  # of all three, in types that `torch.load(weights_onl
 
 
 def draw_rng_seeds(count: int, generator: torch.Generator | None = None) -> np.ndarray:
-    """Draws as torch's `DataLoader` does for an epoch. One call for many equals many for one."""
+    """Draws `count` RNG seeds, each as torch's `DataLoader` draws an epoch's base seed.
+
+    One call for many gives the same numbers as many calls for one. So the RNG seeds that a bare
+    loader draws batch by batch can be drawn for a whole epoch at once.
+    """
     return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
 
 
@@ -42,7 +50,7 @@ def _numpy_algorithm() -> Any:
 
 
 def is_same(first: RngState, second: RngState) -> bool:
-    """Whether none of the three RNGs has drawn between two states."""
+    """Whether two states are equal, which shows that the code between them drew nothing."""
     if not torch.equal(first["torch"], second["torch"]):
         return False
     return all(first[name] == second[name] for name in ("python", "numpy"))
@@ -73,7 +81,10 @@ class PrivateGenerators:
 
     @contextmanager
     def as_globals(self) -> Iterator[None]:
-        """Swaps them in, for code that takes no generator. Other threads see the swap too."""
+        """Makes these the global RNGs for a block, for code that takes no generator.
+
+        `state` then moves on by what the block drew. Other threads see the swap too.
+        """
         outer = capture()
         try:
             _restore(self.state)
@@ -88,7 +99,7 @@ class PrivateGenerators:
 
     @contextmanager
     def as_argument(self) -> Iterator[torch.Generator]:
-        """Lends the one for torch, for code that takes a generator."""
+        """Yields our torch RNG as a generator, and moves `state` on by what is drawn from it."""
         generator = torch.Generator().set_state(self.state["torch"].cpu())
         yield generator
         self.state = {**self.state, "torch": generator.get_state()}

@@ -1,4 +1,7 @@
-"""The self-test behind `python -m pyg_prefetch`: it checks and times batches on this machine."""
+"""The self-test behind `python -m pyg_prefetch`: it checks and times batches on this machine.
+
+The `stock` loader is PyG's own `NeighborLoader`, or ours if PyG has no back end to sample with.
+"""
 
 import argparse
 import copy

@@ -3,6 +3,8 @@
 An envelope holds the format's `version`, the `kind` of source that wrote it, the index sampler's
 `epoch` number, and the source's own `state`. These names are stored in users' checkpoints, so they
 cannot change. docs/api.md describes the format.
+
+A *source* is the object that saves and loads the epoch position. Each path has its own.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,14 +17,14 @@ _ENVELOPE_KEYS = {"version", "kind", "epoch", "state"}
 
 
 class Resumable(Protocol):
-    """A source of batches whose position can be saved and loaded."""
+    """A source of batches whose epoch position can be saved and loaded."""
 
     kind: str  # names the layout of its state. A state loads only into a source of the same kind
 
     def state(self, position: Any) -> tuple[int, object]:
         """Returns the index sampler's epoch number and the source's own state at `position`.
 
-        `position` is what the source attached to the last batch that was delivered. None stands for
+        `position` is the epoch position that came with the last batch delivered. None stands for
         wherever the loader itself is now.
         """
 
@@ -39,7 +41,10 @@ def envelope(kind: str, epoch: int, state: object) -> dict[str, Any]:
 
 
 def is_envelope(saved: object) -> bool:
-    """Returns whether `saved` has all of an envelope's keys. A subclass may have added more."""
+    """Returns whether `saved` has all of an envelope's keys. A subclass may have added more.
+
+    That tells our states from others in a framework's checkpoint, such as the bare loader's own.
+    """
     return isinstance(saved, Mapping) and set(saved) >= _ENVELOPE_KEYS
 
 

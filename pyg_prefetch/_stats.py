@@ -1,4 +1,9 @@
-"""`loader.stats`: where an epoch's time went, and what to do about it."""
+"""`loader.stats`: where an epoch's time went, and what to do about it.
+
+A *timer* adds up the time of some stages. "source" is the loader and its own transform, "staging"
+is pinning and queueing copies, and "transform" is the wrapper's. "throttle" is the wait for the GPU
+to finish the step before last, and does not count as waiting for us.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, fields
@@ -11,7 +16,7 @@ Counts = list[tuple[str, Any]]  # amounts to add to the fields of those names
 
 
 class Advice(NamedTuple):
-    """What the decision knows, and the figures do not show."""
+    """What `Stats` needs beyond its figures to end its summary with a suggestion."""
 
     on_gpu: bool = False
     remedies: Mapping[str, list[str]] = {}  # by timer, each completing the words "try ..."
@@ -51,7 +56,7 @@ class Stats:
         self._advice = advice or Advice()
         self._start_seconds = 0.0  # in `iter`
         self._sizes: list[Hashable] = []  # the shape of each padded batch
-        self._padded = self._entries = 0
+        self._padded = self._entries = 0  # nodes and edges: those that are padding, and all
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__post_init__(None)  # for what a pickle from an earlier release lacks
@@ -59,7 +64,7 @@ class Stats:
 
     @property
     def shapes(self) -> int:
-        """The number of different shapes that padded batches have had."""
+        """The number of different shapes among padded batches. Each needs its own CUDA graph."""
         return len(set(self._sizes))
 
     @property
@@ -150,10 +155,10 @@ def add(stats: Stats, counts: Iterable[tuple[str, object]]) -> None:
 
 
 def start_counts(seconds: float) -> Counts:
-    """What to add for the time that `iter` has taken."""
+    """What to `add` to the stats for the time that `iter` has taken."""
     return [("_start_seconds", seconds), ("wait_seconds", seconds), ("epoch_seconds", seconds)]
 
 
 def padding_counts(shape: Hashable, padded: int, entries: int) -> Counts:
-    """What to add for a batch of `entries` nodes and edges, of which `padded` are padding."""
+    """What to `add` for a batch of `entries` nodes and edges, of which `padded` are padding."""
     return [("_sizes", [shape]), ("_padded", padded), ("_entries", entries)]
