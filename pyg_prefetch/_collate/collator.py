@@ -1,4 +1,8 @@
-"""`GraphCollator`: selects a batch from its items where that is known to give PyG's result."""
+"""`GraphCollator`: selects a batch from its items where that is known to give PyG's result.
+
+A `Selection` holds a batch's values, found but not yet copied. Joining puts them into a copy of
+its `blank`, an empty `Batch` of the right class. A `Schema` says how each attribute is joined.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -51,7 +55,7 @@ class GraphCollator:
         self._schemas_by_outline: dict[Hashable, Schema] = {}
 
     def select(self, items: Any) -> Selection | ReadyBatch:
-        """Returns the selection of one batch's items, or the finished batch if there is none."""
+        """Returns the selection of one batch's items, or the finished batch if it was made here."""
         if type(items) not in (list, tuple) or not items:  # as a `__getitems__` may return
             return ReadyBatch(self.collate_fn(items), "the data set gave no list of items")
         if not is_single_graph(items[0]):
@@ -77,7 +81,8 @@ class GraphCollator:
     def compare(self, selection: Selection, first_graph: AnyGraph, pygs_batch: AnyGraph) -> None:
         """Joins a selection, and raises unless that gives PyG's batch of the same graphs.
 
-        Either way it remembers how the selection's schema has fared.
+        It sets the selection's `blank`, and records whether the schema has passed or failed, so
+        that later batches need no comparison.
         """
         if has_own_version(type(first_graph), "__init__"):
             selection.blank = pygs_batch  # an extra call of the user's constructor might be noticed
@@ -92,7 +97,11 @@ class GraphCollator:
         self._blanks[selection.schema] = blank
 
     def complete(self, selection: Selection, first_graph: AnyGraph) -> Selection:
-        """Readies for joining a selection whose schema has passed: gives it its empty batch."""
+        """Readies a selection whose schema has passed `compare` for joining, in place.
+
+        It gets its `blank`. If the bare loader has workers, it is made to give the dtypes and the
+        copied objects that a worker would send.
+        """
         blank = self._blanks[selection.schema]
         selection.blank = internals.blank_batch(first_graph) if blank is None else blank
         if self._has_workers:
@@ -117,7 +126,10 @@ class GraphCollator:
             raise CannotJoinError(f"the graphs come in more than {_MAX_SCHEMAS} different forms")
 
     def _join_nested(self, items: Any) -> ReadyBatch:
-        """Joins items that are not graphs, such as tuples and dicts that hold some."""
+        """Joins items that are not graphs, such as tuples and dicts that hold some.
+
+        The result carries the first reason, if any, why graphs in them were left to PyG.
+        """
         reasons = []  # one for each list of graphs, which is "" if we have joined it
 
         def join_graphs(graphs: Any) -> object:

@@ -1,4 +1,4 @@
-"""Compares batches and values bit for bit."""
+"""Two comparisons: a strict one of our batches with PyG's, and a lenient one for `pack`."""
 
 from collections.abc import Mapping
 from numbers import Number
@@ -14,7 +14,11 @@ from .schema import AnyGraph, CannotJoinError
 
 
 def check_against_pyg(ours: AnyGraph, expected: AnyGraph) -> None:
-    """Raises `CannotJoinError` unless the batches agree, in their private records too."""
+    """Raises `CannotJoinError` unless a batch that we have joined is PyG's, bit for bit.
+
+    The private records that `to_data_list` reads must agree too. The collator checks the first
+    batch of each schema in this way, before it trusts itself with the rest.
+    """
     if not _is_exact_copy(internals.batch_state(ours), internals.batch_state(expected)):
         raise CannotJoinError("a batch that was made both ways differed from PyG's own")
 
@@ -22,7 +26,9 @@ def check_against_pyg(ours: AnyGraph, expected: AnyGraph) -> None:
 def have_equal_contents(a: Any, b: Any) -> bool:
     """Whether two values hold equal tensors, arrays, numbers and strings.
 
-    Objects of other classes count as equal, since they may have no way to be compared.
+    `pack` uses this to notice a random transform, or a private attribute that it would lose. A
+    false alarm would warn about or refuse a good data set. So two objects of the same class count
+    as equal if we have no sure way to compare that class.
     """
     if type(a) is not type(b):
         return False
@@ -58,7 +64,10 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _is_exact_copy(a: Any, b: Any) -> bool:
-    """Whether two nests of lists and dicts have equal types, order, tensors and objects."""
+    """Whether two nests of lists and dicts have equal types, order, tensors, numbers and strings.
+
+    Any other object must be the very same one in both.
+    """
     if a is b:
         return True
     if type(a) is not type(b):

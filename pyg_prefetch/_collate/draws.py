@@ -1,4 +1,9 @@
-"""`SamplerDraws`: runs a `DataLoader`'s index sampler with the random draws of the bare loader."""
+"""`SamplerDraws`: runs a `DataLoader`'s index sampler with the random draws of the bare loader.
+
+The collate path never calls `iter(loader)`, yet must give the same order and leave the RNGs as that
+would. A *snapshot* of the RNGs goes into `state_dict`, so that a resumed epoch can draw its order
+again.
+"""
 
 import itertools
 from collections import deque
@@ -32,7 +37,7 @@ class SamplerDraws:
         if not (self._have_workers_started or internals.has_workers(loader)):
             # A new iterator of torch's draws a seed for its workers, even if it has none.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-            if loader.num_workers:
+            if loader.num_workers:  # torch starts the sampler again once its workers are up
                 batches = iter(loader.batch_sampler)
         self._have_workers_started = loader.persistent_workers
         if not loader.num_workers:
@@ -61,7 +66,10 @@ class SamplerDraws:
         self._have_workers_started = self._loader.persistent_workers and snapshot["workers_started"]
 
     def are_globals_as_in(self, snapshot: RngSnapshot) -> bool:
-        """Whether the global RNGs that the index sampler may use are now as in a snapshot."""
+        """Whether the global RNGs that the index sampler may use are now as in a snapshot.
+
+        On resuming, this tells whether the user has restored them from the checkpoint too.
+        """
         saved = snapshot["global"]
         if not torch.equal(saved["torch"].cpu(), torch.get_rng_state()):
             return False
@@ -87,7 +95,10 @@ class SamplerDraws:
 
 
 def _staying_ahead(ahead: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """Yields the batches `ahead` and then the other `batches`, drawing one more for each."""
+    """Yields the batches `ahead` and then the other `batches`, drawing one more for each.
+
+    The sampler thus stays as far ahead as it would with workers, and draws at the same moments.
+    """
     while ahead:
         ahead.extend(itertools.islice(batches, 1))
         yield ahead.popleft()

@@ -45,7 +45,10 @@ def collate_facts(loader: object) -> CollateFacts | None:
 
 
 def _customisation_of(loader: Any) -> str:
-    """Says how a loader departs from the plain `DataLoader` over a map-style data set, if so."""
+    """Says how a loader departs from the plain `DataLoader` over a map-style data set, or gives "".
+
+    Any such departure rules out the collate path.
+    """
     if method := first_overridden(loader, DataLoader, internals.TORCH_LOADER_METHODS):
         return f"{type(loader).__name__} overrides {method}"
     if has_state(loader):
@@ -62,7 +65,10 @@ def _customisation_of(loader: Any) -> str:
 
 
 def _gives_plain_slices(dataset: object) -> bool:
-    """Whether a data set is an `InMemoryDataset` that runs no code of the user's for an item."""
+    """Whether a data set is an `InMemoryDataset` that runs no code of the user's for an item.
+
+    Batches can then be cut straight from its stored tensors.
+    """
     return (
         isinstance(dataset, InMemoryDataset)
         and dataset.transform is None
@@ -72,7 +78,10 @@ def _gives_plain_slices(dataset: object) -> bool:
 
 
 def _tensor_bytes(graph: Any) -> int:
-    """Returns the size of a graph's tensors, or 0 if it is not a graph."""
+    """Returns the bytes in a graph's tensors, or 0 if it is not a graph.
+
+    A batch's size is estimated from this, to decide whether it is worth joining on the pool.
+    """
     if not is_single_graph(graph):
         return 0
     values = (value for store in graph.stores for value in internals.contents(store).values())

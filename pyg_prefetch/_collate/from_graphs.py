@@ -1,4 +1,8 @@
-"""Selects a batch from graph objects, as any data set gives them."""
+"""Selects a batch from graph objects, as any data set gives them.
+
+A `Selection` has all that joining needs, so that joining can run on any thread: each attribute's
+*pieces* (its value in each graph), and each graph's node counts and increments (its `__inc__`).
+"""
 
 import operator
 from typing import Any

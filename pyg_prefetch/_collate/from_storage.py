@@ -3,6 +3,9 @@
 Such a data set stores each attribute as one long tensor or list, and its `slices` say where each
 graph begins. A graph's `position` is its index in the loader's data set, which may be a subset.
 Its `id` is its index in the storage.
+
+To *select* is to find each attribute's *pieces*, the part that belongs to each graph of the batch,
+and each graph's node counts and increments (its `__inc__`). `join.py` then does the copying.
 """
 
 import operator
@@ -69,7 +72,10 @@ def _take(indices: Sequence[int], positions: np.ndarray) -> np.ndarray:
 
 
 def storage_stamp(dataset: InMemoryDataset) -> object:
-    """Returns a stamp that changes with the stored attributes, their slices, and their class."""
+    """Returns a stamp that changes with the stored attributes, their slices, and their class.
+
+    A `StoredGraphs` is kept from epoch to epoch for as long as this stays equal.
+    """
     attributes = _stored_attributes(dataset)
     parts = [part for attribute in attributes.values() for part in attribute]
     tensors = [part for part in parts if is_ordinary_tensor(part)]
@@ -99,11 +105,14 @@ def _stored_attributes(dataset: InMemoryDataset) -> dict[Slot, StoredAttribute]:
 
 
 class _SlicedAlike(NamedTuple):
-    """Stored tensors that have equal slices, such as `edge_index` and `edge_attr`."""
+    """A group of stored tensors that have equal slices, such as `edge_index` and `edge_attr`.
+
+    The entries that a batch takes from them are worked out once for the whole group.
+    """
 
     starts: np.ndarray  # of each graph, by position
     sizes: np.ndarray
-    tensors: list[tuple[AttributeRule, Tensor]]  # viewed as integers
+    tensors: list[tuple[AttributeRule, Tensor]]  # viewed as integers, as NumPy lacks some dtypes
 
 
 class StoredGraphs:
@@ -216,7 +225,11 @@ class StoredGraphs:
         return Selection(schema, count, pieces, node_counts, increments)
 
     def _ask_once(self, positions: np.ndarray) -> None:
-        """Records the node counts and increments of the graphs that have not been asked yet."""
+        """Records the node counts and increments of those graphs that have none on record yet.
+
+        Where PyG's default rules do not hold, only a graph object can tell them. Making one is
+        slow, so each graph is asked once, and not in every epoch.
+        """
         new = np.unique(positions[~self._was_asked[positions]])
         if len(new) == 0:
             return

@@ -3,6 +3,9 @@
 A graph's increment for an attribute is what its `__inc__` returns: the amount by which it shifts
 that attribute in the graphs after it. Where PyG's default rules hold, both follow from the sizes
 of the attributes, for all graphs at once. Otherwise each graph is asked.
+
+Joining needs the increments to shift indices, and the node counts for `batch` and `ptr`. An
+attribute's *pieces* are its values and their sizes, one for each graph of the batch.
 """
 
 from typing import Any

@@ -1,9 +1,12 @@
 """`IndexBatches`: the indices of each batch, drawn as the bare loader draws them, and resumable.
 
 torch draws an epoch's order at two moments: in `iter(loader)`, and when the first batch is asked
-for. A saved position holds a snapshot of the RNGs at each, and the number of batches delivered.
-Resuming runs the index sampler again from those snapshots and skips that many batches, so no
-skipped item is read. A checksum of the skipped indices tells whether the sampler has repeated.
+for. A saved epoch position holds a snapshot of the RNGs at each, and the number of batches
+delivered. Resuming runs the index sampler again from those snapshots and skips that many batches,
+so no skipped item is read. A checksum of the skipped indices tells whether they are the same again.
+
+In a saved state, "under_way" is that position, or None between epochs. "now" is a snapshot from
+the moment of saving, and "loader" has the settings that must match on loading.
 """
 
 import copy
@@ -59,12 +62,12 @@ class _Cursor:
     checksum: int = 0  # of their indices
 
     def position(self) -> _Position:
-        """Returns the present position, which does not move on with the cursor."""
+        """Returns the present epoch position, as a value that can travel with a batch."""
         return self.start, self.done, self.checksum
 
 
 class IndexBatches:
-    """Yields the indices of a `DataLoader`'s batches, epoch by epoch, and saves its position."""
+    """Yields the indices of a `DataLoader`'s batches, and saves and loads the epoch position."""
 
     kind = "collate"
 
@@ -140,8 +143,9 @@ class IndexBatches:
         # The global RNGs cannot be swapped on the background thread, while the step may use them.
         if in_background or draws.has_only_torch_samplers():
             return cursor, batches
-        # The sampler's later draws are those of the saved epoch only if nothing else drew between
-        # them. Either of these shows that.
+        # A sampler that draws in mid-epoch repeats the saved epoch only if no other code used the
+        # global RNGs between its draws. That is so if the skipped batches drew and still matched
+        # the checksum, or if the replay has left the RNGs as they were at saving.
         has_repeated_later_draws = not _rng.is_same(private.state, after_first_batch)
         nothing_else_drew = cursor.done == 0 or _rng.is_same(private.state, now["global"])
         return cursor, _drawn_from(private, batches, has_repeated_later_draws or nothing_else_drew)
@@ -193,7 +197,10 @@ class IndexBatches:
         self.saved = copy.deepcopy(state)
 
     def _check_resumable(self) -> None:
-        """Raises `TypeError` while the loader's epochs take a path that keeps no position."""
+        """Raises `TypeError` if set-up has sent the loader's epochs down the ordinary path.
+
+        The indices are then not drawn here, so there is no epoch position to save or load.
+        """
         if self.why_not_resumable:
             raise TypeError(f"This loader cannot resume: {self.why_not_resumable}")
 

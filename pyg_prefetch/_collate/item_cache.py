@@ -1,7 +1,9 @@
 """Checks that the graphs in an `InMemoryDataset`'s cache still agree with its storage.
 
 Once a graph has been read, PyG serves it from a cache. If the user then replaces a stored tensor,
-or edits a cached graph, the bare loader yields the cached values, and so must we.
+or edits a cached graph, the bare loader yields the cached values, and so must we. So the check
+runs before each epoch that would cut its batches from the storage. If it fails, the items are read
+from the data set instead.
 """
 
 import operator

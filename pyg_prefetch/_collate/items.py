@@ -1,4 +1,4 @@
-"""Reads the items of a map-style data set."""
+"""Reads the items of a map-style data set, for the collate path and for `pack`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,8 @@ def read_items(dataset: Any, indices: Any) -> Any:
 def without_filling_caches(dataset: object) -> Iterator[None]:
     """Lets the block read a data set without leaving an object per graph in PyG's caches.
 
-    An `InMemoryDataset` keeps each graph that is read from it, also through a wrapper.
+    An `InMemoryDataset` keeps each graph that is read from it, also through a wrapper. The reads
+    of `pack` and of trial batches should not cost the user that memory.
     """
     with ExitStack() as stack:
         for inner in _datasets_within(dataset):

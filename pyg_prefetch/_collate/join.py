@@ -1,4 +1,9 @@
-"""Copies a `Selection` into a PyG `Batch`. No code of the user's runs here."""
+"""Copies a `Selection` into a PyG `Batch`. No code of the user's runs here.
+
+A selection has an empty batch to copy (`blank`), each graph's `__inc__` (`increments`), and each
+attribute's *pieces*, one per graph. These are either *listed* as separate values, or still *stored*
+in the one long tensor of an `InMemoryDataset`. The schema's *rule* says how they are joined.
+"""
 
 from typing import Any
 
@@ -161,7 +166,10 @@ def _add_offsets_one_by_one(values: Any, offsets: np.ndarray, dim: int) -> Tenso
 
 
 def _fit_together(values: list[Tensor], dim: int, offsets: np.ndarray | None) -> bool:
-    """Whether shifting and concatenating `values` would promote no type and broadcast no shape."""
+    """Whether shifting and concatenating `values` would promote no type and broadcast no shape.
+
+    Only then does `_join_long_pieces` give what PyG's `torch.cat` gives.
+    """
     first = values[0]
     if offsets is not None and not (
         first.dtype == torch.int64 and _broadcasts_across(offsets, first, dim)
@@ -176,7 +184,10 @@ def _fit_together(values: list[Tensor], dim: int, offsets: np.ndarray | None) ->
 def _join_long_pieces(
     rule: AttributeRule, pieces: ListedPieces, offsets: np.ndarray | None, allocate: Allocate
 ) -> Tensor:
-    """Copies each piece into its place, and adds its offset in the same pass."""
+    """Copies each piece into its place, and adds its offset in the same pass.
+
+    For long pieces, that is faster than `torch.cat` and a second pass for the offsets.
+    """
     sizes, first = pieces.sizes.tolist(), pieces.values[0]
     shape = list(first.shape)
     shape[rule.dim] = sum(sizes)

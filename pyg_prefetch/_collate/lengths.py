@@ -2,7 +2,8 @@
 
 A `length` is a number that differs from graph to graph, such as that of the nodes. Attributes
 share a length if they are equally long in every graph that was measured, as `edge_index` and
-`edge_attr` are. Padding gives each length one fixed total. The other attributes are per graph.
+`edge_attr` are. `pad=True` gives each length one fixed total. The other attributes are per graph.
+An attribute's `bounds` say where each graph begins in it, and where the last one ends.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,8 @@ class Lengths(NamedTuple):
         """Whether these lengths are also those of a batch whose graphs lie at `bounds`.
 
         The batch must have the same attributes. Those that share a length must be equally long in
-        each of its graphs, and the per-graph ones must have their usual size.
+        each of its graphs, and the per-graph ones must have their usual size. Otherwise the
+        lengths have to be found again before the batch can be padded.
         """
         slots = {slot for members in self.members for slot in members}
         if bounds.keys() != slots | self.per_graph.keys():
@@ -60,7 +62,10 @@ class Lengths(NamedTuple):
 
 
 def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
-    """Returns where each graph begins, and the last ends, in each attribute and among the nodes."""
+    """Returns the bounds of each attribute, and those of each store's nodes.
+
+    Raises `ValueError` for an attribute that cannot be padded.
+    """
     bounds = {}
     for key, store in internals.keyed_stores(batch).items():
         values = internals.contents(store)
@@ -82,7 +87,7 @@ def bounds_in(batch: AnyGraph) -> dict[Slot, np.ndarray]:
 
 
 def measure_batch(batch: AnyGraph, num_graphs: int) -> Measurement:
-    """Reads the sizes and increments of a joined batch's first `num_graphs` off its records."""
+    """Measures a batch's first `num_graphs`, from the records that PyG keeps for `to_data_list`."""
     sizes = {slot: np.diff(bounds)[:num_graphs] for slot, bounds in bounds_in(batch).items()}
     increments = {}
     for key, name in sizes:
@@ -133,7 +138,10 @@ def find_lengths(measurements: list[Measurement]) -> Lengths:
 
 
 def lengths_pointing_into(lengths: Lengths) -> list[list[int]]:
-    """Returns for each length the lengths of the attributes whose indices point into it."""
+    """Returns for each length the lengths of the attributes whose indices point into it.
+
+    The edges point into the nodes, for example, so padding must add enough nodes for its edges.
+    """
     pointing_into: list[list[int]] = [[] for _ in lengths.members]
     for number, members in enumerate(lengths.members):
         for slot in members:
@@ -149,7 +157,8 @@ def _has_a_length(slot: Slot, sizes: SizesBySlot) -> bool:
     own = sizes[slot]
     if name in (NODES, "edge_index") or (own != own[0]).any():
         return True
-    # One entry per graph is a label, unless its name says that it is of the only node or edge.
+    # One entry per graph is taken for a per-graph value such as `y`, even if every graph has just
+    # one node or edge, unless the name says that it belongs to nodes or edges.
     is_named_so = name in N_KEYS or name in E_KEYS or "node" in name or "edge" in name
     if key is None and own[0] == 1 and not is_named_so:
         return False

@@ -163,7 +163,7 @@ class _Chunks(Dataset[Packer]):
 
 
 def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:
-    """Packs consecutive items. Returns None if there are none."""
+    """Copies consecutive items into a new `Packer`'s buffers. Returns None if there are none."""
     packer = None
     for item in items:
         if packer is None:
@@ -203,7 +203,11 @@ def _first_difference(packed: AnyGraph, again: AnyGraph) -> str:
 
 
 def _is_stored_as(value: Any, stored: Any) -> bool:
-    """Whether packing `value` gives `stored`, which makes scalars and empty tensors uniform."""
+    """Whether a value that was read again equals the `stored` one, but for what packing changes.
+
+    Packing turns a scalar into a tensor of one element, and may give an empty tensor another shape
+    or dtype. Neither is a sign of a random transform.
+    """
     if type(stored) is Tensor and isinstance(value, (int, float)):
         value = torch.tensor(value, dtype=stored.dtype, device="cpu")
     if type(stored) is Tensor and type(value) is Tensor:

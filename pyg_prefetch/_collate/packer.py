@@ -1,4 +1,8 @@
-"""`Packer`: appends graphs to one growing buffer per attribute, so that no graph is kept."""
+"""`Packer`: appends graphs to one growing buffer per attribute, so that no graph is kept.
+
+`pack` fills one for each chunk of a data set, perhaps in a worker. It merges them with `extend`,
+and turns the result into an `InMemoryDataset`.
+"""
 
 from array import array
 from typing import Any, NamedTuple
@@ -82,7 +86,7 @@ class PackedAttribute:
         self.objects += later.objects
 
     def _require(self, form: ValueForm, index: int) -> None:
-        """Raises unless item `index`, whose value has `form`, agrees with the items before it."""
+        """Records the first `form` that it is given, and raises if item `index` has another."""
         if self.form is None:
             self.form, self.form_index = form, index
         elif form != self.form:
@@ -92,7 +96,10 @@ class PackedAttribute:
             )
 
     def _note_empty(self, form: ValueForm) -> None:
-        """Keeps the form of an empty value, if it shows more dimensions than those before."""
+        """Keeps the form of an empty tensor, to use if the attribute is empty in every graph.
+
+        The form with the most dimensions wins, since `torch.tensor([])` tells no real shape.
+        """
         if self.empty_form is None or len(form.shape) > len(self.empty_form.shape):
             self.empty_form = form
 
@@ -215,7 +222,10 @@ class Packer:
 
 
 def _copy_of(value: Any) -> Any:
-    """Copies the arrays and plain containers in a value. Learned tensors and objects are kept."""
+    """Copies the arrays and plain containers in a value, which the data set may go on to reuse.
+
+    Tensors that need a gradient, and other objects, are not copied.
+    """
     if isinstance(value, Tensor):
         return value if value.requires_grad else value.clone()
     if isinstance(value, np.ndarray):

@@ -5,7 +5,9 @@ nodes and edges. A short batch is first filled up with graphs that have no nodes
 
 An attribute's `bounds` say where each graph begins in it, and where the last one ends. Padding
 first extends those to the added graphs, and then makes each attribute as long as its bounds say.
-A `length` is a size that varies from graph to graph, and that several attributes may share.
+A `length` is a size that varies from graph to graph, and that several attributes may share, such
+as the number of edges. Its `total` is its sum over a batch. An attribute's `targets` are the
+lengths that its indices point into, as those of `edge_index` point into the nodes.
 """
 
 from typing import Any, NamedTuple
@@ -49,7 +51,10 @@ class BatchPadder:
         self._survey = SizeSurvey(loader)
 
     def pad(self, batch: AnyGraph) -> PaddingReport:
-        """Pads a newly joined batch in place, keeping the records that `to_data_list` needs."""
+        """Pads a newly joined batch in place, and adds the `pad_*_mask`s that mark what is real.
+
+        The records that `to_data_list` needs are extended to the added graphs.
+        """
         if not isinstance(batch, Batch):
             check_can_be_padded(batch)
         real_graphs, real_bounds = batch.num_graphs, bounds_in(batch)
@@ -107,7 +112,10 @@ def _padded_bounds(
 def _padding_range(
     batch: AnyGraph, slot: Slot, targets: np.ndarray, real_totals: list[int], totals: list[int]
 ) -> _IndexRange:
-    """Returns the padding graph's ids in the lengths `targets`, into which an attribute points."""
+    """Returns the ids to which an index attribute's padding may point, so as to touch nothing real.
+
+    They are the padding graph's own ids in the lengths `targets`: its nodes, for `edge_index`.
+    """
     if targets.min() >= 0:
         start = np.array(real_totals)[targets]
         return _IndexRange(start, np.array(totals)[targets] - start)

@@ -1,4 +1,8 @@
-"""Works out from one graph how PyG would join the attributes of graphs like it."""
+"""Works out from one graph how PyG would join the attributes of graphs like it.
+
+With this *schema*, the collate path handles an attribute of all a batch's graphs in a few calls,
+where PyG asks each graph in turn.
+"""
 
 import operator
 from collections.abc import Hashable, Mapping
@@ -61,12 +65,18 @@ def is_single_graph(item: object) -> bool:
 
 
 def has_own_version(graph_class: type, name: str) -> bool:
-    """Whether a class has another method or property `name` than `Data` and `HeteroData` have."""
+    """Whether a graph class overrides the method or property `name` of `Data` or `HeteroData`.
+
+    If it does, our shortcuts for PyG's default behaviour may not hold.
+    """
     return getattr(graph_class, name) not in (getattr(Data, name), getattr(HeteroData, name))
 
 
 def is_ordinary_tensor(value: object) -> bool:
-    """Whether a value is a dense CPU tensor that needs no gradient and is of no subclass."""
+    """Whether a value is a dense CPU tensor that needs no gradient and is of no subclass.
+
+    Only such tensors can be joined by copying their bytes.
+    """
     return (
         type(value) is Tensor
         and value.is_cpu
@@ -106,7 +116,8 @@ def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -
 def outline_of(graph: AnyGraph) -> Hashable:
     """Returns a graph's class, attribute names and value types, which are quick to find.
 
-    Graphs with equal outlines have the same schema, unless their class has its own `__cat_dim__`.
+    The collator caches schemas by outline. Graphs with equal outlines have the same schema, unless
+    their class has its own `__cat_dim__`.
     """
     outline: list[object] = [type(graph), class_rules_of(type(graph))]
     for key, store in internals.keyed_stores(graph).items():

@@ -1,4 +1,7 @@
-"""`Selection`: the values that make up one batch, found but not yet copied."""
+"""`Selection`: the values that make up one batch, found but not yet copied.
+
+An attribute's *pieces* are its parts, one from each graph, which `join.py` copies into one value.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -69,7 +72,10 @@ def imitate_workers(selection: Selection) -> None:
 
 
 def make_thread_safe(selection: Selection) -> None:
-    """Lets another thread join a selection, whatever the user does to the tensors meanwhile."""
+    """Lets another thread join a selection, by keeping its tensors' memory from being freed.
+
+    The user may meanwhile assign to a tensor's `data`, or pickle it for a worker, which moves it.
+    """
     tensors = []
     for rule in selection.schema.rules:
         pieces = selection.pieces[rule.slot]

@@ -2,9 +2,12 @@
 
 1. `read` takes the batch's indices, and reads the items unless they can stay in their storage.
 2. `select` finds the values that make up the batch, or has PyG make the batch.
-3. `hold` runs only if another thread joins the batch.
+3. `hold` keeps those values' memory in place. It runs only if another thread joins the batch.
 4. `join` copies the values into a `Batch`. It is the only stage that may run on the pool.
 5. `pad` runs only with `pad=True`.
+
+The *storage* is that of an `InMemoryDataset`: one long tensor per attribute, from which a batch
+can be cut without making an object per graph.
 """
 
 from functools import partial
@@ -47,10 +50,11 @@ class CollateStages:
         self._stored: StoredGraphs | None = None  # if batches are selected from storage
 
     def set_up(self) -> None:
-        """Makes a trial batch where that reads no item of the user's. It may refuse the path.
+        """Gets the collator, and checks on a trial batch that we can join the data set's graphs.
 
-        If the trial fails, the items are read as usual. But with workers, the loader's own are
-        then faster than PyG on the caller's thread, so this raises `ObstacleError`.
+        The trial is made from storage, or from a list if the loader has workers. If it fails, the
+        items are read one by one. But a loader's workers would be faster than that, so if it has
+        any, this raises `ObstacleError`, and the epoch takes the ordinary path.
         """
         loader, indices = self._loader, self._indices
         collate_fn = loader.collate_fn
@@ -96,7 +100,7 @@ class CollateStages:
         return selected
 
     def hold(self, selected: Selection | ReadyBatch) -> Selection | ReadyBatch:
-        """Protects the selected tensors from changes while another thread reads them."""
+        """Keeps the selected tensors' memory from being moved or freed while a thread reads it."""
         if isinstance(selected, Selection):
             make_thread_safe(selected)
         return selected

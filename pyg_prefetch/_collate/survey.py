@@ -1,4 +1,9 @@
-"""`SizeSurvey`: learns from trial batches how a loader's batches are to be padded."""
+"""`SizeSurvey`: learns from trial batches how `pad=True` is to pad a loader's batches.
+
+A `length` is a size that varies from graph to graph, such as the number of nodes, and its `total`
+is its sum over a batch. An attribute's `bounds` say where each graph begins and ends in it. Its
+`form` is the shape of its tensor, which its padding must match.
+"""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +59,8 @@ class SizeSurvey:
         """Returns the plan by which to pad `batch`, whose graphs lie at `bounds`.
 
         That is nearly always the plan made from the trial batches. It is made again if this batch
-        has other attributes, sizes that do not go together as theirs did, or a form that they hid.
+        has other attributes, has sizes that do not go together as theirs did, or is the first to
+        show the form of an attribute that was `FORMLESS` in all of them.
         """
         if self._plan is not None and bounds.keys() != self._measurements[0].sizes.keys():
             self._read_trial_batches()  # the user may have changed the graphs or their transform
@@ -71,7 +77,10 @@ class SizeSurvey:
         return any(isinstance(value, Tensor) and value.shape != FORMLESS for value in values)
 
     def _read_trial_batches(self) -> None:
-        """Starts the survey afresh. A random transform draws from private RNGs meanwhile."""
+        """Forgets all measurements, measures new trial batches, and makes the plan from them.
+
+        A random transform draws from private RNGs meanwhile.
+        """
         loader = self._loader
         self._measurements, self._forms, self._plan = [], {}, None
         private = _rng.PrivateGenerators(_rng.seeded(0))
@@ -80,13 +89,16 @@ class SizeSurvey:
                 items = read_items(loader.dataset, indices)
                 for item in items:
                     check_can_be_padded(item)
-                # A graph's increments show only in the graph after it, so one more is appended.
+                # A graph's `__inc__` shows only in the graph after it, so one more is appended.
                 self._measure(loader.collate_fn([*items, items[0]]), len(items))
         if self._measurements:
             self._plan = self._make_plan()
 
     def _measure(self, batch: AnyGraph, num_graphs: int) -> None:
-        """Adds the first `num_graphs` of a batch to the survey. They need the usual attributes."""
+        """Records the sizes of a batch's first `num_graphs`, and the forms of its tensors.
+
+        Raises `ValueError` if it has other attributes than the batches measured before.
+        """
         measurement = measure_batch(batch, num_graphs)
         if self._measurements:
             _check_same_attributes(set(measurement.sizes), set(self._measurements[0].sizes))

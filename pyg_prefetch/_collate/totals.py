@@ -1,7 +1,8 @@
 """Chooses the totals to which batches of small graphs are padded.
 
 A `length` is a size that varies from graph to graph, such as the number of nodes. Its `total` is
-its sum over a batch.
+its sum over a batch. A *rung* is one set of totals. Each is the *room* for real entries, plus a few
+*spares* that are always padding, so that padding edges have padding nodes to point to.
 """
 
 import math

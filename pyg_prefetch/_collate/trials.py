@@ -1,4 +1,9 @@
-"""The trial batches that decide, at set-up, how a data set that is already in memory is read."""
+"""The trial batches that decide, at set-up, how a data set that is already in memory is read.
+
+The collator joins a few graphs both in our way and in PyG's, and compares the two. If they agree,
+an `InMemoryDataset`'s batches are *selected* straight from its *storage*, the one long tensor that
+it keeps per attribute, without an object per graph.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +56,10 @@ def open_storage(
 
 
 def try_listed_items(dataset: Any, batch_size: int | None, collator: GraphCollator) -> None:
-    """Raises `CannotJoinError` if a trial batch of a list's items has to be left to PyG."""
+    """Raises `CannotJoinError` if a trial batch of a list's items has to be left to PyG.
+
+    This is for a loader with workers, which should keep them unless we can join its graphs.
+    """
     items = [dataset[position] for position in _trial_positions(dataset, batch_size).tolist()]
     with _forbidding_draws(type(items[0])):
         selected = collator.select(items)
@@ -73,7 +81,8 @@ def _forbidding_draws(item_class: type) -> Iterator[None]:
     """Hides the block from the global RNGs, and raises `CannotJoinError` if it draws from them.
 
     Without an object per graph, or in place of workers, we call a graph's constructor at other
-    moments than the bare loader does. That gives the same batches only if it draws nothing.
+    moments than the bare loader does. That gives the same batches only if it draws nothing. PyG's
+    constructors never do, so only an `item_class` with one of its own is checked.
     """
     if not has_own_version(item_class, "__init__"):
         yield
