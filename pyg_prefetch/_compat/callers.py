@@ -1,5 +1,8 @@
 """Finds out from the call stack who is calling us.
 
+Lightning and Accelerate use the same attributes and methods of the wrapper as the user does, but
+need other answers. And a warning should point at the user's line.
+
 Nothing here reads `frame.f_locals`. Before Python 3.13 that stores a copy of the function's local
 variables on its frame, which keeps them alive until the function returns: a whole checkpoint,
 say, that the user has since deleted. Methods are recognised by their code objects instead.
@@ -42,7 +45,10 @@ def calling_package() -> str:
 
 
 def runs_method_of(frame: FrameType, cls: type) -> bool:
-    """Returns whether `frame` runs a method of `cls`, or a decorator around one."""
+    """Returns whether `frame` runs a method of `cls`, or a decorator around one.
+
+    This tells the methods of a user's subclass of the wrapper from the code that calls them.
+    """
     for base in cls.__mro__:
         for member in vars(base).values():
             if inspect.isfunction(member) and _has_code(member, frame.f_code):
@@ -60,7 +66,10 @@ def _has_code(function: object, code: CodeType) -> bool:
 
 
 def is_in_constructor_of(cls: type) -> bool:
-    """Returns whether the `__init__` of `cls`, or of one of its bases, is among our callers."""
+    """Returns whether the `__init__` of `cls`, or of one of its bases, is among our callers.
+
+    An attribute that a subclass sets there stays on the wrapper, and is not set on the loader.
+    """
     return any(
         frame.f_code.co_name == "__init__" and runs_method_of(frame, cls) for frame in frames()
     )

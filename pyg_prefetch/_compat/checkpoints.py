@@ -1,6 +1,10 @@
 """What `state_dict` gives to Lightning and Accelerate, and what `load_state_dict` takes from them.
 
-The user's own call gets the envelope of `_state.py`, or an error if the loader cannot resume.
+A *source* saves and loads the epoch position. Its `kind` is "graph" or "collate" on those paths,
+and "loader" where the wrapped loader keeps its own state. The *envelope* of `_state.py` is the dict
+around a source's state, which adds that kind, a version and the epoch's number.
+
+The user's own call gets the envelope, or an error if the loader cannot resume.
 Frameworks call the same two methods on anything that has them, and an error there would cost the
 user the whole checkpoint. So the answer depends on who is asking:
 
@@ -82,7 +86,7 @@ def state_to_save(
             warn(f"The checkpoint holds no position for this loader, which cannot resume: {source}")
         return {}
 
-    if is_unasked and source.kind == "collate":  # as in releases where it could not resume
+    if is_unasked and source.kind == "collate":  # the bare loader has no state to give
         return {}
     acts_as_bare_loader = is_unasked and not through_subclass
     if acts_as_bare_loader and not has_state(loader):
@@ -101,6 +105,7 @@ def state_to_save(
 def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved: object) -> bool:
     """Returns whether a framework is handing back the `{}` that it got in place of a state.
 
+    `load_state_dict` then does nothing. A subclass may have added keys of its own to that `{}`.
     `source` is what would load it, or the reason why the loader cannot resume.
     """
     asker, through_subclass = _find_request(wrapper)
@@ -122,7 +127,10 @@ def state_to_load(wrapper: object, saved: Mapping[str, Any], epoch: int) -> Mapp
 
 
 def after_load(wrapper: object, saved: Mapping[str, Any]) -> None:
-    """Brings the framework's loader around `wrapper` in line with the envelope just loaded."""
+    """Brings the framework's loader around `wrapper` in line with the envelope just loaded.
+
+    Accelerate's last snapshot is now stale, and Fabric's loader gets back its count of epochs.
+    """
     _snapshot_positions.pop(wrapper, None)
     if FRAMEWORK_EPOCH in saved:
         fabric_loader = _find_fabric_loader(wrapper)
@@ -131,7 +139,7 @@ def after_load(wrapper: object, saved: Mapping[str, Any]) -> None:
 
 
 def _find_request(wrapper: object) -> StateRequest:
-    """Finds the nearest caller that is neither our code nor a method of the wrapper's class."""
+    """Tells who is asking, by the nearest caller that is neither ours nor the wrapper's method."""
     through_subclass = False
     for frame in frames():
         module, package = module_of(frame), package_of(frame)

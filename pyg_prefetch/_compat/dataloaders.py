@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def has_state(loader: object) -> bool:
-    """Returns whether `loader` saves and loads its own position, as StatefulDataLoader does."""
+    """Returns whether `loader` saves and loads its own epoch position, like StatefulDataLoader."""
     return all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
 
 
@@ -27,7 +27,10 @@ def length_of(loader: Any) -> int | None:
 
 
 def index_samplers_of(loader: object) -> list[Any]:
-    """Returns the loader's distinct index samplers and batch samplers, nested ones included."""
+    """Returns the loader's distinct index samplers and batch samplers, nested ones included.
+
+    Any of them may have the `set_epoch`, the `generator` or the sharding that a caller looks for.
+    """
     found: dict[int, Any] = {}
     owners = [loader]
     while owners:
@@ -43,7 +46,8 @@ def index_samplers_of(loader: object) -> list[Any]:
 def altered_copy(loader: T, **changes: Any) -> T:
     """Returns a shallow copy of `loader` with other attributes, even those that torch freezes.
 
-    The copy does not share the loader's persistent workers.
+    This is how a loader gets another sampler, such as a rank's shard, while the user's stays as it
+    is. The copy does not share the loader's persistent workers.
     """
     clone = copy.copy(loader)
     state = vars(clone)
@@ -58,7 +62,10 @@ def altered_copy(loader: T, **changes: Any) -> T:
 
 
 class EpochCounter:
-    """Reads and sets the epoch number of a loader's index samplers, as `set_epoch` takes it."""
+    """Reads and sets the epoch number of a loader's index samplers, as `set_epoch` takes it.
+
+    A `DistributedSampler` shuffles by that number, so `cycle` advances it and a state holds it.
+    """
 
     def __init__(self, loader: object) -> None:
         self.resumed = False  # whether the loader has just been given a saved state
@@ -86,7 +93,7 @@ def first_overridden(loader: object, base: type, names: Iterable[str]) -> str | 
     """Returns the first of the methods `names` that the user has replaced, or None.
 
     A method counts as replaced, in a subclass or on `loader` itself, if it is neither that of
-    `base` nor one of this package.
+    `base` nor one of this package. The faster paths would bypass it, so they must not be taken.
     """
     for name in names:
         method = vars(loader).get(name, getattr(type(loader), name))

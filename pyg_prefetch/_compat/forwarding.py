@@ -47,10 +47,14 @@ class Forwarding(DataLoader[Any]):
     _mirrored: frozenset[str] = frozenset({"dataset"})
 
     def _replace_loader(self, loader: Any) -> None:
-        """Wraps another loader. It is called for `wrapper.loader = ...`."""
+        """Wraps another loader, for `wrapper.loader = ...`. `PrefetchLoader` implements it."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
+        """Returns the loader's public attribute, or a default if Lightning needs a missing one.
+
+        It raises if Accelerate is reading the attribute to build a loader without the wrapper.
+        """
         frameworks.refuse_rebuilding(name)
         try:
             if name.startswith("_") or "loader" not in vars(self):
@@ -60,7 +64,11 @@ class Forwarding(DataLoader[Any]):
             return frameworks.default_for_lightning(name, missing)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper."""
+        """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper.
+
+        What a subclass's constructor sets always stays on the wrapper. The wrapper's options are
+        fixed, so assigning to one raises, or only warns for the `_NEWER_ARGUMENTS`.
+        """
         if name == "loader" and name in vars(self):
             self._replace_loader(value)
             return

@@ -67,6 +67,9 @@ _LIGHTNING_DEFAULTS = {
 def wrapper_being_rebuilt(cls: type[T], loader: object) -> T | None:
     """Returns the wrapper around `loader` of which Lightning is making a copy, if it is.
 
+    The copy takes its options from that wrapper, since Lightning passes only the arguments that a
+    subclass's own signature names.
+
     Reading a frame's variables keeps them alive until it returns. So this reads only those of
     Lightning's functions that rebuild a loader, which return at once.
     """
@@ -147,7 +150,7 @@ def _check_injected(injected: dict[str, Any]) -> None:
 
 def _warn_of_own_iter(loader: DataLoader[Any]) -> None:
     """Warns if the loader's class overrides `__iter__`, and so may not use its index sampler."""
-    # Ours only checks the inputs, and then calls the next one.
+    # The `__iter__` of our own loader classes only checks the inputs, and then calls its base's.
     others = (cls for cls in type(loader).__mro__ if cls.__module__.partition(".")[0] != OURS)
     owner = next(cls for cls in others if "__iter__" in vars(cls))
     if owner.__module__.partition(".")[0] not in ("torch", "torchdata"):

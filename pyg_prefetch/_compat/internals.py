@@ -2,6 +2,10 @@
 
 Each function has a test in tests/compat/test_internals.py, which shows what a new release of either
 has changed.
+
+A *joined* graph or store holds many graphs end to end, as a `Batch` and an `InMemoryDataset` do.
+Its *records* are the private attributes by which PyG splits it again. The collate path, padding and
+`pack` make such graphs without PyG's `collate`, so they read and write the records themselves.
 """
 
 import copy
@@ -81,7 +85,8 @@ def _store_like(store: Any, parent: object) -> Any:
 def contents_of_all(graphs: list[Any]) -> dict[Any, list[dict[str, Any]]]:
     """Returns, for each store's key, that store's `contents` in each of `graphs`.
 
-    The graphs are of one class. The result is empty unless they all have the same stores.
+    The collate path reads a batch's values from these, with no call of PyG's for each. The graphs
+    are of one class. The result is empty unless they all have the same stores.
     """
     if "_store" in graphs[0].__dict__:
         return {None: list(map(operator.attrgetter("_store._mapping"), graphs))}
@@ -94,7 +99,10 @@ def contents_of_all(graphs: list[Any]) -> dict[Any, list[dict[str, Any]]]:
 
 
 def stores_of_all(graphs: list[Any]) -> dict[Any, list[Any]]:
-    """Returns each graph's store under each key, for graphs that have the same stores."""
+    """Returns each graph's store under each key, for graphs that have the same stores.
+
+    The collate path needs the stores to ask for their `num_nodes`, and to call `__inc__`.
+    """
     if "_store" in graphs[0].__dict__:
         return {None: [graph._store for graph in graphs]}
     each = list(map(keyed_stores, graphs))
@@ -107,12 +115,15 @@ def set_node_counts(store: Any, counts: list[int]) -> None:
 
 
 def set_num_graphs(batch: Any, count: int) -> None:
-    """Changes the `num_graphs` of a `Batch`."""
+    """Changes the `num_graphs` of a `Batch`, to which padding has added graphs."""
     keyed_stores(batch)[None].__dict__["_num_graphs"] = count
 
 
 def batch_records(batch: Any, key: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """Returns a `Batch`'s live slices and offsets for the store `key`, both by attribute name."""
+    """Returns a `Batch`'s records for the store `key`: two dicts by attribute name, not copies.
+
+    The first says where each graph lies in an attribute, and the second what was added to it.
+    """
     state = keyed_stores(batch)[None].__dict__
     slices, offsets = state["_slice_dict"], state["_inc_dict"]
     if key is None:
@@ -129,7 +140,10 @@ def joined_graphs(dataset: Any) -> Any:
 
 
 def cached_graphs(dataset: Any) -> list[Any]:
-    """Returns an `InMemoryDataset`'s cache of graphs, with None for those not yet read."""
+    """Returns an `InMemoryDataset`'s cache of graphs, with None for those not yet read.
+
+    The collate path bypasses the cache, so it first checks that the user has edited none of them.
+    """
     return vars(dataset).get("_data_list") or []
 
 
@@ -148,7 +162,10 @@ class _UnfilledCache:
 
 @contextmanager
 def without_caching_graphs(dataset: Any) -> Iterator[None]:
-    """Keeps an `InMemoryDataset` from caching an object for each graph that the block reads."""
+    """Keeps an `InMemoryDataset` from caching an object for each graph that the block reads.
+
+    The reads of `pack` and of trial batches should not cost the user that memory.
+    """
     state = vars(dataset)
     cache = state.get("_data_list")
     state["_data_list"] = _UnfilledCache(cache)
@@ -162,7 +179,10 @@ _STORE_INTERNALS = frozenset(("_mapping", "_parent", "_key", "_cached_attr"))
 
 
 def private_attributes(graph: Any) -> dict[Any, Any]:
-    """Returns what the user has set on a graph under names like `_id`, by store key and name."""
+    """Returns what the user has set on a graph under names like `_id`, by store key and name.
+
+    An `InMemoryDataset` does not store these, so `pack` checks that it would lose none.
+    """
     return {
         (key, name): value
         for key, store in keyed_stores(graph).items()
@@ -188,7 +208,7 @@ def describe_batch(
 
 
 def batch_state(batch: Any) -> list[object]:
-    """Returns all that each store of a `Batch` holds, private records included, to compare."""
+    """Returns all that each store of a `Batch` holds, records too, to compare ours with PyG's."""
     stores = keyed_stores(batch).values()
     ignored = ("_parent", "_cached_attr")
     return [
@@ -200,13 +220,13 @@ def batch_state(batch: Any) -> list[object]:
 def blank_batch(graph: Any) -> Any:
     """Returns the empty `Batch` from which PyG starts to collate graphs like `graph`.
 
-    This runs the constructor of the graph's class.
+    The collate path fills copies of it. This runs the constructor of the graph's class.
     """
     return Batch(_base_cls=type(graph)).stores_as(graph)
 
 
 def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
-    """Builds an `EdgeIndex` or `Index` from the `vars()` of one.
+    """Builds an `EdgeIndex` or `Index` from the `vars()` of one, after its tensors were moved.
 
     Their own `__tensor_flatten__` leaves out one of their caches.
     """
@@ -218,23 +238,27 @@ def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
 def coo_parts(tensor: Tensor) -> list[Tensor]:
     """Returns the indices and values of a sparse COO tensor.
 
-    The public accessors refuse a tensor that is not coalesced.
+    We need them to read an adjacency matrix, and to move a sparse tensor part by part. The public
+    accessors refuse a tensor that is not coalesced.
     """
     return [tensor._indices(), tensor._values()]
 
 
 def version(tensor: Tensor) -> int | None:
-    """Returns a tensor's count of in-place edits, or None for an inference tensor."""
+    """Returns a tensor's count of in-place edits, for stamps. An inference tensor gives None."""
     return None if tensor.is_inference() else tensor._version
 
 
 def is_pytree(cls: type) -> bool:
-    """Returns whether `cls` is registered with torch as a pytree node."""
+    """Returns whether `cls` is registered with torch as a pytree node, for `split_pytree`."""
     return cls in _pytree.SUPPORTED_NODES
 
 
 def split_pytree(obj: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]]:
-    """Returns a pytree node's keys, its children, and a function to build it from new ones."""
+    """Returns a pytree node's keys, its children, and a function to build it from new ones.
+
+    This is how the tensors in a batch of such a class are found, and replaced by moved ones.
+    """
     node = _pytree.SUPPORTED_NODES[type(obj)]
     children, context = node.flatten_fn(obj)
     keys: list[Any] = list(range(len(children)))
@@ -249,7 +273,7 @@ def split_pytree(obj: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], 
 
 
 def with_row_count(frame: Any, count: int) -> Any:
-    """Returns a shallow copy of a `TensorFrame` that is to hold `count` rows.
+    """Returns a shallow copy of PyTorch Frame's `TensorFrame`, to hold a batch's `count` rows.
 
     A frame stores its length only if it was given one, and so does the copy.
     """
@@ -259,10 +283,13 @@ def with_row_count(frame: Any, count: int) -> Any:
 
 
 class ClusterDataBase(ClusterData):  # type: ignore[misc]
-    """PyG's `ClusterData`, which leaves the partition to a subclass in place of its back end."""
+    """PyG's `ClusterData`, which leaves the partition to a subclass in place of its back end.
+
+    Our `ClusterData` derives from it to use pymetis, and so needs neither pyg-lib nor torch-sparse.
+    """
 
     def assign_parts(self, edge_index: Tensor, node_count: int) -> Tensor:
-        """Returns the number of each node's part."""
+        """Partitions the graph, and returns the number of each node's part."""
         raise NotImplementedError
 
     def _metis(self, edge_index: Tensor, num_nodes: int) -> Tensor:
@@ -271,30 +298,44 @@ class ClusterDataBase(ClusterData):  # type: ignore[misc]
 
 
 def has_workers(loader: DataLoader[Any]) -> bool:
-    """Returns whether the loader's persistent workers have started."""
+    """Returns whether the loader's persistent workers have started.
+
+    `iter(loader)` then draws no RNG seed for them, so the collate path must not draw one either.
+    """
     return loader._iterator is not None
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:
-    """Drops the loader's persistent workers. They end unless something else refers to them."""
+    """Drops the loader's persistent workers. They end unless something else refers to them.
+
+    This keeps a copy of a loader from sharing the original's, and ends those of a loader of ours.
+    """
     loader._iterator = None
 
 
 def profiler() -> type[record_function] | None:
     """Returns `record_function` while torch's profiler is running, and otherwise None.
 
-    `record_function` costs microseconds even when nothing listens.
+    The pipeline names its stages in a profile with it. It costs microseconds even when nothing
+    listens.
     """
     return record_function if torch.autograd.profiler._is_profiler_enabled else None
 
 
 def set_directed_edges(store: Any, edge_index: Tensor) -> None:
-    """Gives a batch's store its edges as they were before they were made bidirectional."""
+    """Gives a batch's store its edges as they were before they were made bidirectional.
+
+    PyG's `NodeLoader` does the same for a sampler that has `keep_orig_edges`.
+    """
     store._orig_edge_index = edge_index
 
 
 def allocate_for_process(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty host tensor. In a worker it lies in shared memory, which spares a copy."""
+    """Allocates a host tensor for a batch that one of our loaders makes without the wrapper.
+
+    In a worker it lies in shared memory, which spares a copy when the batch is sent. `purpose` is
+    unused: it is there because all our allocators take it.
+    """
     empty = torch.empty(0, dtype=dtype, device="cpu")
     size = math.prod(shape) * dtype.itemsize
     if get_worker_info() is None or size == 0:

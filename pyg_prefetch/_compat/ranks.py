@@ -8,7 +8,10 @@ import torch.distributed as dist
 
 
 def rank() -> int:
-    """Returns this process's rank, or 0 if torch.distributed is not in use."""
+    """Returns this process's rank, or 0 if torch.distributed is not in use.
+
+    Saved states record it, and GraphSAINT uses it so that each rank samples other subgraphs.
+    """
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
@@ -24,12 +27,15 @@ def world_size() -> int:
 
 
 def is_one_of_several() -> bool:
-    """Returns whether this process is a rank of a job, or a child such as `mp.spawn` starts."""
+    """Returns whether this process is a rank of a job, or a child such as `mp.spawn` starts.
+
+    In such a process, a wrapper that was given no `device` uses the GPU that has its features.
+    """
     return world_size() > 1 or multiprocessing.parent_process() is not None
 
 
 def local_ranks(device: torch.device) -> int:
-    """Returns how many ranks share this machine.
+    """Returns how many ranks share this machine, so that each starts threads for its share of it.
 
     torchrun says so in LOCAL_WORLD_SIZE. Without it, we assume that each rank has a GPU of its
     own, or, on the CPU, that all ranks are on this machine.
