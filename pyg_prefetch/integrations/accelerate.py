@@ -96,7 +96,7 @@ def _save_prepared(prepared: Any) -> Any:
 
 
 def _load_prepared(prepared: Any, state: Any) -> None:
-    """Loads what `_save_prepared` returned."""
+    """Loads what `_save_prepared` returned: the wrapper's state, and Accelerate's epoch count."""
     epoch = prepared.iteration
     if isinstance(state, Mapping):
         state = dict(state)
@@ -108,5 +108,5 @@ def _load_prepared(prepared: Any, state: Any) -> None:
 
 
 def _no_cycle() -> None:
-    """Takes the place of `cycle` on a prepared loader, which would forward it to the wrapper."""
+    """Refuses `cycle()` on a prepared loader, which would otherwise forward it to the wrapper."""
     raise TypeError("cycle() would bypass Accelerate's shuffling across ranks: loop over epochs")
