@@ -1,4 +1,7 @@
-"""`adj_t`: a graph's edges as a sparse matrix with a row per target and a column per source."""
+"""`adj_t`: a graph's edges as a sparse matrix with a row per target and a column per source.
+
+If the user's graph has one, each batch gets a matrix of the same format for its own edges.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -18,7 +21,7 @@ _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 class Adjacency(ABC):
     """The `adj_t` of one edge type. An edge's id is its position among the stored entries."""
 
-    is_stored_by_source = False
+    is_stored_by_source = False  # whether its entries lie column by column, as in CSC
     can_pyg_filter = False  # whether PyG's own loaders make batches of such a matrix
 
     def __init__(self, edge_type: EdgeType) -> None:

@@ -27,7 +27,10 @@ class Attribute(NamedTuple):
 
 
 def is_kept(slot: Slot, keep_on_host: Collection[str]) -> bool:
-    """Whether `keep_on_host` names an attribute, its store, or the frame that it is a part of."""
+    """Whether an attribute stays on the host, and is not sent to the device with its batch.
+
+    The wrapper's option `keep_on_host` may name it, its store, or the frame that it is a part of.
+    """
     key, name = slot
     return key in keep_on_host or name.partition("[")[0] in keep_on_host
 

@@ -44,7 +44,7 @@ _results: dict[object, list[weakref.ref[Tensor]]] = {}
 
 
 def can_sort(edge_index: Tensor) -> bool:
-    """Whether `sort_once` takes these edges, and gives the order that PyG would."""
+    """Whether `sort_once` gives PyG's order for these edges. If not, PyG has to sort them."""
     is_plain = type(edge_index) is Tensor and edge_index.dtype in (torch.int32, torch.int64)
     is_large = edge_index.shape[1] >= FEWEST_EDGES
     return is_plain and edge_index.is_cpu and is_large and _pyg_sorts_stably()
@@ -59,7 +59,10 @@ def _pyg_sorts_stably() -> bool:
 
 
 def sort_once(edges: Unsorted, share_memory: bool) -> SortedEdges:
-    """The edges sorted by target, then time, then id: those of a living loader, if one has them."""
+    """The edges sorted by target, then time, then id. A result that is still in use is reused.
+
+    Times are sorted as *ordinals*: int64 values that compare as the times do.
+    """
     times = edges.edge_times if edges.source_times is None else edges.source_times
     time_ordinals = None if times is None else ordinals(times, times.is_floating_point()).numpy()
     stamp = _stamp(edges, time_ordinals)

@@ -1,6 +1,6 @@
 """Finds what is probably wrong in a graph or its seeds: inputs that train on the wrong thing.
 
-Each function yields the text of a warning.
+Each `doubts_about_` function yields the texts of warnings, which the sampler gives at set-up.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,10 @@ class Times(NamedTuple):
 
 
 def doubts_about_seeds(graph: GraphView, inputs: Inputs, has_hops: bool) -> Iterator[str]:
-    """Warnings about seeds that do not mean what they seem to."""
+    """Warnings about seeds that do not mean what they seem to.
+
+    `has_hops` says that the sampler follows edges from the seeds, so batches should have some.
+    """
     seed_type, seeds = inputs.ends()[0]
     if looks_like_mask(graph, inputs):
         yield (
@@ -104,7 +107,10 @@ def doubts_about_times(graph: GraphView, inputs: Inputs, times: Times) -> Iterat
 
 
 def is_reverse(graph: GraphView, edge_type: EdgeType, other: EdgeType) -> bool:
-    """Whether `edge_type` seems to hold the edges of `other`, turned round."""
+    """Whether `edge_type` seems to hold the edges of `other`, turned round.
+
+    Such edges give the others away, so a time limit or a removal has to cover both types.
+    """
     if edge_type is None or other is None or end_types(edge_type) != end_types(other)[::-1]:
         return False
     if edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}":

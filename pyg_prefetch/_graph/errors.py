@@ -30,7 +30,10 @@ def check_edges(graph: GraphView) -> None:
 
 
 def find_clashes(graph: GraphView) -> dict[EdgeType, str]:
-    """A message for each type whose `adj_t` and `edge_index` list different edges."""
+    """A message for each type whose `adj_t` and `edge_index` list different edges.
+
+    That is an error if the type is sampled by time or weight, and otherwise worth a warning.
+    """
     clashes = {}
     for edge_type in graph.adjacencies:
         if edge_type not in graph.edge_indices:
@@ -61,7 +64,7 @@ def check_sorted_graph(graph: GraphView, sorted_graph: SortedGraph) -> None:
 
 
 def check_new_weights(sorted_graph: SortedGraph) -> None:
-    """Raises for weights that cannot be sampled by, which the user has given to a sampler."""
+    """Raises for bad weights in a sampler whose `edge_weight` the user has replaced."""
     for key, weights in sorted_graph.weights.items():
         if _is_no_weight(weights).any():
             raise ValueError(
@@ -120,7 +123,8 @@ def _check_claimed_order(graph: GraphView, sorted_graph: SortedGraph, edge_type:
 def check_inputs(graph: GraphView, inputs: Inputs, draws_all: bool, drops_last: bool) -> None:
     """Raises for seeds that cannot be sampled.
 
-    Unless an epoch `draws_all` of them, a seed is checked only when it is drawn.
+    Unless an epoch `draws_all` of them, a seed is checked only when it is drawn. With `drops_last`,
+    too few times or labels may be harmless, as the last seeds may never be drawn.
     """
     for _, ids in inputs.ends():
         if ids.ndim != 1:
@@ -138,7 +142,7 @@ def check_inputs(graph: GraphView, inputs: Inputs, draws_all: bool, drops_last: 
 
 
 def looks_like_mask(graph: GraphView, inputs: Inputs) -> bool:
-    """Whether the seed nodes are a zero or a one for every node."""
+    """Whether the seed nodes are a zero or a one for every node: a mask that is not boolean."""
     if not isinstance(inputs, NodeInputs):
         return False
     ids = inputs.nodes

@@ -21,10 +21,10 @@ def batches_of(batch_sampler: Any, generator: torch.Generator | None) -> Iterato
 
 
 def is_predictable(batch_sampler: Any) -> bool:
-    """Whether it is a kind that we know to draw from no global RNG once it is given a generator.
+    """Whether `batches_of` is known to draw from no global RNG for it, if given a generator.
 
-    Those are torch's plain and distributed samplers, and a list of indices. Of any other index
-    sampler, we can tell neither which RNGs it draws from nor whether it will repeat a seed.
+    That holds for torch's plain and distributed samplers, and a list of indices. Any other index
+    sampler may draw from any RNG, or repeat a seed, and callers have to guard against both.
     """
     index_sampler = batch_sampler.sampler if type(batch_sampler) is BatchSampler else batch_sampler
     return visits_all(batch_sampler) or type(index_sampler) in (DistributedSampler, list, range)
@@ -44,7 +44,10 @@ def visits_all(batch_sampler: Any) -> bool:
 def _slices(
     index_sampler: Any, size: int, drop_last: bool, global_rng: torch.Generator | None
 ) -> Iterator[np.ndarray]:
-    """The batches of one of torch's own samplers, which would make a Python int of every seed."""
+    """The batches of a sequential or random sampler, as slices of one array.
+
+    Iterating over it gives the same, but slowly, as it makes a Python int of every seed.
+    """
     count, shuffled = len(index_sampler), None
     if isinstance(index_sampler, RandomSampler):
         generator = index_sampler.generator

@@ -34,15 +34,18 @@ class Inputs(ABC):
 
     @abstractmethod
     def extras(self) -> dict[str, Tensor]:
-        """The times and labels that were given, by the name of the loader's argument."""
+        """The seeds' times and `edge_label`, if given, by the name of the loader's argument."""
 
     @abstractmethod
     def sample_with(self, sampler: Any) -> object:
-        """What one of PyG's samplers gives for these inputs."""
+        """Calls one of PyG's `BaseSampler`s on these inputs, and returns its output."""
 
     @abstractmethod
     def metadata_slots(self) -> dict[Slot, int | None]:
-        """Where each entry of a sampler's `metadata` goes in a batch. None clears a slot."""
+        """For each slot of a batch, the index of the entry in a sample's `metadata` that fills it.
+
+        None in place of an index means that the batch must not have that attribute.
+        """
 
     @property
     def has_own_negatives(self) -> bool:
@@ -51,11 +54,17 @@ class Inputs(ABC):
 
     @property
     def nodes_per_seed(self) -> float:
-        """How many nodes the sampling starts from, for each seed in a batch."""
+        """How many nodes the sampling starts from, for each seed in a batch.
+
+        Estimates of a batch's size build on it.
+        """
         return 1
 
     def tensors(self) -> list[Tensor]:
-        """All the tensors that `take` reads."""
+        """All the tensors that `take` reads, so that the layout can guard their memory.
+
+        Pickling them for a spawned worker would move it, which must wait while a thread reads.
+        """
         found = [ids for _, ids in self.ends()] + list(self.extras().values())
         return found if self.input_id is None else [*found, self.input_id]
 
@@ -73,7 +82,10 @@ class Inputs(ABC):
             )
 
     def are_valid(self, node_counts: dict[NodeType, int]) -> np.ndarray:
-        """Which seeds could be sampled. The others do no harm while they are never drawn."""
+        """A mask of the seeds that could be sampled, from which trial batches are drawn.
+
+        The others do no harm as long as the index sampler never draws them.
+        """
         valid = np.ones(len(self.ends()[0][1]), bool)
         for node_type, ids in self.ends():
             valid &= ((ids >= 0) & (ids < node_counts.get(node_type, 0))).numpy()
@@ -215,13 +227,13 @@ def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeTyp
 
 
 def has_repeats(ids: Tensor | list[int]) -> bool:
-    """Whether an id occurs twice."""
+    """Whether an id occurs twice. pyg-lib gives false edges for a batch with repeated seeds."""
     ordered = np.sort(ids)  # `unique` would hash, which takes seconds on a large graph
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None:
-    """Raises for `arguments` of a loader on which PyG's constructor would fail without a word."""
+    """Raises a clear error for seed `arguments` on which PyG's constructor would fail obscurely."""
     for name in ("input_time", "edge_label_time", "edge_label", "input_id"):
         values = arguments.get(name)
         if not (values is None or isinstance(values, Tensor)):
@@ -295,12 +307,12 @@ def _check_edge_type(graph: GraphView, given: Any) -> None:
 
 
 def _starts_with_name(given: object) -> bool:
-    """Whether `given` is a sequence that starts with a string, as a typed argument does."""
+    """Whether `given` is a sequence that starts with a string, as ('user', ids) does."""
     return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
 
 
 def check_pair_shape(edge_label_index: object) -> None:
-    """Raises if a link loader's pairs lie in rows, of which PyG would read the first two."""
+    """Raises for links of shape [n, 2], whose first two rows PyG would take for all the links."""
     is_typed = isinstance(edge_label_index, tuple | list)
     pairs = edge_label_index[-1] if is_typed else edge_label_index  # type: ignore[index]
     if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):

@@ -15,7 +15,7 @@ _arrays: WeakList[Tensor] = WeakList()
 
 
 def is_interned(array: Tensor) -> bool:
-    """Whether this very tensor has been interned."""
+    """Whether this very tensor has been interned, so that it is safe to keep without a copy."""
     return any(other is array for other in _arrays)
 
 

@@ -1,4 +1,9 @@
-"""Runs the sampling in the worker processes that a loader asks for. They never see a feature."""
+"""Runs the sampling in the worker processes that a loader asks for. They never see a feature.
+
+We start them through a `DataLoader` of our own, with the settings of the user's. A task travels
+with its *bookmark*, which says how far the epoch has got after it, so that the epoch position can
+be saved. `Bookmarked` is an iterator of such (bookmark, value) pairs.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._compat.internals import forget_workers
 from .._memo import Memos
 from .sample import Task
-from .schedule import Bookmark, Marked
+from .schedule import Bookmark, Bookmarked
 
 T = TypeVar("T")
 
@@ -41,14 +46,22 @@ class _WorkerOwner:
 def kept_for_workers(
     memos: Memos, purpose: str, original: Any, make: Callable[[], DataLoader[Any]]
 ) -> DataLoader[Any]:
-    """A loader of ours in place of `original`: the same in each epoch if its workers persist."""
+    """The loader that `make` builds to run in place of the user's `original`.
+
+    With `persistent_workers`, it is kept between epochs so that its workers are too, until one with
+    another `purpose` is asked for.
+    """
     if not original.persistent_workers:
         return make()
     return memos.get("persistent workers", purpose, lambda: _WorkerOwner(make())).loader
 
 
 def in_loaders_order(memos: Memos, loader: Any, work: Callable[[Task], T]) -> Iterator[T]:
-    """Does `work` for each batch where the bare loader would sample, and with its random draws."""
+    """Does `work` for each batch where the bare loader would sample, and with its random draws.
+
+    That is in workers if the loader has any. It serves samplers that draw from the global RNGs, and
+    not by a task's RNG seed.
+    """
 
     def make() -> DataLoader[Any]:
         return DataLoader(
@@ -64,8 +77,8 @@ def in_loaders_order(memos: Memos, loader: Any, work: Callable[[Task], T]) -> It
 
 
 def through_workers(
-    memos: Memos, loader: Any, work: Callable[[Task], T], tasks: Marked[Task], rng_seed: int
-) -> Marked[T]:
+    memos: Memos, loader: Any, work: Callable[[Task], T], tasks: Bookmarked[Task], rng_seed: int
+) -> Bookmarked[T]:
     """Does `work` for each of `tasks` in workers like the loader's, which `rng_seed` seeds."""
 
     def make() -> DataLoader[Any]:
@@ -74,7 +87,7 @@ def through_workers(
             sampler=_Relay(),
             batch_size=None,
             generator=torch.Generator(),
-            collate_fn=partial(_work_on_marked, work),
+            collate_fn=partial(_work_on_task, work),
             **_worker_arguments(loader),
         )
 
@@ -85,15 +98,18 @@ def through_workers(
 
 
 class _Relay(Dataset[tuple[Bookmark, Task]]):
-    """As an index sampler it yields the present epoch's tasks. As a data set it passes them on."""
+    """Gets our tasks to a `DataLoader`'s workers, by posing as its index sampler and data set.
 
-    tasks: Marked[Task] = iter(())
+    As the first it yields the present epoch's tasks for indices. As the second it returns them.
+    """
 
-    def __iter__(self) -> Marked[Task]:
+    tasks: Bookmarked[Task] = iter(())
+
+    def __iter__(self) -> Bookmarked[Task]:
         return self.tasks
 
-    def __getitem__(self, marked: tuple[Bookmark, Task]) -> tuple[Bookmark, Task]:
-        return marked
+    def __getitem__(self, bookmarked: tuple[Bookmark, Task]) -> tuple[Bookmark, Task]:
+        return bookmarked
 
 
 def _worker_arguments(loader: Any) -> dict[str, Any]:
@@ -107,7 +123,9 @@ def _work_on_indices(work: Callable[[Task], T], indices: list[int]) -> T:
     return work(Task(np.array(indices, np.int64), rng_seed=0))  # the sampler draws for itself
 
 
-def _work_on_marked(work: Callable[[Task], T], marked: tuple[Bookmark, Task]) -> tuple[Bookmark, T]:
-    """A `collate_fn` that does `work` for one task, and passes its bookmark on."""
-    bookmark, task = marked
+def _work_on_task(
+    work: Callable[[Task], T], bookmarked: tuple[Bookmark, Task]
+) -> tuple[Bookmark, T]:
+    """A `collate_fn` that does `work` for one task, and returns the result with its bookmark."""
+    bookmark, task = bookmarked
     return bookmark, work(task)

@@ -15,20 +15,24 @@ class SampleSpec(NamedTuple):
     fanouts: np.ndarray  # a row per edge type and a column per hop
     replace: bool
     subgraph_type: str = "directional"
-    keep_orig_edges: bool = False
+    keep_orig_edges: bool = False  # whether a bidirectional sample keeps its `directed` edges too
     disjoint: bool = False  # always true if the graph has times
     latest: bool = False  # whether the temporal strategy is "last"
-    time_window: int | float | None = None
+    time_window: int | float | None = None  # how much older than its seed a neighbour may be
 
 
 class ScoredPairs(NamedTuple):
-    """The links and negatives of one batch, whose edges `exclude_seed_edges` removes from it."""
+    """The links and negatives of one batch, for a link loader with `exclude_seed_edges`.
+
+    That option removes the edges between them from the batch, as they give the answer away.
+    """
 
     link_type: EdgeType
     edge_types: tuple[EdgeType, ...]  # those from which they are removed
-    # The rows are the sources' ids, the targets' ids, and the numbers in `batch` or else zeros.
+    # The rows are the sources' ids, the targets' ids, and their entries in `batch` or else zeros.
     pairs: np.ndarray
-    label_times: np.ndarray | None  # for each link, the first ordinal that is not before its time
+    # Each link's time, in the kernels' int64 form. An edge whose own time is earlier stays.
+    label_times: np.ndarray | None
 
 
 class Seeds(NamedTuple):
@@ -37,9 +41,9 @@ class Seeds(NamedTuple):
     ids: dict[NodeType, Tensor]
     rng_seed: int
     metadata: tuple[Any, ...]  # as in PyG's sampler output
-    # These three have an entry per seed, counted across all node types.
+    # These three have an entry per seed, counted across all node types. Times are in int64 form.
     limits: np.ndarray | None = None  # the latest time that the seed may see
-    groups: np.ndarray | None = None  # its number in `batch`, unless that is its position
+    groups: np.ndarray | None = None  # its entry in PyG's `batch` vector, if not its position
     earliest: np.ndarray | None = None  # the earliest time that it may see, if there is a window
     scored: ScoredPairs | None = None  # if their edges are to be left out
 
@@ -83,4 +87,4 @@ class Sample(NamedTuple):
     groups: dict[NodeType, Tensor]  # in disjoint sampling, the seed that each node belongs to
     directed: dict[EdgeType, Tensor]  # `edge_index` before it was made bidirectional, if asked for
     padding: Padding | None = None
-    seed_ids: dict[NodeType, Tensor] | None = None  # if the layout has `seed_slots`
+    seed_ids: dict[NodeType, Tensor] | None = None  # if some attribute has rows only for the seeds

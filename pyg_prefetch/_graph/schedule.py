@@ -1,4 +1,4 @@
-"""Draws an epoch's tasks for the built-in samplers, and saves and restores its position.
+"""Draws an epoch's tasks for the built-in samplers, and saves and restores the epoch position.
 
 An epoch takes all that it needs from the global RNGs at one moment, when its first task is drawn.
 So its tasks do not depend on how far they are read ahead, nor on what the training step draws in
@@ -41,21 +41,21 @@ _ENTRY_NAMES = {"keys": "keys entry (the batches' RNG seeds)", "sampler": "index
 
 
 class Bookmark(NamedTuple):
-    """How far an epoch has got."""
+    """How many batches of an epoch are done. Resuming skips them, and checks they are the same."""
 
     done: int  # batches
     checksum: int  # of their indices
 
 
 class Position(NamedTuple):
-    """All that it takes to go on with an epoch."""
+    """An epoch position: all that it takes to go on with an epoch."""
 
     epoch_number: int
     start: Saved  # the RNGs before the epoch's first draw
     bookmark: Bookmark
 
 
-Marked = Iterator[tuple[Bookmark, T]]  # values, each with the bookmark that follows it
+Bookmarked = Iterator[tuple[Bookmark, T]]  # values, each with the bookmark that follows it
 
 
 class Schedule:
@@ -74,7 +74,7 @@ class Schedule:
 
     def draw_epoch(
         self, overlaps_previous: bool, draws_as_bare: bool, may_isolate: bool
-    ) -> tuple[Saved, Bookmark, Marked[Task]]:
+    ) -> tuple[Saved, Bookmark, Bookmarked[Task]]:
         """Returns the RNGs at the epoch's start, the bookmark at which it begins, and its tasks.
 
         Args:
@@ -147,7 +147,7 @@ class Schedule:
         return self._resumed_rngs
 
     def _own_generators(self) -> list[torch.Generator]:
-        """The generators that the user has given to the loader and to its index samplers."""
+        """The *own* generators: those that the user gave to the loader and its index samplers."""
         owners = (self._loader, *index_samplers_of(self._loader))
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
@@ -191,7 +191,7 @@ class Schedule:
 
 
 class TaskSource:
-    """Opens a schedule's epochs for the pipeline, and is the `Resumable` of the graph path.
+    """Opens a schedule's epochs for the pipeline, and saves and loads the graph path's state.
 
     Args:
         schedule: Draws the loader's epochs.
@@ -201,7 +201,7 @@ class TaskSource:
         may_isolate: See `Schedule.draw_epoch`.
     """
 
-    kind = "graph"
+    kind = "graph"  # saved with a state, so that another path does not load it
 
     def __init__(
         self,
@@ -217,18 +217,19 @@ class TaskSource:
     def open(
         self,
         overlaps_previous: bool,
-        through: Callable[[Marked[Task], int], Marked[Any]] | None = None,
+        through: Callable[[Bookmarked[Task], int], Bookmarked[Any]] | None = None,
     ) -> Epoch[Any]:
         """Draws an epoch now. Its tasks may go `through` workers, which get its RNG seed too."""
         schedule, number = self._schedule, self._counter.number
         resumed = schedule.loaded is not None
-        start, bookmark, marked = schedule.draw_epoch(
+        start, bookmark, bookmarked = schedule.draw_epoch(
             overlaps_previous, self._draws_as_bare, self._may_isolate
         )
         if through is not None:
-            marked = through(marked, schedule.epoch_rng_seed)
+            bookmarked = through(bookmarked, schedule.epoch_rng_seed)
 
-        def unmark(pair: tuple[Bookmark, T]) -> T:
+        def take_bookmark(pair: tuple[Bookmark, T]) -> T:
+            """Notes the bookmark for `position`, and passes the value on."""
             nonlocal bookmark
             bookmark, value = pair
             return value
@@ -237,7 +238,7 @@ class TaskSource:
             return Position(number, start, bookmark)
 
         timer = "source" if through is None else "sampling"
-        return Epoch(map(unmark, marked), timer, position, position(), resumed)
+        return Epoch(map(take_bookmark, bookmarked), timer, position, position(), resumed)
 
     def open_lazily(self, overlaps_previous: bool) -> Epoch[Task]:
         """An epoch that is drawn by its first `next`, as that of a loader without workers is."""
@@ -277,14 +278,20 @@ class TaskSource:
 
 
 def _index_sampler_settings(loader: Any) -> list[object]:
-    """A stamp of the index samplers' attributes. In a later `epoch`, one may begin to draw."""
+    """A stamp of the index samplers' attributes.
+
+    One that drew nothing may begin to once an attribute such as `epoch` changes, so it is then
+    isolated again.
+    """
     values: list[object] = []
     for index_sampler in index_samplers_of(loader):
         values += getattr(index_sampler, "__dict__", {}).values()
     return [value if isinstance(value, int | float | str) else id(value) for value in values]
 
 
-def _tasks(batches: Iterator[np.ndarray], drawn: np.ndarray, epoch_rng_seed: int) -> Marked[Task]:
+def _tasks(
+    batches: Iterator[np.ndarray], drawn: np.ndarray, epoch_rng_seed: int
+) -> Bookmarked[Task]:
     """Gives each batch an RNG seed: one of those `drawn`, or else one from the epoch's."""
     checksum, rng_seeds = 0, drawn.tolist()
     num_drawn = len(rng_seeds)
@@ -294,7 +301,7 @@ def _tasks(batches: Iterator[np.ndarray], drawn: np.ndarray, epoch_rng_seed: int
         yield Bookmark(done + 1, checksum), Task(indices, rng_seed)
 
 
-def _skip_done(tasks: Marked[Task], under_way: Saved) -> Bookmark:
+def _skip_done(tasks: Bookmarked[Task], under_way: Saved) -> Bookmark:
     """Skips the tasks that a saved epoch had done, and checks that they are the same ones."""
     bookmark = Bookmark(0, 0)
     for bookmark, _ in itertools.islice(tasks, under_way["done"]):  # noqa: B007

@@ -57,7 +57,8 @@ def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsB
 def read_ordered_topology(graph: GraphView, is_reversed: bool = False) -> Topology:
     """Checks a homogeneous graph, and sorts its edges by target and each target's by source.
 
-    With `is_reversed`, every edge is first turned round, so the topology leads along out-edges.
+    ShaDow and GraphSAINT need that order. With `is_reversed`, every edge is first turned round, so
+    that the topology leads along out-edges.
     """
     check_edges(graph)
     sources, targets = graph.edges(None)
@@ -118,7 +119,10 @@ def _one_number_each(
 
 
 def sorted_graph_in(sampler: Any, graph: GraphView) -> SortedGraph:
-    """The arrays that PyG's `NeighborSampler` or `HGTSampler` has made of `graph`."""
+    """The arrays that PyG's `NeighborSampler` or `HGTSampler` has made of `graph`.
+
+    With them we can check the sampler, or stand in for it, without sorting the edges again.
+    """
     counts = graph.node_counts
     if hasattr(sampler, "num_nodes") and not graph.is_behind_user_code:  # as when it was built
         built = sampler.num_nodes if graph.is_hetero else {None: sampler.num_nodes}

@@ -34,7 +34,10 @@ def limits(times: Tensor, as_floats: bool) -> Tensor:
 
 
 def earliest(times: Tensor, window: int | float, as_floats: bool) -> np.ndarray:
-    """The first ordinal that is at most `window` before each of the seeds' `times`."""
+    """The first ordinal that is at most `window` before each of the seeds' `times`.
+
+    Our option `time_window` leaves out the neighbours that are older than that.
+    """
     values = _widened(times)
     if window == np.inf:
         return np.full(len(values), _INT64.min)
@@ -50,14 +53,20 @@ def earliest(times: Tensor, window: int | float, as_floats: bool) -> np.ndarray:
 
 
 def times_of(ordinals: np.ndarray, as_floats: bool) -> Tensor:
-    """The times that `ordinals` stand for, as float64 or int64."""
+    """The times that `ordinals` stand for, as float64 or int64.
+
+    Seeds that were given no time take their nodes' ordinals, but `earliest` needs times.
+    """
     if as_floats:  # inverting the same bits again undoes it
         return torch.from_numpy(_float_ordinals(ordinals.view(np.float64)).view(np.float64))
     return torch.from_numpy(ordinals)
 
 
 def checked_window(window: object, is_temporal: bool) -> int | float:
-    """A `time_window` as a plain number. Raises if it is no number, or there are no times."""
+    """A `time_window` as a plain number. Raises if it is no number, or there are no times.
+
+    That option of ours says how much older than its seed a neighbour may be.
+    """
     if isinstance(window, np.ndarray | np.number):
         # Not a `timedelta64`, which would lose its unit. The times' own unit is unknown.
         if window.ndim == 0 and window.dtype.kind in "iuf":
@@ -92,6 +101,6 @@ def _to_floats(values: np.ndarray, round_toward: float) -> np.ndarray:
 
 
 def _float_ordinals(floats: np.ndarray) -> np.ndarray:
-    """A float's bits sort as it does, once those of the negative ones are inverted."""
+    """The ordinals of float64 values: their bits, inverted for negative ones so that they sort."""
     bits = floats.view(np.int64)
     return np.where(bits < 0, bits ^ _INT64.max, bits)

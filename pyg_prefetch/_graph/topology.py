@@ -1,4 +1,8 @@
-"""A graph as the sampling kernels read it: its edges sorted by target, and checked."""
+"""A graph as the sampling kernels read it: its edges sorted by target, and checked.
+
+Its times are *ordinals*: int64 values that compare as the times do. An *interned* array is shared
+with other topologies that have an equal one, to save memory.
+"""
 
 from collections.abc import Collection, Mapping
 from itertools import chain
@@ -177,7 +181,10 @@ class Topology:
         return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), times, weights, *ends]
 
     def tensors(self) -> list[Tensor]:
-        """All the tensors that sampling reads."""
+        """All the tensors that sampling reads.
+
+        Callers guard their memory from being moved meanwhile, or compare two topologies by them.
+        """
         found = list(chain.from_iterable(self.csc.values()))
         for part in (self.orders, self.node_times, self.times, self.weights):
             found += part.values()
@@ -210,7 +217,10 @@ def row_dtype(num_sources: int) -> str:
 
 
 def ascends_per_target(values: Tensor, colptr: Tensor) -> bool:
-    """Whether `values`, one for each sorted edge, ascend among the edges of every target."""
+    """Whether `values`, one for each sorted edge, ascend among the edges of every target.
+
+    Temporal sampling needs that of the times, as it finds a node's eligible edges by binary search.
+    """
     falls = torch.zeros(len(values) + 1, dtype=torch.bool, device="cpu")
     falls[1:-1] = values[1:] < values[:-1]
     falls[colptr] = False

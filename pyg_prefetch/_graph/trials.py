@@ -33,7 +33,7 @@ def stated_batch_size(loader: Any) -> int | None:
 
 
 def guessed_batch_size(loader: Any) -> int:
-    """The seeds in a batch, or a usual number. None of the user's code runs."""
+    """The seeds in a batch, or a usual number, for estimates that may run no code of the user's."""
     return min(stated_batch_size(loader) or _GUESSED_BATCH_SIZE, len(loader.dataset))
 
 
@@ -45,7 +45,10 @@ def epoch_size(loader: Any) -> EpochSize:
 
 
 def seed_chances(loader: Any, is_valid: np.ndarray) -> np.ndarray:
-    """How likely each seed is to be in a given batch. An epoch that works draws only valid ones."""
+    """How likely each seed is to be in a given batch, for trial batches and the cache's ranking.
+
+    `is_valid` marks the seeds that can be sampled. The others get 0, as drawing one would raise.
+    """
     index_sampler, count = getattr(loader.batch_sampler, "sampler", None), len(is_valid)
     weights: np.ndarray = np.ones(count)
     if isinstance(index_sampler, SubsetRandomSampler):

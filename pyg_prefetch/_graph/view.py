@@ -39,7 +39,7 @@ class Contents(NamedTuple):
     """What a graph holds besides its edges."""
 
     attributes: list[Attribute]  # with each `TensorFrame` in its parts
-    completers: list[Completer]
+    completers: list[Completer]  # add the rest to a batch at hand-over, such as a joined frame
 
 
 class GraphView(ABC):
@@ -63,7 +63,10 @@ class GraphView(ABC):
         self._watched_stamp: list[object] | None = None
 
     def watch(self) -> None:
-        """Takes the stamp with which `shows` compares the graph, unless that was done before."""
+        """Takes the stamp with which `shows` compares the graph, unless that was done before.
+
+        A layout is made from a watched view, so that it can be made again when the graph changes.
+        """
         if self._watched_stamp is None:
             self._watched_stamp = self.stamp()
 
@@ -75,7 +78,10 @@ class GraphView(ABC):
 
     @cached_property
     def feature_bytes(self) -> tuple[int, int]:
-        """The size of the dense arrays with a row per node, and of those with a row per edge."""
+        """The size of the dense arrays with a row per node, and of those with a row per edge.
+
+        They tell how large a batch will be, and so whether threads are worth their cost.
+        """
         totals = {"node": 0, "edge": 0, "graph": 0}
         for attribute in self.contents.attributes:
             value = attribute.value
@@ -84,7 +90,10 @@ class GraphView(ABC):
         return totals["node"], totals["edge"]
 
     def can_pyg_filter(self) -> bool:
-        """Whether PyG's own loaders read all its rows, and read them rightly."""
+        """Whether PyG's own loaders read all its rows, and read them rightly.
+
+        If not, we have to build the batches, even where that gains no speed.
+        """
         for attribute in self.contents.attributes:
             value = attribute.value
             is_array = isinstance(value, list | tuple | np.ndarray | Tensor)
@@ -136,7 +145,10 @@ class GraphView(ABC):
 
     @abstractmethod
     def blank_batch(self) -> BaseData:
-        """A new graph of the batches' class, with their attributes in the order of PyG's."""
+        """A new graph of the batches' class, which the layout uses as the template for each batch.
+
+        Its attributes are in the order of PyG's batches, and their values are yet to be replaced.
+        """
 
     @abstractmethod
     def stamp(self) -> list[object]:
@@ -144,7 +156,7 @@ class GraphView(ABC):
 
     @property
     def uncounted_types(self) -> set[NodeType]:
-        """The node types that have neither features nor a `num_nodes`."""
+        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
         return set()
 
     @property
@@ -163,11 +175,11 @@ class GraphView(ABC):
         return []
 
     def row_counts(self) -> dict[Slot, int]:
-        """The number of rows of every array in memory, whether or not it fits the graph."""
+        """The number of rows of every array in memory, to warn of those that do not fit."""
         return {}
 
     def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
-        """The names of the dense tensors in one store of which `fits` is true."""
+        """The names of one store's dense tensors of which `fits` is true, for an error message."""
         return []
 
 
@@ -183,7 +195,7 @@ def view_of(data: object, batch_class: type | None = None) -> GraphView:
 
 
 def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
-    """The contents of one store of `graph`, which is added if it is missing."""
+    """The dict of attributes of one store of `graph`, to write to. A missing store is added."""
     # Not `graph[key]`, which would take a node type for a relation of the same name.
     if key is None:
         return contents(keyed_stores(graph)[None])
@@ -580,7 +592,10 @@ def _with_index(attr: Any, index: Tensor | None) -> Any:
 
 
 def features_device(data: object, device_type: str) -> torch.device | None:
-    """The device of this type on which the graph has tensors, if there is exactly one."""
+    """The device of this type on which the graph has tensors, if there is exactly one.
+
+    In a multi-GPU run that names no device, each rank takes the GPU that has its features.
+    """
     stores = keyed_stores(data).values() if isinstance(data, BaseData) else ()
     values = chain.from_iterable(contents(store).values() for store in stores)
     devices = {value.device for value in values if isinstance(value, Tensor)}
