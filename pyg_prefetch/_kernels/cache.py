@@ -41,9 +41,10 @@ def spread(
 ) -> None:
     """Adds to `rate` how often one hop through one edge type is expected to pick each source node.
 
-    `relation` is the edge type's row in the table of `columns.py`. `chance` is each target node's
-    chance of being in the frontier. To bound the work, nodes with a chance below `floor` are
-    skipped until their chances add up to it, and the last one then stands for them all.
+    `relation` is the edge type's row in the table of `columns.py`, with its arrays' addresses.
+    `chance` is each target node's chance of being in the frontier. To bound the work, nodes with a
+    chance below `floor` are skipped until their chances add up to it, and the last one then stands
+    for them all.
     """
     colptr = carray(pointer(relation[COLPTR]), len(chance) + 1, np.int64)
     row_pointer, num_edges = pointer(relation[ROW]), relation[NUM_EDGES]

@@ -1,5 +1,6 @@
-"""Neighbour sampling and row gathering in Triton. The draws are those of the host's kernels.
+"""The device engine's sampling and gathering, in Triton. The draws are those of the host's kernels.
 
+A *segment* is the nodes that one hop has added through one edge type, or the seeds of one type.
 An *expansion* takes one segment of the frontier through one edge type, in four launches:
 `count_edges`, `choose_edges`, `count_nodes` and `label_nodes`. Each counting kernel leaves a total
 per program. The kernel after it adds up the totals of earlier programs to find its place in the

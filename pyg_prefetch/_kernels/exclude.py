@@ -1,4 +1,9 @@
-"""Removes from a run of sampled edges those that join given pairs of nodes."""
+"""The kernel for `exclude_seed_edges`, our option that hides from a link batch what it predicts.
+
+It removes the sampled edges that join the batch's scored pairs. An edge's *position* is its place
+among the graph's sorted edges. In disjoint sampling each link has a subgraph of its own, its
+*group*, and a pair is removed only from that.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -78,7 +83,10 @@ def _remove_pairs(
 
 @cache
 def pair_remover(target_dtype: str) -> Callable[..., int]:
-    """Returns `_remove_pairs`, compiled for `targets` of one dtype."""
+    """Returns the kernel that removes the scored pairs' edges: `_remove_pairs`, compiled.
+
+    `target_dtype` is that of `targets`: "int64" for induced subgraphs, and otherwise "int32".
+    """
     signature = (
         f"int64(int64[::1], {target_dtype}[::1], int64[::1], int64[::1], int64[::1], int64[::1],"
         " int64[::1], int64[:, ::1], int64, int64[::1], int64[::1])"

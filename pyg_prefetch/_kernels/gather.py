@@ -1,4 +1,4 @@
-"""Copies rows of a host array by id, for any dtype."""
+"""Gathers a batch's feature rows from a large host array of any dtype, without the GIL."""
 
 import numpy as np
 from llvmlite import binding

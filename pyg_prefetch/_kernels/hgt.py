@@ -1,8 +1,12 @@
 """Samples HGT's nodes: in each round, a fixed number of each type, by their *budgets*.
 
 Each new node spreads a budget of 1 evenly over its in-edges of each type. The sources of those
-edges are *candidates* until they are taken. Nodes go by number and bucket, as in `labels.py`, and
-here a label only says whether a node has been taken.
+edges are *candidates* until they are taken.
+
+A node's *number* is its id plus `bases[its type]`. Its *bucket* is its index in `labels`: the
+number itself, or the number's place in `hash_table` if that is not empty. Here a label only says
+whether a node is unseen, a candidate or taken. A *relation* is an edge type's row in the table of
+`columns.py`, with its arrays' addresses.
 """
 
 import numpy as np

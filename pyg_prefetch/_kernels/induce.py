@@ -1,4 +1,8 @@
-"""Finds the graph's edges between sampled nodes, for induced subgraphs."""
+"""Finds the graph's edges between sampled nodes, for induced subgraphs, HGT and GraphSAINT.
+
+`labels` holds each source's label plus one, or 0, at its *bucket*: the node's id, or its place in
+`hash_table` if that is not empty.
+"""
 
 from collections.abc import Callable
 from functools import cache

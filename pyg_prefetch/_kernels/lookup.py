@@ -1,4 +1,4 @@
-"""Finds a value in a sorted array, or in a hash table.
+"""Searches that the sampling kernels share: in a sorted array, and in a hash table.
 
 Here and in the other kernels, an index is cast to `np.uint64` where speed matters: numba then
 leaves out its test for a negative index.

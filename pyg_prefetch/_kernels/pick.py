@@ -2,6 +2,8 @@
 
 Times narrow a node's edges to a range of eligible ones. Among those, edges are picked uniformly or
 by weight. A mode that is not in use is passed as None, and numba then compiles none of its code.
+
+A *pick* is a chosen edge's position among the graph's sorted edges.
 """
 
 import numpy as np
@@ -50,7 +52,8 @@ def pick_edges(
 
     With `times`, which ascend among a node's edges, node i sees only the edges up to
     `time_limits[groups[i]]`, and from `window_starts[groups[i]]` on unless that array is empty.
-    `times` and `weights` are empty for an edge type that has none.
+    `groups[i]` is the seed that it was reached from. `takes_latest` takes the newest edges, and not
+    random ones. `times` and `weights` are empty for an edge type that has none.
     """
     last_node, address = len(frontier) - 1, np.int64(colptr.ctypes.data)
     for i in range(len(frontier)):

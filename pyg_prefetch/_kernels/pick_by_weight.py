@@ -1,4 +1,4 @@
-"""Picks some of one node's edges, each with a chance in proportion to its weight.
+"""Picks some of one node's edges in proportion to their weights, for sampling by `weight_attr`.
 
 There are two exact methods. Drawing by binary search, and again after a repeat, is quick unless a
 few edges have most of the weight. So it gets a limited number of tries, and then a race over all
@@ -95,7 +95,7 @@ def _race(
     for edge in taken:
         is_taken[edge - first] = True
 
-    # The best so far form a heap. It starts full of blanks that every real edge beats.
+    # The best so far form a heap. It starts full of placeholders that every real edge beats.
     count, found = len(winners), 0
     times = np.empty(count)
     for i in range(count):
@@ -109,7 +109,7 @@ def _race(
             found = min(found + 1, count)
             _replace_slowest(times, winners, count, time, edge)
 
-    for size in range(count - 1, 0, -1):  # heapsort, which leaves the blanks at the end
+    for size in range(count - 1, 0, -1):  # heapsort, which leaves the placeholders at the end
         slowest = winners[0]
         _replace_slowest(times, winners, size, times[size], winners[size])
         winners[size] = slowest
@@ -120,7 +120,7 @@ def _race(
 def _race_for_each(
     edge_weights: Array, first: int, end: int, rng_state: np.uint64, winners: Array
 ) -> int:
-    """Fills `winners` with the winners of separate races, and returns their number."""
+    """Picks with replacement, by one race for each entry of `winners`. Returns their number."""
     found = 0
     for i in range(len(winners)):
         rng_state += RNG_INCREMENT

@@ -1,4 +1,4 @@
-"""Picks a few of one node's edges, for the samplers that go through their nodes one by one."""
+"""Picks a few of one node's edges, for HGT and ShaDow, which go through their nodes one by one."""
 
 import numpy as np
 

@@ -4,6 +4,10 @@ A *segment* is what one hop finds through one edge type; the seeds of each node 
 too. Segments lie one after another in the scratch arrays, and the nodes that one hop adds are the
 next hop's frontier. A hop picks edges, reads their sources and labels those in three separate
 passes, so that each pass can prefetch what it will read.
+
+A *relation* is an edge type's row in the table of `columns.py`, with its arrays' addresses. A
+node's *number* is its id plus `bases[its type]`, and its *bucket* is its index in `labels`. In
+disjoint sampling, its *group* is the position of the seed that it was reached from.
 """
 
 from collections.abc import Callable

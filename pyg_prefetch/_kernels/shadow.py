@@ -2,6 +2,9 @@
 
 The graph's edges are sorted by target, and each target's by source. A subgraph has few nodes, so
 they are found in a sorted list, and nothing here is as large as the graph.
+
+A *table of edges* has a column per edge. Its rows are the labels of the SOURCE and the TARGET, and
+the edge's POSITION in the sorted graph.
 """
 
 from collections.abc import Callable
@@ -18,13 +21,14 @@ from .rng import mix
 
 Array = np.ndarray
 
-_MARKS = 1 << 14  # the size of a filter by the low bits of an id, which fits the fastest cache
+# A filter by an id's low bits rules out most nodes before a search. It fits the fastest CPU cache.
+_FILTER_SIZE = 1 << 14
 _EDGES_PER_SEARCH = 12  # a binary search takes about as long as reading so many edges
 
 
 @subroutine
 def _longer(values: Array, count: int, needed: int) -> Array:
-    """Returns an array with more than `needed` entries, of which the first `count` are as here."""
+    """Grows a full buffer: returns one with over `needed` entries, and the first `count` copied."""
     longer = np.empty(2 * needed + 1, np.int64)
     for i in range(count):
         longer[i] = values[i]
@@ -97,14 +101,14 @@ def _nodes_around(
 
 @subroutine
 def _find_edges(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
-    """Returns a table of the edges within each subgraph (see `induce.py`), sorted by target."""
+    """Returns a table of the edges within each subgraph, sorted by target."""
     edges, count = np.empty((3, 2 * len(nodes) + 1), np.int64), 0
-    marks = np.zeros(_MARKS, np.uint8)
+    id_filter = np.zeros(_FILTER_SIZE, np.uint8)
     colptr_address, row_address = np.int64(colptr.ctypes.data), np.int64(row.ctypes.data)
     for number in range(len(ptr) - 1):
         start, end = ptr[number], ptr[number + 1]
         for i in range(start, end):
-            marks[nodes[i] & (_MARKS - 1)] = 1
+            id_filter[nodes[i] & (_FILTER_SIZE - 1)] = 1
         for target in range(start, end):
             prefetch(colptr_address + 8 * nodes[min(target + 8, len(nodes) - 1)])
             coming = row_address + row.itemsize * colptr[nodes[min(target + 4, len(nodes) - 1)]]
@@ -123,7 +127,7 @@ def _find_edges(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
             else:
                 for position in range(first, last):
                     node = np.int64(row[np.uint64(position)])
-                    if marks[np.uint64(node & (_MARKS - 1))]:
+                    if id_filter[np.uint64(node & (_FILTER_SIZE - 1))]:
                         source = upper_bound(nodes, start, end, int(node)) - 1
                         if source >= start and nodes[source] == node:
                             edges[SOURCE, count], edges[POSITION, count] = source, position
@@ -131,7 +135,7 @@ def _find_edges(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
             for i in range(first_found, count):
                 edges[TARGET, i] = target
         for i in range(start, end):
-            marks[nodes[i] & (_MARKS - 1)] = 0
+            id_filter[nodes[i] & (_FILTER_SIZE - 1)] = 0
     return edges[:, :count]
 
 

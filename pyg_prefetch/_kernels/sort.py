@@ -1,7 +1,8 @@
 """A stable counting sort of edges by target, which needs no memory besides its result.
 
-Each function here returns a kernel, compiled for the dtypes that it is given by name. The kernels
-read the user's `edge_index` where it lies, so they take arrays that are strided or read-only.
+It builds the topology of a large graph. Each public function returns a kernel, compiled for the
+dtypes that it is given by name. The kernels read the user's `edge_index` where it lies, so they
+take arrays that are strided or read-only.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ def _any_vector(dtype: str) -> str:
 
 
 def _fingerprint(values: Array) -> np.uint64:
-    """Returns a 64-bit hash of the values and their positions.
+    """Returns a 64-bit hash of an array, by which edges that were sorted before are recognised.
 
     `mix` is one-to-one, so changing a single value always changes the hash.
     """
@@ -107,7 +108,10 @@ def _permute(values: Array, positions: Array, buffer: Array) -> None:
 def _sort_by_time(
     times: Array, are_of_sources: bool, colptr: Array, row: Array, order: Array
 ) -> None:
-    """Sorts the edges of each target by time, stably. `times` are by edge id, or by source."""
+    """Sorts the edges of each target by time, stably. `times` are by edge id, or by source.
+
+    Temporal sampling needs that order, to find the edges that a seed may see by binary search.
+    """
     largest_degree = 0
     for node in range(len(colptr) - 1):
         largest_degree = max(largest_degree, colptr[node + 1] - colptr[node])

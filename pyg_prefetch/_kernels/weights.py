@@ -1,7 +1,7 @@
 """Prepares edge weights for sampling.
 
 An edge type's *table of weights* has two rows: each edge's weight, and the running sum of the
-weights among the edges of the same target node.
+weights among the edges of the same target node. Edges are drawn by a binary search in those sums.
 """
 
 import numpy as np
