@@ -1,4 +1,4 @@
-"""Parses a cache's size, and spends it on the rows that save the most."""
+"""Parses the feature cache's size, and spends it on the rows that save the most transfers."""
 
 import re
 from fractions import Fraction
@@ -33,7 +33,8 @@ def parse_size(size: object) -> int:
 def best_rows(visits: list[np.ndarray], row_bytes: list[int], budget: int) -> list[np.ndarray]:
     """The ids of the rows to cache of each array, ascending, within `budget` bytes in all.
 
-    A cached byte saves one byte per visit, however wide its row. So the most visited rows win.
+    `visits` says how often an epoch is expected to read each row. A cached byte saves one byte per
+    visit, however wide its row. So the most visited rows win.
     """
     # The leading bits of a float order it, and counting those is much faster than sorting.
     bins = [_leading_bits(each) for each in visits]
@@ -58,7 +59,7 @@ def best_rows(visits: list[np.ndarray], row_bytes: list[int], budget: int) -> li
 
 
 def _leading_bits(visits: np.ndarray) -> np.ndarray:
-    """The first 16 bits after the sign of each float32."""
+    """The first 16 bits after the sign of each float32: a bin that grows with the value."""
     bits: np.ndarray = np.abs(visits, dtype=np.float32).view(np.uint32)
     leading: np.ndarray = (bits >> 15).astype(np.uint16)
     return leading

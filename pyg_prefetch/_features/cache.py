@@ -1,4 +1,8 @@
-"""`FeatureCache`: decides which rows stay on the device, and notices when they are stale."""
+"""`FeatureCache`: decides which rows stay on the device, and notices when they are stale.
+
+Node attributes with wide rows are *ranked*: they may be held in part, and the rows with the most
+*visits* win. A row's visits are how often an epoch is expected to read it.
+"""
 
 import weakref
 import zlib
@@ -62,7 +66,7 @@ class Candidate(NamedTuple):
 
     source: HostFeature
     node_type: NodeType  # whose visits rank its rows, if it is ranked
-    is_ranked: bool  # whether it may be held in part. The others are held whole, or not at all
+    is_ranked: bool  # if not, it is held whole or not at all
 
 
 class CacheClient(Protocol):
@@ -104,7 +108,10 @@ class CacheContents:
         self._device: torch.device | None = None
 
     def rows_of(self, source: HostFeature, storage_stamp: object) -> ResidentRows | None:
-        """The rows held of `source`, unless it was edited or given other memory in this epoch."""
+        """The rows held of `source`, unless it was edited or given other memory in this epoch.
+
+        `storage_stamp` is what `source.storage_stamp()` gave when the caller was made.
+        """
         rows, seen = self._held.get(id(source.original)), self._recall(source)
         if seen is None or seen.edits != (edit_stamp(source.original), storage_stamp):
             return None
@@ -179,7 +186,7 @@ class CacheContents:
     def _choose_rows(
         self, by_client: dict[CacheClient, list[Candidate]], ranked: dict[int, HostFeature]
     ) -> dict[int, np.ndarray | None]:
-        """The ids to hold of each ranked array, where the budget forces a choice."""
+        """The ids to hold of each ranked array, or None for all, if the budget forces a choice."""
         if not 0 < self.max_bytes < sum(source.nbytes for source in ranked.values()):
             return {}
         visits = {
@@ -202,7 +209,10 @@ class CacheContents:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that memory ran out, which Triton and XPU say in their own types."""
+    """Whether `error` says that memory ran out, which Triton and XPU say in their own types.
+
+    Callers then say what did not fit, or fall back to the host engine.
+    """
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 

@@ -1,7 +1,7 @@
 """Features of host arrays for the device engine, whose ids are on the device.
 
 All of them are read on one thread, with the engine's stream current. None but `PageableFeature`
-checks its ids.
+checks its ids. A *mirror* is a copy of a whole array on the device.
 """
 
 import math
@@ -34,9 +34,10 @@ class Placement(Enum):
 
 
 def placement_of(array: Tensor | np.ndarray, dim: int, saves_memory: bool = False) -> Placement:
-    """Narrow rows, such as labels and masks, are mirrored: they would use the bus poorly.
+    """Chooses where the device engine reads a host array whose rows lie along `dim`.
 
-    If the engine `saves_memory`, they are mirrored only where there is no other way.
+    Narrow rows, such as `y` and masks, are mirrored, as they would use the bus poorly. If the
+    engine `saves_memory` on the device, they are mirrored only where there is no other way.
     """
     is_narrow = array.nbytes <= NARROW_ROW_BYTES * array.shape[dim]
     if is_narrow and not saves_memory:
@@ -128,7 +129,10 @@ class PinnedFeature(Feature):
 
 
 class CachedDeviceFeature(CachedFeature):
-    """For ids on the device. Of a partly cached array, only a pinned one can use the cache."""
+    """Reads through the feature cache, for ids on the device. `inner` reads what is not cached.
+
+    Of a partly cached array, only a pinned one can use the cache, as one kernel then reads both.
+    """
 
     def _read_with(
         self, held: ResidentRows, ids: Tensor, allocate: Allocate

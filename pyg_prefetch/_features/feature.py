@@ -21,12 +21,16 @@ class Rows(NamedTuple):
 class Feature:
     """Reads the rows of one attribute by id. All threads share one."""
 
-    # Most features give their rows from `read`, as one tensor once any `merge` has run. A late one
-    # gives them from `finish`, and they then still have to be moved.
+    # Most features give their rows from `read`, as one tensor once any `merge` has run. A *late*
+    # one cannot read ahead, because the step may change its rows or reading runs the user's code.
+    # It gives them from `finish`, and they then still have to be moved.
     is_late = False
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
-        """Does what can be done ahead of the training step, on any thread."""
+        """Reads the rows `ids` ahead of the training step, on any thread, into `allocate`'s memory.
+
+        This default is for late features: it only keeps the ids for `finish`.
+        """
         return Rows([], ids=ids)
 
     def finish(self, rows: Rows) -> object:

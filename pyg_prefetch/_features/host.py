@@ -40,13 +40,14 @@ def can_torch_index(dtype: torch.dtype) -> bool:
 
 
 def raw_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The integer dtype of the same size. Every operator supports it, and none rounds it."""
+    """The integer dtype of the same size, in which rows of any dtype can be copied bit for bit."""
     return _INTEGERS.get(dtype.itemsize, dtype)
 
 
 class HostFeature(Feature):
     """An array whose rows lie along `dim`. It is never copied whole, so it may be a mapped file.
 
+    `original` is the user's own object, and `name` names it in errors and to `allocate`.
     With `use_kernel`, a large array is gathered by our kernel, which numba has to load first.
     """
 
@@ -85,7 +86,7 @@ class HostFeature(Feature):
         return value[:1].is_contiguous() and not (value.is_conj() or value.is_neg())
 
     def storage_stamp(self) -> object:
-        """A stamp of the memory that is read, which `original.data = ...` changes.
+        """A stamp of the memory that is read, so that the cache notices `original.data = ...`.
 
         It does not keep that memory alive, and it is not the address, which may be given out again.
         """

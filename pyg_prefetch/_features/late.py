@@ -38,7 +38,10 @@ class LiveFeature(Feature):
 
 
 class IndexedFeature(Feature):
-    """Any other value with rows, such as a list or a sparse matrix. It may run user code."""
+    """Any other value with rows, such as a list or a sparse matrix.
+
+    It is read at hand-over because indexing it may run the user's code.
+    """
 
     is_late = True
 

@@ -1,4 +1,7 @@
-"""The rows of one host array that are kept on the device, by a cache or as a mirror."""
+"""The rows of one host array that are kept on the device.
+
+They belong to the feature cache, or are a *mirror*: the device engine's copy of a whole array.
+"""
 
 from collections.abc import Sequence
 

@@ -53,7 +53,10 @@ class CachedFeature(Feature, ABC):
 
 
 class CachedHostFeature(CachedFeature):
-    """For ids on the host, which can tell hits from misses without waiting for the device."""
+    """Reads through the cache for ids on the host, so that only the missed rows are sent.
+
+    The host tells hits from misses by itself, without waiting for the device.
+    """
 
     def _read_with(self, held: ResidentRows, ids: Tensor, allocate: Allocate) -> tuple[Rows, int]:
         """Gathers the misses now. They are merged with the hits once they are on the device."""
