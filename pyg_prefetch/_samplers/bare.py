@@ -1,4 +1,7 @@
-"""What our subclasses of PyG's node and link loaders do when they have no wrapper."""
+"""What our subclasses of PyG's node and link loaders do when they have no wrapper.
+
+An `Assembler` reads the features of a sample into a batch, here as on the graph path.
+"""
 
 import functools
 import weakref
@@ -30,10 +33,11 @@ class BareLoader:
         return Memos()
 
     def __iter__(self) -> Iterator[Any]:
+        """Checks the inputs, and starts PyG's own iteration."""
         sampler = self._node_link_sampler(self._memos)
         sampler.validate()
-        # An assembler holds the features, which the user may want to free between epochs. Behind
-        # a store it holds none, and making another may mean fetching all the edges.
+        # An assembler holds the features, which the user may want to free between epochs. With a
+        # `FeatureStore` it holds none, and making another may mean fetching all the edges.
         if sampler.graph.is_behind_user_code:
             return super().__iter__()  # type: ignore[misc,no-any-return]
         self._memos.drop("assembler")
@@ -42,7 +46,7 @@ class BareLoader:
         return iterator
 
     def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
-        """The algorithm of this loader as it is now. Each loader class says how to find it."""
+        """The `Sampler` that checks the inputs and lays the batches out. Subclasses find it."""
         raise NotImplementedError
 
     def filter_fn(self, out: Output) -> Any:

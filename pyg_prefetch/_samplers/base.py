@@ -66,7 +66,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, object]:
-        """What must be equal for a saved position to mean the same batches.
+        """What must be equal for a saved epoch position to mean the same batches.
 
         An entry that a later release adds must be absent where its feature is not in use.
         """
@@ -77,7 +77,7 @@ class Sampler(ABC):
         return self.read_graph()
 
     def read_graph(self) -> GraphView:
-        """A new view of the loader's graph."""
+        """A new view of the loader's graph, which reads any form of graph in the same way."""
         return view_of(self.loader.data)
 
     def current_graph(self) -> GraphView:
@@ -104,7 +104,10 @@ class Sampler(ABC):
         }
 
     def estimated_bytes(self, nodes: float, edges: float) -> float:
-        """The size of a batch with so many nodes and edges, and all their features."""
+        """The size of a batch with so many nodes and edges, and all their features.
+
+        Subclasses report it in `facts`, so that batches too small to gain from threads use none.
+        """
         graph = self.graph
         node_bytes, edge_bytes = graph.feature_bytes
         per_node = node_bytes / max(1, sum(graph.node_counts.values()))
@@ -112,7 +115,10 @@ class Sampler(ABC):
         return nodes * per_node + edges * per_edge
 
     def settings_stamp(self) -> object:
-        """A stamp of the settings by which the loader samples. The user may change them."""
+        """A stamp of the settings by which the loader samples. The user may change them.
+
+        Calling the wrapper for a single batch reuses its set-up while this stays equal.
+        """
         return attributes_stamp(self.loader)
 
     def output_check(self) -> Callable[[Any], Any] | None:
@@ -120,11 +126,14 @@ class Sampler(ABC):
         return None
 
     def nodes_per_seed(self) -> float:
-        """How many nodes the sampling starts from, for each index in a batch."""
+        """How many nodes the sampling starts from, for each index in a batch.
+
+        The estimated size of a batch, and the sizes for `pad=True`, depend on it.
+        """
         return 1
 
     def stand_in(self) -> "Sampler":
-        """Our own sampler with this one's settings, for when the decision has `swaps_sampler`.
+        """Our own sampler with this one's settings, for when the decision is to swap samplers.
 
         PyG's `NeighborSampler` has one. Any other sampler stands in for itself.
         """
@@ -140,7 +149,7 @@ class Sampler(ABC):
         raise NotImplementedError(f"{type(self).__name__} does not sample hop by hop")
 
     def valid_seeds(self) -> np.ndarray:
-        """Which of the indices that the loader draws from could be sampled."""
+        """Which of the loader's seeds could be sampled. Trial batches avoid the others."""
         return np.ones(len(self.loader.dataset), bool)
 
     def trial_tasks(self, count: int) -> list[Task]:
@@ -155,7 +164,7 @@ class Sampler(ABC):
         raise NotImplementedError(f"{type(self).__name__} samples only by RNG seed")
 
     def trial_engine(self) -> Engine[Any]:
-        """An engine on the host that runs none of the user's code."""
+        """An engine on the host for trial batches, which runs none of the user's code."""
         return self.engine(memory.allocate_pageable)
 
     def visits(self) -> Visits:

@@ -1,4 +1,4 @@
-"""Draws nodes of one type exactly: uniformly or by weight, and among those that exist by a time."""
+"""Draws the nodes of negatives: uniformly or by weight, and among those that exist by a time."""
 
 import zlib
 from functools import cached_property, partial
@@ -73,7 +73,10 @@ class Candidates:
     def draw_other(
         self, rng: np.random.Generator, barred: np.ndarray, limit: np.ndarray | None
     ) -> int | None:
-        """A node that is not `barred`, with a time up to `limit`. None if there is no such node."""
+        """A node that is not `barred`, with a time up to `limit`. None if there is no such node.
+
+        It serves `true_negatives=True`, when plain redraws keep giving real links.
+        """
         end = self._count if limit is None else int(self._ends(limit))
         barred = np.sort(barred if self._order is None else self._order.ranks[barred])
         barred = barred[barred < end]
@@ -112,8 +115,8 @@ class Candidates:
 def notice_any_edit(weights: Tensor) -> None:
     """Forgets the running sums of `weights` if any value has changed since this was last called.
 
-    It reads them all, so it is for the start of an epoch. Each batch sees the edits that torch
-    counts, but of those through NumPy or `.data` only the ones that reach a probe.
+    It reads them all, so it is for the start of an epoch. A batch checks only torch's version
+    counter and a few of the weights, and so may miss an edit through NumPy or `.data`.
     """
     values = weights.detach().cpu().contiguous().view(-1).view(torch.uint8)
     checksum = zlib.crc32(np.from_dlpack(values).data)

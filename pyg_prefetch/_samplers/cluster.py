@@ -33,7 +33,7 @@ class ClusterData(ClusterDataBase):
         super().__init__(data, *args, **kwargs)
 
     def assign_parts(self, edge_index: Tensor, node_count: int) -> Tensor:
-        """The number of each node's part."""
+        """The number of each node's part. The base class calls it in place of PyG's METIS."""
         try:
             import pymetis
         except ImportError as error:

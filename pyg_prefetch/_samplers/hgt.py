@@ -1,4 +1,9 @@
-"""HGT: layer-wise sampling of a heterogeneous graph, with a fixed number of nodes of each type."""
+"""HGT: layer-wise sampling of a heterogeneous graph, with a fixed number of nodes of each type.
+
+Each *round* adds up to `num_samples` nodes of each type, drawn among the in-neighbours of those so
+far. The batch then gets the edges between its nodes. The *hook* is the loader's
+`transform_sampler_output`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -69,6 +74,7 @@ class HgtEngine:
         return HgtEngine, (self._job, self._allocate, self._gives_positions)
 
     def start(self, task: Task) -> Sample:
+        """Does all the sampling of a task."""
         return self.sample_from(self._job.inputs.take(task.indices), task.rng_seed)
 
     def sample_from(self, inputs: Inputs, rng_seed: int) -> Sample:
@@ -124,6 +130,7 @@ class HgtEngine:
         return node_ids
 
     def finish(self, sample: Sample) -> Sample:
+        """The sample as it is, since `start` has left nothing to do."""
         return sample
 
 
@@ -144,6 +151,7 @@ class HgtNodeSampler(BaseSampler):  # type: ignore[misc]
         return HgtJob(self.topology, _quota_table(self.num_samples, self.topology), inputs)
 
     def sample_from_nodes(self, inputs: Any) -> Output:
+        """Samples one batch for the bare loader."""
         job = self.job(read_inputs(inputs))
         engine = HgtEngine(job, memory.allocate_pageable, gives_positions=True)
         return to_output(engine.sample_from(job.inputs, int(draw_rng_seeds(1)[0])))
@@ -214,6 +222,7 @@ class HGTLoader(BareLoader, pyg.HGTLoader):  # type: ignore[misc]
         BuiltInHgt(self, Memos()).trial_engine()
 
     def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
+        """The `Sampler` for bare use: ours, unless the user has changed `node_sampler`."""
         sampler_class = BuiltInHgt if BuiltInHgt.serves(self) else CustomSampler
         return sampler_class(self, memos)
 
@@ -234,18 +243,21 @@ class HGTLoader(BareLoader, pyg.HGTLoader):  # type: ignore[misc]
 
 
 class BuiltInHgt(NodeLinkSampler):
-    """The algorithm of our `HGTLoader`."""
+    """The algorithm of our `HGTLoader`, through which the wrapper runs that loader."""
 
     base_sampler: HgtNodeSampler
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` holds an unchanged `HgtNodeSampler`."""
         return is_unchanged(base_sampler_of(loader), HgtNodeSampler)
 
     def _job(self) -> HgtJob:
+        """The sampling from all the loader's seeds."""
         return self.base_sampler.job(self.inputs)
 
     def facts(self) -> SamplerFacts:
+        """Tells the decision that HGT has no device engine and no padding, and what it costs."""
         nodes = epoch_size(self.loader).seeds_per_batch + int(self._job().quotas.sum())
         facts = SamplerFacts(
             device_refusal=Refusal("HGT runs on the host engine only"),
@@ -258,21 +270,26 @@ class BuiltInHgt(NodeLinkSampler):
         return self.with_loader_facts(facts)
 
     def check_graph(self) -> None:
-        """The loader has checked its graph when it was made."""
+        """Does nothing, since the loader checked its graph when it was made."""
 
     def has_hops(self) -> bool:
+        """Whether any round takes nodes. If so, seeds that no edge type leads to get a warning."""
         return bool(self._job().quotas.any())
 
     def times(self) -> Times:
+        """No times to check for leaks, since HGT does not sample by time."""
         return Times("", {}, {})
 
     def tensors(self) -> list[Tensor]:
+        """The seeds and the topology's arrays, which must not move while threads read them."""
         return super().tensors() + self.base_sampler.topology.tensors()
 
     def valid_seeds(self) -> np.ndarray:
+        """Which seeds are in range. Trial batches avoid the others."""
         return self.inputs.are_valid(self.base_sampler.topology.num_nodes)
 
     def engine(self, allocate: Allocate) -> Engine[Any]:
+        """The HGT engine, inside one that runs the hook if there is one."""
         if self.loader.transform_sampler_output is None:
             return HgtEngine(self._job(), allocate)
         # The hook expects what PyG's samplers give.
@@ -280,9 +297,11 @@ class BuiltInHgt(NodeLinkSampler):
         return self.engine_with_hook(partial(_sample_as_output, engine), allocate)
 
     def trial_engine(self) -> Engine[Any]:
+        """The HGT engine without the hook, for trial batches."""
         return HgtEngine(self._job(), memory.allocate_pageable)
 
     def describe(self) -> dict[str, object]:
+        """What must be equal for a saved epoch position to mean the same batches."""
         job = self._job()
         rows = [csc.row for csc in job.topology.csc.values()]
         return {

@@ -1,4 +1,7 @@
-"""The pairs of nodes that `true_negatives=True` keeps out of the negatives."""
+"""The pairs of nodes that `true_negatives=True` keeps out of the negatives.
+
+With that option of our link loader, a negative that turns out to be a real link is drawn again.
+"""
 
 from functools import partial
 
@@ -56,7 +59,7 @@ class KnownLinks:
         return found
 
     def targets_of(self, source: int) -> np.ndarray:
-        """The targets of all known pairs that start at `source`, in no order."""
+        """The targets of all known pairs from `source`, so that a draw can leave them out."""
         first_code, found = source * self._targets, []
         for part in self._parts:
             start, end = part.searchsorted([first_code, first_code + self._targets])

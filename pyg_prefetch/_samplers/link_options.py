@@ -1,6 +1,8 @@
 """Reads and checks the options that our link loader has beyond PyG's.
 
-They belong to the loader and not to its sampler, which several loaders may share.
+`exclude_seed_edges` removes the edges between a batch's scored pairs, which would give the answers
+away. `true_negatives` redraws the negatives that are real links. Both belong to the loader and not
+to its sampler, which several loaders may share.
 """
 
 from collections.abc import Collection
@@ -31,7 +33,10 @@ class LinkRules(NamedTuple):
     known_links: KnownLinks | None  # what a negative must not be
 
     def describe(self) -> dict[str, object]:
-        """The entries for a saved state. An option that is not in use has none."""
+        """The options as a saved state records them, so that resuming notices a change.
+
+        An option that is not in use has no entry.
+        """
         description: dict[str, object] = {}
         if self.excluded_types == (None,):
             description["exclude_seed_edges"] = True
@@ -105,7 +110,10 @@ def _check_has_negatives(loader: Any) -> None:
 def _excluded_types(
     given: bool | list[tuple[str, str, str]], link_type: EdgeType, edge_types: Collection[EdgeType]
 ) -> tuple[EdgeType, ...]:
-    """The graph's `edge_types` that `exclude_seed_edges=given` covers."""
+    """Those of the graph's `edge_types` from which `exclude_seed_edges=given` removes edges.
+
+    True means the links' own type, and its reverse as `ToUndirected` names it.
+    """
     if not given:
         return ()
     fitting = types_that_fit(link_type, edge_types)

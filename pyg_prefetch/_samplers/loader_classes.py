@@ -89,15 +89,20 @@ def _check_same_window(sampler: object, time_window: object) -> None:
 
 
 def _check_link_sampler(loader: Any) -> None:
-    """Raises if the loader has a link option that its sampler cannot honour."""
+    """Raises if `exclude_seed_edges` or `true_negatives` is on without our unchanged sampler."""
     if not is_unchanged(loader.link_sampler, NeighborSampler):
         refuse_link_options(loader)
 
 
 class _BareNeighborLoader(BareLoader):
-    """A bare loader that may have been given any sampler, as `neighbor_sampler=`."""
+    """The base of our two neighbour loaders, for when they are used without the wrapper.
+
+    `BareLoader` then checks their inputs and makes their batches, for which it needs their
+    `Sampler`. This class looks that up, since `neighbor_sampler=` may be ours, PyG's or the user's.
+    """
 
     def _node_link_sampler(self, memos: Memos) -> NodeLinkSampler:
+        """The `Sampler` for whichever PyG `BaseSampler` the loader holds now."""
         sampler = find_sampler(self, memos)
         assert isinstance(sampler, NodeLinkSampler)
         return sampler
@@ -126,7 +131,7 @@ class LinkNeighborLoader(_BareNeighborLoader, LinkOptions, pyg.LinkNeighborLoade
     __init__ = _with_built_in_sampler(pyg.LinkNeighborLoader, *_LINK_KEYWORDS, _TIME_WINDOW)
 
     def collate_fn(self, index: Tensor | list[int]) -> Any:
-        """Samples the links at the positions `index`."""
+        """Samples the links at the positions `index`, with the two options that PyG lacks."""
         if not (self.exclude_seed_edges or self.true_negatives):
             return super().collate_fn(index)
         _check_link_sampler(self)

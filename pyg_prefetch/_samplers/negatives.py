@@ -1,7 +1,8 @@
 """Draws the negatives of a batch of links.
 
 A negative starts as a *first draw* among all nodes. It is drawn again only if its node does not
-exist at the link's time or, with `true_negatives=True`, if it is a known link.
+exist at the link's time or, with `true_negatives=True`, if it is a *known link*: an edge of the
+graph, or one of the loader's links. `Candidates` draws by a running sum of the nodes' weights.
 """
 
 import math
@@ -49,9 +50,9 @@ def _drawn_ends(inputs: LinkInputs, negatives: NegativeSampling) -> dict[str, No
 
 
 def prepare_negatives(inputs: LinkInputs, topology: Topology, redraws: bool) -> None:
-    """Makes the tables that an epoch of a loader's `inputs` will draw from, or checks them.
+    """Checks the negatives' weights and makes their running sums, before an epoch's threads start.
 
-    `redraws` says whether the loader has `true_negatives=True`.
+    It also sorts the nodes by time, if need be. `redraws` says whether `true_negatives` is on.
     """
     negatives = inputs.negatives
     if type(negatives) is not NegativeSampling:
@@ -80,6 +81,7 @@ class SeededNegatives(NegativeSampling):  # type: ignore[misc]
         self.rng = np.random.default_rng(rng_seed)
 
     def sample(self, num_samples: int, endpoint: str, num_nodes: int) -> Tensor:
+        """Draws `num_samples` nodes for one end, uniformly or by that end's weights."""
         weights = self.src_weight if endpoint == "src" else self.dst_weight
         if weights is None:
             return torch.from_numpy(self.rng.integers(num_nodes, size=num_samples))
@@ -120,7 +122,8 @@ class _End(ABC):
         self._endpoint, self._node_type = endpoint, node_type
         self._node_count = topology.num_nodes[node_type]
         self._count = math.ceil(len(inputs.sources) * negatives.amount)
-        # These three are None unless both the links and this end's nodes have times.
+        # A limit is the latest time that a link's, or a negative's, nodes may have. These three
+        # are None unless both the links and this end's nodes have times.
         self._node_times: Tensor | None = None
         self._link_limits: Tensor | None = None
         self._limits: np.ndarray | None = None
@@ -160,7 +163,7 @@ class _BuiltInEnd(_End):
 
     def first_draws(self) -> np.ndarray:
         count = self._count
-        if self._limits is not None:  # whole rounds, so that saved runs keep their first draws
+        if self._limits is not None:  # equally many per link, so that saved runs keep their draws
             count = len(self._inputs.sources) * math.ceil(self._negatives.amount)
         drawn = self._negatives.sample(count, self._endpoint, self._node_count)
         nodes: np.ndarray = drawn.numpy()[: self._count]
@@ -210,7 +213,7 @@ def draw_negatives(
     disjoint: bool,
     known_links: KnownLinks | None,
 ) -> NegativeSampling:
-    """Draws one batch's negatives, and returns a stand-in for `negatives` that gives those."""
+    """Draws one batch's negatives. Returns a `NegativeSampling` that hands them to PyG's code."""
     end_class = _BuiltInEnd if isinstance(negatives, SeededNegatives) else _UsersEnd
     ends: dict[str, _End] = {
         endpoint: end_class(inputs, negatives, topology, endpoint, node_type)

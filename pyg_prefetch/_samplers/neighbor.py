@@ -1,4 +1,9 @@
-"""Neighbour sampling: the public `NeighborSampler`, and the `Sampler` that the wrapper finds."""
+"""Neighbour sampling: the public `NeighborSampler`, and the `Sampler` that the wrapper finds.
+
+The *link options* are two that only our link loader has. `exclude_seed_edges` removes the edges
+between a batch's scored pairs, and `true_negatives` redraws the negatives that are real links. A
+*mode* is a departure from plain uniform sampling, such as "disjoint" or "weighted".
+"""
 
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -176,21 +181,25 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
 
 def implicit_sampler(data: object, num_neighbors: object, **options: Any) -> NeighborSampler:
-    """The sampler that a loader class of ours makes, where PyG's class would make PyG's."""
+    """The sampler that our loader classes make when they are given no `neighbor_sampler`.
+
+    It is marked as not the user's own choice, so the wrapper may run it on threads in place of the
+    loader's workers.
+    """
     sampler = NeighborSampler(data, num_neighbors, **options)
     sampler._is_implicit = True
     return sampler
 
 
 def sample_links(loader: Any, index: Tensor | list[int]) -> Output:
-    """What the built-in sampler of a bare link loader gives for `index`, with its options."""
+    """Samples the links at `index` for a bare link loader that has a link option on."""
     sampler: NeighborSampler = loader.link_sampler
     inputs = read_inputs(loader.input_data[index], loader.neg_sampling)
     return sampler._sample_inputs(inputs, link_rules_of(loader, sampler._topology))
 
 
 def copy_of_pyg(theirs: object, topology: Topology, scratch: list[Scratch]) -> NeighborSampler:
-    """A built-in sampler with the present settings of PyG's sampler `theirs`."""
+    """A built-in sampler with the present settings of PyG's sampler `theirs`, to replace it."""
     sampler = NeighborSampler.__new__(NeighborSampler)
     sampler._topology, sampler._scratch, sampler._is_implicit = topology, scratch, True
     for name in _SHARED_SETTINGS:
@@ -219,7 +228,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         return link_rules_of(self.loader, self.base_sampler._topology)
 
     def facts(self) -> SamplerFacts:
-        """What the modes, the fan-outs and the link options allow."""
+        """Tells the decision what the modes, the fan-outs and the link options allow."""
         device_refusal = self._settings.device_refusal()
         if options := link_options_in_use(self.loader):
             device_refusal = Refusal(f"{options[0]} runs on the host engine only")
@@ -242,14 +251,14 @@ class BuiltInNeighbors(NodeLinkSampler):
             prepare_negatives(self.inputs, self.base_sampler._topology, redraws)
 
     def check_graph(self) -> None:
-        """The sampler has checked its graph when it was made."""
+        """Does nothing, since the sampler checked its graph when it was made."""
 
     def has_hops(self) -> bool:
-        """Whether there is at least one fan-out."""
+        """Whether there is a fan-out. If so, seeds that no edge type leads to get a warning."""
         return bool(self._settings.fanouts)
 
     def times(self) -> Times:
-        """The graph's attributes that `time_attr` names."""
+        """The graph's attributes that `time_attr` names, to be checked for leaks of the future."""
         name = self.base_sampler.time_attr
         if name is None:
             return Times("", {}, {})
@@ -260,11 +269,11 @@ class BuiltInNeighbors(NodeLinkSampler):
         return Times(name, of_nodes, of_edges)
 
     def tensors(self) -> list[Tensor]:
-        """The seeds and the topology's arrays."""
+        """The seeds and the topology's arrays, which must not move while threads read them."""
         return super().tensors() + self.base_sampler._topology.tensors()
 
     def neighbor_job(self) -> NeighborJob:
-        """The topology, the settings, and the function that looks a task's seeds up."""
+        """What engines and padding need: the topology, the settings, and how to get seeds."""
         topology, spec = self.base_sampler._topology, self.base_sampler._spec()
         return NeighborJob(topology, spec, SeedDrawer(self.inputs, topology, spec, self._rules))
 
@@ -278,18 +287,21 @@ class BuiltInNeighbors(NodeLinkSampler):
         return self.engine_with_hook(partial(_sample_output, engine), allocate)
 
     def bare_engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that draws as the bare loader does, with its link options too."""
+        """An engine that draws as the bare loader does, with its link options too.
+
+        It ignores a task's RNG seed, so that the loader's workers keep using their own RNGs.
+        """
         if self._rules is None:
             return super().bare_engine(allocate)
         sample_output = partial(_sample_as_bare, self.base_sampler, self.inputs, self._rules)
         return self.engine_with_hook(sample_output, allocate)
 
     def trial_engine(self) -> Engine[Any]:
-        """The host engine, without the loader's `transform_sampler_output`."""
+        """The host engine for trial batches, without the loader's `transform_sampler_output`."""
         return HostEngine(self.neighbor_job(), memory.allocate_pageable, self.base_sampler._scratch)
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
-        """The layout, in which edge attributes follow `adj_t` wherever we may choose."""
+        """The layout. Edge attributes are in the order of `adj_t`, unless they must be in PyG's."""
         layout = super().layout(choose_feature)
         # A sampler that the user gave to PyG's loader has to give that loader's bare batches.
         is_in_pygs_loader = type(self.loader).filter_fn.__module__.startswith("torch_geometric.")
@@ -297,17 +309,20 @@ class BuiltInNeighbors(NodeLinkSampler):
         return layout
 
     def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, or a copy of it that has this sampler in place of PyG's."""
+        """The loader for the ordinary path, or a copy that has this sampler in place of PyG's."""
         self.validate()
         return self.loader_with(self.base_sampler)
 
     def valid_seeds(self) -> np.ndarray:
-        """Which seeds are in range, and have their time and label."""
+        """Which seeds are in range, and have their time and label. Trial batches use only those."""
         # By the sampler's own counts, which the kernels trust, and not by the graph's.
         return self.inputs.are_valid(self.base_sampler._topology.num_nodes)
 
     def visits(self) -> Visits:
-        """Works the visits out for uniform sampling, and counts them in trials otherwise."""
+        """How often an epoch asks for each node, by which the feature cache ranks them.
+
+        It is calculated for uniform sampling, and counted in trial batches otherwise.
+        """
         if {"disjoint", "weighted"} & set(self._settings.modes):
             return super().visits()
         chances = seed_chances(self.loader, self.valid_seeds())
@@ -315,7 +330,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         return expected_visits(self.neighbor_job(), self.inputs, chances, batches)
 
     def describe(self) -> dict[str, object]:
-        """The settings, and checksums of the graph and the seeds, for a saved state."""
+        """The settings and checksums that must be equal for a saved epoch position to apply."""
         topology, spec, inputs = self.base_sampler._topology, self.base_sampler._spec(), self.inputs
         description: dict[str, object] = {}
         if spec.disjoint:

@@ -1,4 +1,8 @@
-"""Reads the settings of a neighbour sampler, be it ours or PyG's."""
+"""Reads the settings of a neighbour sampler, be it ours or PyG's.
+
+The decision learns from them which engines can sample, whether `pad=True` can apply, and whether a
+batch is large enough to gain from threads.
+"""
 
 import operator
 from typing import Any
@@ -68,7 +72,7 @@ class NeighborSettings:
         return [fanout for fanouts in self._fanout_lists for fanout in fanouts]
 
     def refusal(self) -> Refusal | None:
-        """Why the built-in sampler cannot sample so."""
+        """Why the built-in sampler cannot sample with these settings."""
         if getattr(self._base_sampler, "sample_direction", "forward") != "forward":
             return Refusal(
                 "the built-in sampler does not do sample_direction='backward'",

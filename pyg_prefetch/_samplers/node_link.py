@@ -1,4 +1,7 @@
-"""What all the samplers have in common that run in PyG's `NodeLoader` or `LinkLoader`."""
+"""What all the samplers have in common that run in PyG's `NodeLoader` or `LinkLoader`.
+
+The *hook* is such a loader's `transform_sampler_output`.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
@@ -42,7 +45,10 @@ def base_sampler_of(loader: object) -> Any:
 
 
 def is_unchanged(base_sampler: object, cls: type) -> bool:
-    """Whether it is of exactly the class `cls`, with none of its sampling methods replaced."""
+    """Whether `base_sampler` is of exactly the class `cls`, with no sampling method replaced.
+
+    Only then do we know how it samples, and may run it in our own way.
+    """
     return type(base_sampler) is cls and not vars(base_sampler).keys() & SAMPLER_METHODS
 
 
@@ -59,14 +65,17 @@ class NodeLinkSampler(Sampler):
 
     @abstractmethod
     def times(self) -> doubts.Times:
-        """The times by which it samples, if any."""
+        """The times by which it samples, if any. Validation warns if they let the future leak."""
 
     def has_hops(self) -> bool:
-        """Whether it is known to follow edges from the seeds."""
+        """Whether the sampler is known to follow edges from the seeds.
+
+        If so, validation warns when no edge type ends at the seeds, as the batches get no edges.
+        """
         return False
 
     def tensors(self) -> list[Tensor]:
-        """The tensors that sampling reads."""
+        """The tensors that sampling reads. The layout keeps pickling from moving them meanwhile."""
         orders = by_type(self.base_sampler.edge_permutation).values()
         return [tensor for tensor in (*self.inputs.tensors(), *orders) if type(tensor) is Tensor]
 
@@ -108,7 +117,7 @@ class NodeLinkSampler(Sampler):
         self._once(self._check_and_warn)
 
     def validate_leniently(self, errors: tuple[type[Exception], ...]) -> None:
-        """Validates for code that we do not know, to which what looks like `errors` may be fine."""
+        """Validates, but only warns of `errors`, since the user's own code may cope with them."""
 
         def check() -> None:
             try:
@@ -140,18 +149,24 @@ class NodeLinkSampler(Sampler):
             warn(message)
 
     def valid_seeds(self) -> np.ndarray:
-        """Which seeds are in range, and have their time and label."""
+        """Which seeds are in range, and have their time and label. Trial batches use only those."""
         return self.inputs.are_valid(self.graph.node_counts)
 
     def settings_stamp(self) -> object:
-        """A stamp of the loader, its seeds, its sampler and its negatives."""
+        """A stamp of the loader, its seeds, its sampler and its negatives.
+
+        Calling the wrapper for a single batch reuses its set-up while this stays equal.
+        """
         loader, base_sampler = self.loader, self.base_sampler
         holders = loader, loader.input_data, base_sampler, getattr(loader, "neg_sampling", None)
         fanouts = repr(getattr(base_sampler, "num_neighbors", None))  # a list may be edited
         return attributes_stamp(*holders), fanouts
 
     def nodes_per_seed(self) -> float:
-        """One for a seed node. For a link, its two ends and those of its negatives."""
+        """How many nodes a seed starts from, for estimating the size of a batch.
+
+        That is one for a seed node. For a link, it is its two ends and those of its negatives.
+        """
         return self.inputs.nodes_per_seed
 
     @property
@@ -187,11 +202,14 @@ class NodeLinkSampler(Sampler):
         return PygEngine(sample_output, orders, self.graph, allocate, finish_hook=hook)
 
     def trial_engine(self) -> Engine[Any]:
-        """An engine that calls the loader's `BaseSampler`, and not its hook."""
+        """An engine for trial batches, which calls the loader's `BaseSampler` and not its hook."""
         return self.engine_without_hook(memory.allocate_pageable)
 
     def engine_without_hook(self, allocate: Allocate) -> PygEngine:
-        """An engine that only calls the `BaseSampler`, and reads its output without our kernel."""
+        """An engine that calls the `BaseSampler` but no hook, for trial batches and bare loaders.
+
+        It looks the edge ids up without our gather kernel.
+        """
         call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
         orders = self.base_sampler.edge_permutation
         return PygEngine(call, orders, self.graph, allocate, use_kernel=False)
@@ -201,12 +219,18 @@ class NodeLinkSampler(Sampler):
         return self.graph.path_refusal is None or not self.graph.can_pyg_filter()
 
     def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, checked. A missing node count only warns, as its own code may cope."""
+        """The loader, checked, for the ordinary path, on which it makes its batches itself.
+
+        A missing node count only warns, as the loader's own code may cope.
+        """
         self.validate_leniently((MissingCountError,))
         return self.loader_with(base_sampler_of(self.loader))
 
     def loader_with(self, base_sampler: object) -> Iterable[object]:
-        """The loader, or a copy of it if it needs another sampler, or seeds of another shape."""
+        """The loader with `base_sampler`, and with seeds of shape [n, 1] flattened.
+
+        If that changes anything it is a copy, so that the user's loader stays as it is.
+        """
         loader = self.loader
         changes = {"input_data": with_flat_columns(loader.input_data)}
         changes["node_sampler" if isinstance(loader, NodeLoader) else "link_sampler"] = base_sampler

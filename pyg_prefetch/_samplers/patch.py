@@ -160,7 +160,10 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
 
     @property
     def edge_permutation(self) -> Any:
-        """The id of the edge at each position. Unlike `perm`, it has `adj_t` sorted by time."""
+        """The id of the edge at each position that an output's `edge` may name.
+
+        PyG's `perm` would miss that we sort the edges of an `adj_t` by time.
+        """
         topology = self._current().topology
         if not self.is_hetero:
             return topology.orders.get(None)
@@ -172,7 +175,7 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         return copy_of_pyg(self, prepared.topology, prepared.scratch)
 
     def _current(self) -> _Prepared:
-        """What is prepared. It is made again if an array, such as `edge_weight`, was replaced."""
+        """The topology and scratch space, remade if an array like `edge_weight` was replaced."""
         prepared, arrays = self._prepared, self._graph_arrays()
         if list(map(id, arrays)) != list(map(id, prepared.arrays)):
             earlier = prepared.topology
@@ -214,27 +217,33 @@ def _blank_sampler(cls: type) -> PatchedSampler:
 
 
 class PatchedNeighbors(PygNeighbors):
-    """A `PatchedSampler`. The wrapper runs it as it runs PyG's with `fast_sampling=True`."""
+    """The algorithm of a loader that holds a `PatchedSampler`.
+
+    The wrapper has the built-in sampler stand in, as it does for PyG's with `fast_sampling=True`.
+    """
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether `loader` holds a `PatchedSampler` with none of its sampling methods replaced."""
         sampler = base_sampler_of(loader)
         if not isinstance(sampler, PatchedSampler):
             return False
         return is_unchanged(sampler, _patched_class(sampler.unpatched_class))
 
     def facts(self) -> SamplerFacts:
+        """Tells the decision what PyG's sampler would, but has `stats` call it "built-in"."""
         facts = super().facts()
         # Saying that it has no back end has the built-in sampler stand in, which the graph path
         # needs. A loader that makes its own batches keeps the sampler that its code expects.
         return replace(facts, name="built-in", has_back_end=facts.path_refusal is not None)
 
     def built_in_topology(self) -> Topology:
+        """The topology for the sampler that stands in. The patched one has made it already."""
         sampler: PatchedSampler = self.base_sampler
         return sampler._current().topology
 
     def output_check(self) -> None:
-        """Nothing needs watching: only pyg-lib mislabels repeated seeds."""
+        """No stage warns of repeated seeds, since only pyg-lib gives false edges for them."""
 
     def prepare_back_end(self) -> None:
-        """No back end samples, so there is nothing to prepare."""
+        """Does nothing, since neither pyg-lib nor torch-sparse samples."""

@@ -1,4 +1,9 @@
-"""The samplers that are not ours: PyG's own, with pyg-lib or torch-sparse, and the user's."""
+"""The samplers that are not ours: PyG's own, with pyg-lib or torch-sparse, and the user's.
+
+A *back end* is one of those two packages. The built-in sampler may *stand in* for PyG's
+`NeighborSampler`, if `fast_sampling=True` asks for that or no back end can sample. A *mode* is a
+departure from plain uniform sampling, such as "disjoint" or "weighted".
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
@@ -61,7 +66,7 @@ class _PygSampler(NodeLinkSampler):
         return False
 
     def times(self) -> Times:
-        """The sampler's times, with a guess at the name of their attribute."""
+        """The sampler's times, for warnings of leaks, with a guess at their attribute's name."""
         of_nodes, of_edges = self.sorted_graph.node_times, self.sorted_graph.edge_times
         names = []
         for key, times in list((of_nodes | of_edges).items())[:1]:
@@ -86,13 +91,13 @@ class _PygSampler(NodeLinkSampler):
         return super().bare_engine(allocate)
 
     def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, checked and ready for pyg-lib or torch-sparse to sample."""
+        """The loader for the ordinary path, checked and ready for a back end to sample."""
         loader = super().whole_batch_loader()
         self.prepare_back_end()
         return loader
 
     def prepare_back_end(self) -> None:
-        """Does what matters only if pyg-lib or torch-sparse really samples."""
+        """Prepares for a back end to sample. It is skipped if the built-in sampler stands in."""
         memos_of(self.base_sampler).get("huge pages", self.arrays_stamp, self._use_huge_pages)
 
     def _use_huge_pages(self) -> None:
@@ -132,7 +137,7 @@ class PygNeighbors(_PygSampler):
         return NeighborSettings(theirs, theirs.is_temporal, theirs.edge_weight is not None)
 
     def facts(self) -> SamplerFacts:
-        """Whether an installed back end has these modes, and what ours could do with them."""
+        """Tells the decision whether a back end has these modes, and what our sampler could do."""
         modes, installed = self._settings.modes, torch_geometric.typing
         pyg_lib_can = installed.WITH_PYG_LIB and "induced" not in modes
         torch_sparse_can = installed.WITH_TORCH_SPARSE and not {"disjoint", "weighted"} & {*modes}
@@ -148,11 +153,11 @@ class PygNeighbors(_PygSampler):
         return self.with_loader_facts(facts)
 
     def has_hops(self) -> bool:
-        """Whether there is at least one fan-out."""
+        """Whether there is a fan-out. If so, seeds that no edge type leads to get a warning."""
         return bool(self._settings.fanouts)
 
     def reads_weights(self) -> bool:
-        """Whether any fan-out has to choose among edges. One of -1 takes them all."""
+        """Whether the weights must be valid. Fan-outs of -1 take all edges, and read none."""
         return any(fanout >= 0 for fanout in self._settings.fanouts)
 
     def stand_in(self) -> Sampler:
@@ -167,12 +172,15 @@ class PygNeighbors(_PygSampler):
         return ours
 
     def built_in_topology(self) -> Topology:
-        """The sampler's arrays as our kernels read them. They are kept as long as it is."""
+        """The sampler's arrays as our kernels read them, kept for as long as the sampler lives."""
         make_topology = partial(Topology, self.sorted_graph)
         return memos_of(self.base_sampler).get("topology", self.arrays_stamp, make_topology)
 
     def visits(self) -> Visits:
-        """The visits of the built-in sampler where it has these modes, or else of trials."""
+        """How often an epoch asks for each node, by which the feature cache ranks them.
+
+        The built-in sampler works that out if it has these modes. Otherwise trial batches count.
+        """
         # The built-in sampler has the same distribution, and leaves the global RNGs alone.
         return super().visits() if self._settings.refusal() else self.stand_in().visits()
 
@@ -187,6 +195,7 @@ class PygNeighbors(_PygSampler):
         return None
 
     def prepare_back_end(self) -> None:
+        """Also warns, once, if seeds may repeat where pyg-lib would give false edges for them."""
         super().prepare_back_end()
         if self._mislabels_repeated_seeds():
             stamp = id(self.loader.input_data)
@@ -234,7 +243,7 @@ class PygHgt(_PygSampler):
         return is_unchanged(base_sampler_of(loader), pyg.HGTSampler)
 
     def facts(self) -> SamplerFacts:
-        """It is PyG's, and no sampler of ours stands in for it."""
+        """Tells the decision that the sampler is PyG's, and that none of ours can stand in."""
         refusal = _swap_refusal(self.base_sampler)
         facts = SamplerFacts("PyG", is_built_in=False, swap_refusal=refusal, has_fanout=False)
         return self.with_loader_facts(facts)
@@ -249,10 +258,12 @@ class CustomSampler(NodeLinkSampler):
         return base_sampler_of(loader) is not None
 
     def facts(self) -> SamplerFacts:
-        """It refuses the graph path, since we cannot know what its output means."""
+        """Tells the decision to refuse the graph path, as we cannot know what the output means."""
         sampler_class = type(self.base_sampler)
         is_pygs = sampler_class.__module__.startswith("torch_geometric.")
         is_ours = issubclass(sampler_class, NeighborSampler)
+        # The name is only for `stats`, where a subclass of our sampler shows as "built-in" too.
+        # `is_built_in` would let the wrapper sample in its place, and skip the user's changes.
         facts = SamplerFacts(
             "built-in" if is_ours else "PyG" if is_pygs else "custom",
             is_built_in=False,
@@ -266,7 +277,7 @@ class CustomSampler(NodeLinkSampler):
         check_edges(self.graph)
 
     def times(self) -> Times:
-        """No times, as we cannot tell which it samples by."""
+        """No times to check for leaks, as we cannot tell which it samples by."""
         return Times("", {}, {})
 
     def can_assemble(self) -> bool:
@@ -278,7 +289,7 @@ class CustomSampler(NodeLinkSampler):
         raise NotImplementedError("A custom sampler draws from RNGs that cannot be saved")
 
     def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, with warnings in place of errors, as its sampler may have other rules."""
+        """The loader for the ordinary path. Checks only warn, as its sampler's rules may differ."""
         if not self.graph.is_behind_user_code:  # a distributed sampler's stores hold only a part
             self.validate_leniently((IndexError, TypeError, ValueError))
         return self.loader_with(self.base_sampler)

@@ -3,6 +3,9 @@
 The three samplers differ only in how they draw those nodes. Walks follow the edges forwards, and
 PyG sorts a batch's edges by source, so the topology here holds every edge turned round: `colptr`
 goes by source, and `row` has the targets.
+
+The *norms* are `node_norm` and `edge_norm`, with which a model corrects for how often each node and
+edge is drawn. As in PyG, `sample_coverage` asks for them.
 """
 
 import os
@@ -109,6 +112,7 @@ class SaintEngine:
         return SaintEngine, (self._draw, self._batch_size, self._rank, self._allocate)
 
     def start(self, task: Task) -> Sample:
+        """Does all the sampling of a task."""
         rng = np.random.default_rng([task.rng_seed, 0 if task.is_trial else self._rank])
         return self.induce(self._draw.nodes(self._batch_size, rng))
 
@@ -123,6 +127,7 @@ class SaintEngine:
         return Sample({None: nodes}, edge_index, edge_ids, {}, {}, (), {}, {})
 
     def finish(self, sample: Sample) -> Sample:
+        """The sample as it is, since `start` has left nothing to do."""
         return sample
 
 
@@ -141,6 +146,7 @@ class SaintLayout(Layout):
         super().__init__(loader, graph, blank, graph.contents, choose_feature, tensors)
 
     def fields(self, sample: Sample) -> Values:
+        """The attributes that come from the sample itself. None leaves one out of the batch."""
         return {
             (None, "num_nodes"): sample.node_ids[None].shape[0],
             (None, "edge_index"): sample.edge_index[None] if self._has_edge_index else None,
@@ -196,6 +202,7 @@ class SaintLoader(SubgraphLoader):
         return len(self.dataset)  # type: ignore[arg-type]
 
     def algorithm(self) -> "GraphSaint":
+        """The `Sampler` that has the loader's present settings."""
         return GraphSaint(self, Memos())
 
     def __iter__(self) -> Any:
@@ -216,10 +223,12 @@ class SaintLoader(SubgraphLoader):
         return sample.node_ids[None], sample
 
     def _collate(self, subgraphs: Sequence[tuple[Tensor, Sample]]) -> Any:
+        """Makes a batch, with its features, of the one subgraph that `__getitem__` has drawn."""
         ((_, sample),) = subgraphs
         return self.assemble(sample)
 
     def collate_fn(self, steps: Sequence[int]) -> Any:
+        """Draws and makes the bare loader's batch, by the methods that a subclass may override."""
         return self._collate([self[step] for step in steps])
 
     @property
@@ -313,7 +322,7 @@ class GraphSAINTRandomWalkSampler(SaintLoader, pyg.GraphSAINTRandomWalkSampler):
 
 
 class GraphSaint(SubgraphSampler):
-    """The algorithm of the three GraphSAINT loaders."""
+    """The algorithm of the three GraphSAINT loaders, whether they are wrapped or bare."""
 
     name = "GraphSAINT"
     loader_class = SaintLoader
@@ -324,6 +333,7 @@ class GraphSaint(SubgraphSampler):
 
     @property
     def topology(self) -> Topology:
+        """The edges, turned round, as they were when the loader was made."""
         return self.loader._topology
 
     def draw(self) -> NodeDraw:
@@ -333,6 +343,7 @@ class GraphSaint(SubgraphSampler):
         return NodeDraw(self.topology, loader._strategy, walk_length, loader._weight_sums)
 
     def settings(self) -> dict[str, object]:
+        """The checked arguments that must be equal for a saved epoch position to apply."""
         draw = self.draw()
         return {
             "algorithm": f"GraphSAINT by {draw.strategy}",
@@ -341,11 +352,13 @@ class GraphSaint(SubgraphSampler):
         }
 
     def estimated_nodes(self) -> float:
+        """About how many nodes a batch has, which decides whether threads are worth using."""
         draw = self.draw()
         per_draw = 2 if draw.strategy == "edge" else 1 + draw.walk_length
         return min(self.loader._batch_size * per_draw, self.loader.N)
 
     def added_attributes(self) -> list[Attribute]:
+        """The norms, if there are any, so that batches get their rows as they do a feature's."""
         loader = self.loader
         if not (loader.sample_coverage > 0 and hasattr(loader, "node_norm")):
             return []
@@ -355,9 +368,11 @@ class GraphSaint(SubgraphSampler):
         ]
 
     def engine(self, allocate: Allocate) -> SaintEngine:
+        """An engine that samples on the host, with the loader's present settings."""
         return SaintEngine(self.draw(), self.loader._batch_size, rank(), allocate)
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """What the batches hold. It is told which tensors sampling reads, so that none is moved."""
         tensors = self.topology.tensors()
         if (weight_sums := self.draw().weight_sums) is not None:
             tensors.append(weight_sums)

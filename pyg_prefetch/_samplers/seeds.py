@@ -1,6 +1,9 @@
 """Turns a batch's inputs into the nodes from which neighbour sampling starts.
 
-For links, those are their ends and the ends of their negatives.
+For links, those are their ends and the ends of their negatives. In disjoint sampling, a seed's
+*group* is its subgraph's number in the batch's `batch` vector. A link's ends and its negatives
+share one. `LinkRules` holds our link loader's own options: `true_negatives` redraws negatives that
+are real links, and `exclude_seed_edges` removes the edges between the scored pairs.
 """
 
 from dataclasses import replace
@@ -87,7 +90,7 @@ def _link_seeds(
 
     That function adds the negatives, calls a sampler, and then labels the output. Neither part
     depends on what is sampled, so it is given a sampler that only records its arguments. It is
-    given no times, since each seed simply has those of the link that its group is named after.
+    given no times, since each seed simply has the time of its group's link.
     """
     is_hetero = inputs.input_type is not None
     ids: dict[NodeType, Tensor] = {}
@@ -108,7 +111,7 @@ def _link_seeds(
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
 
     groups = None
-    if disjoint:  # PyG's own numbers part the ends of a pair if `amount` is not whole
+    if disjoint:  # PyG would put a pair's ends in different groups if `amount` is not whole
         links, total = len(inputs.sources), sum(len(part) for part in ids.values())
         sources = links if negatives is not None and negatives.is_triplet() else total // 2
         groups = np.concatenate([np.arange(sources), np.arange(total - sources)]) % links
@@ -123,7 +126,10 @@ def _link_seeds(
 def _scored_pairs(
     inputs: LinkInputs, seeds: Seeds, topology: Topology, edge_types: tuple[EdgeType, ...]
 ) -> ScoredPairs:
-    """The pairs that the model will score, read from the very indices that the batch gives it."""
+    """The pairs whose edges `exclude_seed_edges` is to remove from `edge_types`.
+
+    They are read from the very indices by which the model will score them.
+    """
     if inputs.negatives is not None and inputs.negatives.is_triplet():
         sources, positives, negatives = (index.numpy() for index in seeds.metadata[1:4])
         targets = np.column_stack([positives, negatives])

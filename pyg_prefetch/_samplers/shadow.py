@@ -55,6 +55,7 @@ class ShadowEngine:
         return ShadowEngine, (self._topology, self._spec, self._seeds, self._allocate)
 
     def start(self, task: Task) -> Sample:
+        """Does all the sampling of a task."""
         return self.sample_around(torch.from_numpy(self._seeds[task.indices]), task.rng_seed)
 
     def sample_around(self, seeds: Tensor, rng_seed: int) -> Sample:
@@ -94,6 +95,7 @@ class ShadowEngine:
         )
 
     def finish(self, sample: Sample) -> Sample:
+        """The sample as it is, since `start` has left nothing to do."""
         return sample
 
 
@@ -117,6 +119,7 @@ class ShadowLayout(Layout):
                 self.seed_slots = frozenset([attribute.slot])
 
     def fields(self, sample: Sample) -> Values:
+        """The attributes that come from the sample itself. None leaves one out of the batch."""
         ptr, roots = sample.metadata
         return {
             (None, "batch"): sample.groups[None],
@@ -150,6 +153,7 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
         self.algorithm().trial_engine()  # checks the settings, and compiles now and not in workers
 
     def algorithm(self) -> "Shadow":
+        """The `Sampler` that has the loader's present settings."""
         return Shadow(self, Memos())
 
     def __collate__(self, n_id: Sequence[int]) -> Any:
@@ -159,6 +163,7 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
         return self.assemble(engine.sample_around(seeds, int(draw_rng_seeds(1)[0])))
 
     def collate_fn(self, n_id: Sequence[int]) -> Any:
+        """Makes the bare loader's batch, through the `__collate__` that a subclass may override."""
         return self.__collate__(n_id)
 
 
@@ -183,7 +188,7 @@ def _seed_ids(node_idx: object, node_count: int) -> Tensor:
 
 
 class Shadow(SubgraphSampler):
-    """The algorithm of `ShaDowKHopSampler`."""
+    """The algorithm of `ShaDowKHopSampler`, whether that is wrapped or bare."""
 
     name = "ShaDow"
     loader_class = ShaDowKHopSampler
@@ -192,9 +197,11 @@ class Shadow(SubgraphSampler):
 
     @property
     def topology(self) -> Topology:
+        """The edges, as they were when the loader was made."""
         return self.loader._topology  # type: ignore[no-any-return]
 
     def _spec(self) -> ShadowSpec:
+        """The loader's settings as they are now, checked."""
         loader = self.loader
         return ShadowSpec(
             checked_count("depth", loader.depth, 0),
@@ -203,6 +210,7 @@ class Shadow(SubgraphSampler):
         )
 
     def settings(self) -> dict[str, object]:
+        """The checked arguments that must be equal for a saved epoch position to apply."""
         seeds = torch.from_numpy(self.loader.dataset)
         return {
             "algorithm": "ShaDow",
@@ -211,6 +219,7 @@ class Shadow(SubgraphSampler):
         }
 
     def estimated_nodes(self) -> float:
+        """About how many nodes a batch has, which decides whether threads are worth using."""
         spec, nodes = self._spec(), self.topology.num_nodes[None]
         fanout = min(spec.num_neighbors, len(self.topology.csc[None].row) / max(1, nodes))
         per_seed = 1.0
@@ -219,8 +228,10 @@ class Shadow(SubgraphSampler):
         return epoch_size(self.loader).seeds_per_batch * per_seed
 
     def engine(self, allocate: Allocate) -> ShadowEngine:
+        """An engine that samples on the host, with the loader's present settings."""
         return ShadowEngine(self.topology, self._spec(), self.loader.dataset, allocate)
 
     def layout(self, choose_feature: ChooseFeature) -> Layout:
+        """What the batches hold. It is told which tensors sampling reads, so that none is moved."""
         tensors = self.topology.tensors()
         return ShadowLayout(self.loader, self.current_graph(), choose_feature, tensors)

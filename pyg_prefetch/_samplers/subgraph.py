@@ -77,11 +77,12 @@ class SubgraphView(DataView):
 
     @functools.cached_property
     def contents(self) -> Contents:
+        """The attributes that the batches get: the graph's own, and those that the loader adds."""
         attributes, completers = super().contents
         return Contents([*map(self._with_own_level, attributes), *self._added], completers)
 
     def _with_own_level(self, attribute: Attribute) -> Attribute:
-        """`attribute`, with the level that its first dimension gives it."""
+        """`attribute`, marked as per node, per edge or per graph by its first dimension."""
         value, (_, name) = attribute.value, attribute.slot
         if name not in attribute.store:  # it is a part of a `TensorFrame`
             return attribute
@@ -114,6 +115,7 @@ class SubgraphLoader(DataLoader[Any]):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        """Checks the settings and starts an epoch, after which the features may be freed."""
         self.algorithm().validate()
         self._memos.drop("assembler")
         iterator = DataLoader.__iter__(self)
@@ -173,20 +175,23 @@ class SubgraphSampler(Sampler):
 
     @abstractmethod
     def estimated_nodes(self) -> float:
-        """About how many nodes a batch has."""
+        """About how many nodes a batch has, which decides whether threads are worth using."""
 
     def added_attributes(self) -> list[Attribute]:
-        """What the batches get besides the graph's own attributes."""
+        """What the batches get besides the graph's own attributes, such as GraphSAINT's norms."""
         return []
 
     @classmethod
     def serves(cls, loader: object) -> bool:
+        """Whether this is the algorithm of `loader`."""
         return isinstance(loader, cls.loader_class)
 
     def read_graph(self) -> GraphView:
+        """A new view of the loader's graph, from which the batches' layout is made."""
         return SubgraphView(self.loader.data, self.topology, self.added_attributes())
 
     def facts(self) -> SamplerFacts:
+        """Tells the decision whether the graph path can apply, and how large a batch is."""
         loader, path_refusal = self.loader, None
         methods = (*TORCH_LOADER_METHODS, "collate_fn", *self.loader_methods)
         if method := first_overridden(loader, self.loader_class, methods):
@@ -203,6 +208,7 @@ class SubgraphSampler(Sampler):
         )
 
     def validate(self) -> None:
+        """Raises for wrong settings, and warns once of what looks like a mistake in the graph."""
         self.settings()
         memos_of(self.loader).get("validation", id(self.loader.data), self._warn_of_doubts)
 
@@ -211,6 +217,7 @@ class SubgraphSampler(Sampler):
             warn(message)
 
     def describe(self) -> dict[str, object]:
+        """What must be equal for a saved epoch position to mean the same batches."""
         row = self.topology.csc[None].row
         return {
             **self.settings(),

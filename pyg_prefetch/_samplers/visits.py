@@ -13,9 +13,10 @@ from .base import Visits
 
 
 def expected_visits(job: NeighborJob, inputs: Inputs, chances: np.ndarray, batches: int) -> Visits:
-    """The visits in an epoch of `batches`, in each of which the seeds have these `chances`.
+    """How many of an epoch's `batches` are expected to hold each node.
 
-    It follows each hop in expectation, taking the picks to be independent.
+    `chances` has each seed's chance to be in a given batch. Each hop is followed in expectation, as
+    if all edges were picked independently.
     """
     from .._kernels.cache import spread
 
