@@ -1,4 +1,10 @@
-"""The device engine of neighbour sampling. Its samples are the host engine's, bit for bit."""
+"""The device engine of neighbour sampling. Its samples are the host engine's, bit for bit.
+
+A `Workspace` is the device memory and the kernel launches for one batch. Its *room* for seeds and
+edges is fixed before their numbers are known, so a batch that needs more is sampled again. The
+kernels write those numbers into an array, the *marks*. An *expansion* is one hop through one edge
+type, and the `Structure` is the topology where the device can read it.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -106,11 +112,14 @@ class DeviceEngine:
             sample.nodes_per_hop[node_type] = [end - start for start, end in pairwise(totals)]
 
     def reserve(self) -> None:
-        """Takes workspaces for two batches like the last, so that a lack of memory shows now."""
+        """Takes workspaces for two batches like the last, so a lack of memory shows at set-up."""
         self._idle = [self._take_workspace(), self._take_workspace()]
 
     def _make_room_for(self, seeds: Seeds) -> None:
-        """With some to spare, as the number of distinct link ends varies from batch to batch."""
+        """Raises the room for seeds in later workspaces, so that `seeds` fit.
+
+        It leaves some to spare, as the number of distinct link ends varies from batch to batch.
+        """
         room = {}
         for node_type, ids in seeds.ids.items():
             wanted = len(ids) + len(ids) // 16 + 1

@@ -1,4 +1,12 @@
-"""Carries out `exclude_seed_edges` on the host: removes the edges that a batch has to predict."""
+"""Removes from a link batch the edges between its scored pairs, which would give them away.
+
+That is our link loader's option `exclude_seed_edges`. The edge types that it applies to are
+*covered*. Those that join the same node types as the links are *fitting*, covered or not.
+
+The host engine samples into reusable arrays, its *scratch space*. A *segment* is a range in those:
+the seeds of one type, or what one hop has found through one edge type. In disjoint sampling, a
+*group* is the subgraph of one link, and a pair is removed only from its own.
+"""
 
 from collections.abc import Callable, Collection
 
@@ -35,10 +43,10 @@ def are_twins(edge_type: EdgeType, other: EdgeType) -> bool:
 
 
 def may_mix_with_others(covered: Collection[EdgeType], fitting: Collection[EdgeType]) -> bool:
-    """Whether making edges bidirectional may pass any between `covered` and other `fitting` types.
+    """Whether `to_bidirectional` may copy edges between `covered` and other `fitting` types.
 
-    A type shares edges with its twin. Without one, it shares with itself if its ends have one node
-    type, and else with whichever type leads back.
+    If so, removed edges could come back. A type shares edges with its twin. Without one, it shares
+    with itself if its ends have one node type, and else with whichever type leads back.
     """
     for edge_type in fitting:
         source_type, target_type = end_types(edge_type)
@@ -68,11 +76,13 @@ class Exclusion:
         node_arrays: tuple[np.ndarray, np.ndarray],
         edge_arrays: tuple[np.ndarray, np.ndarray, np.ndarray],
     ) -> None:
-        """Removes the edges of `edge_types` from scratch space, and shortens their `segments`.
+        """Removes the scored pairs' edges of `edge_types` from scratch space, in place.
 
-        That is before the sample is collected, so its ids and counts per hop follow at no cost.
-        `node_arrays` are the scratch space's nodes and groups, and `edge_arrays` its sources,
-        targets and picks.
+        `segments` has a row with the bounds of each segment, and these are shortened to match. The
+        engine copies the sample out afterwards, so its ids and counts per hop need no mending.
+
+        `node_arrays` hold each node's id and, if disjoint, the position of its seed. `edge_arrays`
+        hold each edge's source label, target label and position in the topology.
         """
         topology, rows = self._topology, segments.tolist()
         node_rows, edge_rows = rows, rows[self._seed_types :]
@@ -97,7 +107,7 @@ class Exclusion:
     def _by_label(
         self, node_type: NodeType, rows: list[list[int]], arrays: tuple[np.ndarray, ...]
     ) -> list[np.ndarray]:
-        """The entries of each of `arrays` for one type's nodes in the segments `rows`."""
+        """Each of `arrays`, cut to one type's nodes in the segments `rows`, so labels index it."""
         if len(self._topology.node_types) == 1:  # they lie together, and need no copy
             return [array[: rows[-1][columns.NODE_END]] for array in arrays]
         number = self._topology.node_types.index(node_type)
@@ -109,7 +119,10 @@ class Exclusion:
         return [np.concatenate([array[span] for span in spans]) for array in arrays]
 
     def from_induced(self, sample: Sample, allocate: Allocate) -> Sample:
-        """Removes the edges from an induced `sample`, which has neither groups nor times."""
+        """Removes the scored pairs' edges from a sample with `subgraph_type="induced"`.
+
+        Its edges are found after sampling, so they lie in no segment. It has no groups or times.
+        """
         ids = {  # of the seeds, which come first
             node_type: sample.node_ids[node_type].numpy()[: len(seeds)]
             for node_type, seeds in self._seed_ids.items()
@@ -133,7 +146,11 @@ class Exclusion:
         ids: dict[NodeType, np.ndarray],
         target_seeds: np.ndarray,
     ) -> int:
-        """Runs the kernel on the sources, targets and positions in `edges`."""
+        """Moves the edges that stay to the front of `edges`, and returns their number.
+
+        `edges` holds their sources, targets and positions. If edges have times, one from before its
+        link's time stays, since it is history and gives nothing away.
+        """
         topology, scored = self._topology, self._scored
         edge_times = label_times = _NOTHING
         # With node times, `topology.times` does not say when an edge came to be.
@@ -168,7 +185,10 @@ def _pairs_as_edges(scored: ScoredPairs, edge_type: EdgeType) -> np.ndarray:
 
 
 def with_edges_of(sample: Sample, other: Sample, edge_types: Collection[EdgeType]) -> Sample:
-    """`sample`, with the edges of `other` for `edge_types`."""
+    """`sample`, with the edges of `other` for `edge_types`.
+
+    It restores the types that are not covered, where they had to lose the scored pairs too.
+    """
     changes = {}
     for name in ("edge_index", "edge_ids", "edges_per_hop", "directed"):
         own, others = getattr(sample, name), getattr(other, name)

@@ -1,4 +1,9 @@
-"""The host engine of neighbour sampling. It runs a numba kernel, on any number of threads."""
+"""The host engine of neighbour sampling. It runs a numba kernel, on any number of threads.
+
+The kernel writes into reusable arrays, the *scratch space*, as *segments*: the seeds of one type,
+or what one hop has found through one edge type. The sample is then *collected*, which copies the
+segments into tensors. In disjoint sampling, a node's *group* says which seed's subgraph it is in.
+"""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -24,7 +29,7 @@ _NO_LIMITS = np.empty(0, np.int64)
 
 
 def seeds_in_task(task: Task) -> Seeds:
-    """The seeds that were drawn for a task beforehand."""
+    """The seeds that a task came with. It is the default for a job that draws none itself."""
     assert task.seeds is not None
     return task.seeds
 
@@ -137,7 +142,12 @@ class HostEngine:
         return sample
 
     def _without_scored_pairs(self, seeds: Seeds, segments: np.ndarray, scratch: Scratch) -> Sample:
-        """The sample in its final form, without the edges that `exclude_seed_edges` removes."""
+        """The sample in its final form, without the edges between its scored pairs.
+
+        They would give the answers away, so our link loader's `exclude_seed_edges` removes them
+        from the edge types that it *covers*. That is done in scratch space, except for an induced
+        subgraph, whose edges are found only in `_in_final_form`.
+        """
         assert seeds.scored is not None
         exclusion = Exclusion(self._topology, self._spec, seeds)
 
@@ -151,12 +161,14 @@ class HostEngine:
 
         if self._spec.subgraph_type == "induced":
             return collected()
-        # The pairs go before edges are made bidirectional, as those have lost their times.
+        # Removal comes before `to_bidirectional`, which drops the ids that give edges their times.
         covered = seeds.scored.edge_types
         if self._spec.subgraph_type == "bidirectional":
             fitting = types_that_fit(seeds.scored.link_type, self._topology.edge_types)
             if may_mix_with_others(covered, fitting):
-                # The others would hand the pairs back, so they lose them too, until restored.
+                # `to_bidirectional` would copy the pairs back from a reverse type that is not
+                # covered. So they are removed from every type that could hold them, and the types
+                # that are not covered then get their edges from the whole sample.
                 whole = collected()
                 remove(fitting)
                 return with_edges_of(collected(), whole, set(fitting) - set(covered))
@@ -164,10 +176,7 @@ class HostEngine:
         return collected()
 
     def _run_kernel(self, seeds: Seeds) -> tuple[np.ndarray, Scratch]:
-        """Samples into scratch space. Returns it, with the table of the segments that lie in it.
-
-        A segment is the seeds of one type, or what one hop has found through one edge type.
-        """
+        """Samples into scratch space. Returns a table of the segments' bounds, and that space."""
         topology, spec, seed_types = self._topology, self._spec, len(seeds.ids)
         segments = np.zeros((seed_types + spec.fanouts.size, columns.SEGMENT_COLUMNS), np.int64)
         seed_count = 0
@@ -249,7 +258,7 @@ class HostEngine:
             np.array(node_rows, np.int64),
             np.array(edge_rows, np.int64).reshape(-1, 5),
         )
-        if seeds.groups is not None:  # the kernel has numbered the groups by seed position
+        if seeds.groups is not None:  # the kernel groups by seed, but a link's ends share a group
             for positions in sample.groups.values():
                 positions.numpy()[:] = seeds.groups[positions.numpy()]
         return sample

@@ -1,4 +1,7 @@
-"""Gives an engine the edges between the nodes that it has sampled."""
+"""Finds the edges between sampled nodes, for HGT, GraphSAINT and `subgraph_type="induced"`.
+
+An edge's *position* is its place in the topology. `orders` turns that into the graph's own edge id.
+"""
 
 from typing import NamedTuple
 

@@ -8,7 +8,9 @@ a launch is told at which positions to read and write them. The marks are laid o
     for each expansion: its RNG seed, the edges that it wanted, the edges so far, the nodes so far
     the seeds themselves
 
-One copy brings the RNG seeds and the seeds there, and another brings the sizes back.
+One copy brings the RNG seeds and the seeds there, and another brings the sizes back. Since memory
+is allocated before the sizes are known, each array has a fixed *room*. The engine samples a batch
+again, with more room, if an expansion wanted more edges than fit.
 """
 
 from collections.abc import Callable
@@ -219,7 +221,7 @@ class Workspace:
 
         counting = colptr, target_ids, marks, *sums, *bounds, *constants
         choosing = colptr, row, target_ids, labels, marks, *sums, *edges, *bounds, *totals, room
-        bids = edges.sources, labels
+        bids = edges.sources, labels  # edges bid in `labels` to be the first with their source
         return [
             partial(kernels.count_edges[by_node], *counting),
             partial(kernels.choose_edges[by_node], *choosing, *constants, width),

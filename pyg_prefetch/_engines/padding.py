@@ -1,5 +1,7 @@
 """Pads a sample's ids to a given shape, and zeroes the rows of features that padding adds.
 
+It serves `pad=True`, which gives batches few shapes, so that a compiled model is seldom recompiled.
+
 Each hop's real nodes and edges come first, and a *gap* of padding fills the hop up to its size. The
 last few nodes of a hop are *spare*: they are padding in every batch. Padding edges lead from the
 spare nodes of their own hop to those of the hop before, as real edges do. So `trim_to_layer` still
@@ -7,6 +9,7 @@ works, and edges stay sorted by target.
 
 A padded tensor is joined from *pieces*: slices of the sample's ids, and slices of constant
 arrays. Slicing launches nothing on a GPU, so the launches do not grow with the number of hops.
+A tensor's *recipe* lists its pieces, so that all tensors can be joined at once.
 """
 
 from collections.abc import Hashable
@@ -110,7 +113,7 @@ class ShapePadder:
         for key, hops in node_hops.items():
             total, filler = self._num_nodes[key], self._node_fillers[key]
             self._plan_ids(recipes, (key, "node"), sample.node_ids[key], filler, hops, total)
-            if key in sample.groups:
+            if key in sample.groups:  # the `batch` vector of disjoint sampling
                 groups = sample.groups[key]
                 self._plan_ids(recipes, (key, "group"), groups, self._zeros, hops, total)
             node_spans[key] = self._plan_gaps(recipes, (key, "node"), hops, total)
@@ -175,7 +178,10 @@ class ShapePadder:
     def _plan_gaps(
         self, recipes: _Recipes, name: _Name, hops: list[_Hop], total: int
     ) -> list[tuple[int, int]]:
-        """Adds the recipes for the tensors of one type's `Gaps`, and returns its spans."""
+        """Adds the recipes for one type's mask of real entries and, on a GPU, its gaps' positions.
+
+        Returns the start and length of each gap. `zero_gaps` needs those, or the positions.
+        """
         key, level = name
         mask, spans = list[Array](), list[tuple[int, int]]()
         positions, num_positions = list[Array](), 0

@@ -28,7 +28,7 @@ class PygEngine:
         allocate: Where the sample's ids go.
         start_hook: Applied to the output in `start`, and so in a worker if there are any.
         finish_hook: Applied to the output in `finish`.
-        use_kernel: Whether our kernel looks the edge ids up, as for `HostFeature`.
+        use_kernel: Whether the edge ids are looked up with our numba kernel for gathering rows.
     """
 
     def __init__(
@@ -70,13 +70,16 @@ class PygEngine:
 
 
 def by_type(part: object) -> dict[StoreKey, Any]:
-    """One of PyG's values as a dict by type, without its Nones, whether or not it was one."""
+    """One of PyG's values as a dict by type, so that one code serves both kinds of graph.
+
+    A homogeneous graph's value gets the key None. Values that are None are left out.
+    """
     found = part if isinstance(part, dict) else {None: part}
     return {key: value for key, value in found.items() if value is not None}
 
 
 def to_output(sample: Sample) -> Output:
-    """A sample as PyG's samplers give it."""
+    """A sample as PyG's samplers give it, for PyG's own code or the user's hook."""
     parts: dict[str, dict[StoreKey, Any]] = {
         "node": sample.node_ids,
         "edge": {edge_type: sample.edge_ids.get(edge_type) for edge_type in sample.edge_index},

@@ -21,7 +21,11 @@ class PlacedEdges(NamedTuple):
 
 
 class Structure:
-    """The arrays of `topology` after `place`, which must block so that any stream may read them."""
+    """A copy of a topology's arrays, from which the device engine samples.
+
+    `place` copies one array to the device, or into pinned memory if the device is full. It must
+    block, so that any stream may read the result.
+    """
 
     def __init__(
         self, topology: Topology, device: torch.device, place: Callable[[Tensor], Tensor]
@@ -51,7 +55,7 @@ def shared_structure(topology: Topology, device: torch.device) -> Structure | No
 
 
 def structure_bytes(topology: Topology) -> int:
-    """The memory that a `Structure` of `topology` takes."""
+    """The memory that a `Structure` of `topology` takes, so set-up can tell whether it fits."""
     orders = sum(len(order) * _order_dtype(order).itemsize for order in topology.orders.values())
     return orders + sum(colptr.nbytes + row.nbytes for colptr, row in topology.csc.values())
 
