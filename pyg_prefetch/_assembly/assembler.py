@@ -1,6 +1,11 @@
 """The stages that turn a task into a batch: begin, sample, gather, send, finish.
 
 Each takes the batch's `Draft`, and all but the last pass it on.
+
+A batch's *fields*, such as `n_id`, come from the sample itself, and its *rows* are read by id. A
+*late* value, such as a learned embedding, cannot be sent ahead, and is made at hand-over. A *kept*
+one stays on the host, as `keep_on_host` asks. The layout's *guard* is a lock that keeps pickling
+from moving the graph's tensors while they are read.
 """
 
 from collections.abc import Callable
@@ -103,7 +108,7 @@ class Assembler:
         return draft
 
     def renew(self, draft: Draft) -> Draft:
-        """Gives a draft the present layout, after code of the user's has run for it."""
+        """Gives a draft the present layout, since the user's hook may have changed the graph."""
         draft.layout = self.begin(None).layout
         return draft
 
@@ -139,7 +144,10 @@ class Assembler:
         return draft
 
     def make_batch(self, task: object) -> object:
-        """Runs all the stages on this thread, and gives the batch as the bare loader would."""
+        """Runs all the stages on this thread, and gives the batch as the bare loader would.
+
+        It serves `loader(indices)` on the wrapper, which is no part of an epoch.
+        """
         return self.gather(self.renew(self.sample(self.begin(task)))).finish()
 
 

@@ -1,4 +1,8 @@
-"""Chooses the `Feature` that reads each attribute, and says what a graph's attributes rule out."""
+"""Chooses the `Feature` that reads each attribute, and says what a graph's attributes rule out.
+
+An attribute's *level* says whether it has a row per node, a row per edge, or belongs to the whole
+graph. `keep_on_host` is the wrapper's option that names attributes which are not to be moved.
+"""
 
 from collections.abc import Collection
 
@@ -34,7 +38,11 @@ def host_array(attribute: Attribute) -> Tensor | np.ndarray | None:
 
 
 def uncached_feature(attribute: Attribute, use_kernel: bool = True) -> Feature:
-    """The feature that reads an attribute where it lies, given ids on the host."""
+    """The feature that reads an attribute where it lies, given ids on the host.
+
+    A dense host array is gathered ahead of the step. Anything else is read at hand-over: a tensor
+    that is learned or on a device, a list, a sparse matrix.
+    """
     if (array := host_array(attribute)) is not None:
         return HostFeature(attribute.slot, array, attribute.dim, use_kernel)
     value, (_, name) = attribute.value, attribute.slot
@@ -44,7 +52,10 @@ def uncached_feature(attribute: Attribute, use_kernel: bool = True) -> Feature:
 
 
 def light_feature(attribute: Attribute) -> Feature:
-    """The feature for an attribute where no thread of ours gathers, so that torch's may."""
+    """The feature for bare loaders and small batches, which our pool does not gather.
+
+    It leaves the gather to torch and its threads where it can, and never uses our numba kernel.
+    """
     value = attribute.value
     # A worker gathers into shared memory, and so has to say where the rows go.
     if type(value) is Tensor and get_worker_info() is None:
@@ -77,6 +88,7 @@ def cache_candidate(attribute: Attribute, keep_on_host: Collection[str]) -> Cand
     if array is None or not is_cacheable(attribute, keep_on_host):
         return None
     source = HostFeature(attribute.slot, array, attribute.dim)
+    # A ranked array may be held in part, by its most visited rows. Any other is held whole or not.
     is_ranked = attribute.level == "node" and source.row_bytes > NARROW_ROW_BYTES
     return Candidate(source, attribute.slot[0], is_ranked)
 

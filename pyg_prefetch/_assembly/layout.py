@@ -38,10 +38,11 @@ class Layout(ABC):
     Args:
         loader: The loader, whose `data` the user may replace at any time.
         graph: A view of that data.
-        blank: A graph of the batches' class.
+        blank: A graph of the batches' class, which gives their stores and their attributes' order.
         graph_contents: The attributes that the batches get.
         choose_feature: Gives the feature for each attribute that has rows.
-        sampler_tensors: What sampling reads. Like the features, it must not move meanwhile.
+        sampler_tensors: What sampling reads. `guard` keeps pickling from moving these tensors, and
+            the features, into shared memory while a thread reads them.
     """
 
     # Whether `e_id` and the edge attributes follow the order of every `adj_t`. PyG leaves them
@@ -92,7 +93,7 @@ class Layout(ABC):
 
     def batch(self, values: Values, sample: Sample) -> BaseData:
         """A graph of the user's own class that holds `values`. No setter of that class runs."""
-        for complete in self._completers:
+        for complete in self._completers:  # one may join a `TensorFrame` from its parts, say
             complete(values, sample)
         batch, stores = shallow_copy(self._blank)
         for (key, name), value in values.items():
@@ -132,7 +133,7 @@ class NodeLinkLayout(Layout):
                 self._stores[key] = add_store(self._blank, key)
 
     def fields(self, sample: Sample) -> Values:
-        """The ids, the counts per hop, the seeds' metadata and the padding masks."""
+        """The ids, the counts per hop, the seeds' metadata and the masks of `pad=True`."""
         stores = self._stores
         fields: Values = {}
         for node_type, ids in sample.node_ids.items():
