@@ -81,10 +81,6 @@ class Recycler:
         tensor.set_(storage, 0, shape)  # type: ignore[call-overload]
         return tensor
 
-    def clear(self) -> None:
-        """Forgets all blocks. Each is freed as soon as its last tensor is gone."""
-        self._lent = {}
-
 
 def prefer_huge_pages(tensor: Tensor) -> None:
     """Moves a large tensor onto huge pages, at the same address. Only a hint, so it may fail."""
