@@ -8,6 +8,8 @@ one stays on the host, as `keep_on_host` asks. The layout's *guard* is a lock th
 from moving the graph's tensors while they are read.
 """
 
+from __future__ import annotations  # or a nested function's are evaluated for every batch
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -4,6 +4,8 @@ A *learned* tensor is one that requires grad. The optimiser may still change it,
 ahead, but moved at hand-over. A *mover* is an object in a batch that only its own `.to` can move.
 """
 
+from __future__ import annotations  # or a nested function's are evaluated for every batch
+
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -68,7 +70,7 @@ class StreamTransfer(Transfer):
         self.stream = self._helper.stream
         self.device = self.stream.device
 
-    def on_engine_stream(self) -> "StreamTransfer":
+    def on_engine_stream(self) -> StreamTransfer:
         """A transfer like this one, but on the device engine's stream.
 
         That stream has a high priority, and never waits for the step, as the side stream may. The
