@@ -63,8 +63,10 @@ def _add_for_graph_path(
 ) -> None:
     """Adds to `remedies` those for slow sampling, gathering and host transforms."""
     has_spare_cores = decision.engine == "host" and decision.threads + 1 <= facts.device.cores
-    # Threads help only if batches may be made ahead, and the user has not fixed how many.
+    # A hook is the loader's `transform_sampler_output`.
     runs_users_code = sampler.has_hook or sampler.has_own_negatives
+    # Threads help only if batches may be made ahead, and the user has not fixed how many. Small
+    # batches get no threads unasked, and leave the gather to torch. Given some, they would.
     would_look_ahead = decision.leaves_gather_to_torch and not runs_users_code
     could_look_ahead = decision.making_depth > 0 or would_look_ahead
     is_depth_free = facts.options.depth is None or facts.options.depth > decision.threads
@@ -87,6 +89,7 @@ def _add_for_graph_path(
         return
     if decision.draws_tasks and gains_from_threads:
         remedies["gathering"].append(Remedy.MORE_THREADS)
+    # A cache saves copies only if the rows go straight to the device, with no batch on the host.
     if facts.device.has_streams and decision.is_direct and facts.graph.cache_refusal is None:
         remedies["gathering"].append(Remedy.FEATURE_CACHE)
         remedies["staging"].insert(0, Remedy.FEATURE_CACHE)

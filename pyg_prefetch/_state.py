@@ -17,7 +17,7 @@ _ENVELOPE_KEYS = {"version", "kind", "epoch", "state"}
 
 
 class Resumable(Protocol):
-    """A source of batches whose epoch position can be saved and loaded."""
+    """What saves and loads the epoch position, for one kind of source of batches."""
 
     kind: str  # names the layout of its state. A state loads only into a source of the same kind
 

@@ -100,7 +100,7 @@ class GraphCollator:
         """Readies a selection whose schema has passed `compare` for joining, in place.
 
         It gets its `blank`. If the bare loader has workers, it is made to give the dtypes and the
-        copied objects that a worker would send.
+        copied objects that a worker would send: PyG joins differently in a worker.
         """
         blank = self._blanks[selection.schema]
         selection.blank = internals.blank_batch(first_graph) if blank is None else blank

@@ -31,7 +31,7 @@ class ScoredPairs(NamedTuple):
     edge_types: tuple[EdgeType, ...]  # those from which they are removed
     # The rows are the sources' ids, the targets' ids, and their entries in `batch` or else zeros.
     pairs: np.ndarray
-    # Each link's time, in the kernels' int64 form. An edge whose own time is earlier stays.
+    # Each link's time, as an int64 of the same order. An edge whose own time is earlier stays.
     label_times: np.ndarray | None
 
 
@@ -41,7 +41,7 @@ class Seeds(NamedTuple):
     ids: dict[NodeType, Tensor]
     rng_seed: int
     metadata: tuple[Any, ...]  # as in PyG's sampler output
-    # These three have an entry per seed, counted across all node types. Times are in int64 form.
+    # These three have an entry per seed, counted across all node types. Times are int64 ordinals.
     limits: np.ndarray | None = None  # the latest time that the seed may see
     groups: np.ndarray | None = None  # its entry in PyG's `batch` vector, if not its position
     earliest: np.ndarray | None = None  # the earliest time that it may see, if there is a window

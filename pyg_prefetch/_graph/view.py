@@ -138,7 +138,7 @@ class GraphView(ABC):
         node_times: TensorsByType,
         edge_times: TensorsByType,
     ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
-        """Each type's edges in the order of PyG's sampler, and their ids if that order is new.
+        """Each type's edges in the order of PyG's sampler, and the permutation if it took one.
 
         The ids in every `edge_index` must have been checked.
         """

@@ -38,9 +38,11 @@ class Path(ABC):
 
     @abstractmethod
     def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
-        """Sets an epoch up, and returns its values and stages. It may raise `ObstacleError`.
+        """Sets an epoch up, or raises `ObstacleError`.
 
-        `overlaps_previous` says that the epoch before it is still in use, as in `cycle()`.
+        It returns what the batches are made from (tasks, lists of indices, or the loader's own
+        batches), and the stages that make a batch of each. `overlaps_previous` says that the epoch
+        before it is still in use, as in `cycle()`.
         """
 
     @abstractmethod

@@ -281,7 +281,7 @@ class BuiltInHgt(NodeLinkSampler):
         return Times("", {}, {})
 
     def tensors(self) -> list[Tensor]:
-        """The seeds and the topology's arrays, which must not move while threads read them."""
+        """The seeds and the topology's arrays, which are guarded against pickling while read."""
         return super().tensors() + self.base_sampler.topology.tensors()
 
     def valid_seeds(self) -> np.ndarray:

@@ -269,7 +269,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         return Times(name, of_nodes, of_edges)
 
     def tensors(self) -> list[Tensor]:
-        """The seeds and the topology's arrays, which must not move while threads read them."""
+        """The seeds and the topology's arrays, which are guarded against pickling while read."""
         return super().tensors() + self.base_sampler._topology.tensors()
 
     def neighbor_job(self) -> NeighborJob:
