@@ -25,6 +25,7 @@ def collate_facts(loader: object) -> CollateFacts | None:
     if not isinstance(loader, DataLoader):
         return None
     has_pyg_collater = isinstance(getattr(loader, "collate_fn", None), Collater)
+    # PyG's class sets `follow_batch`, which shows it even if its `collate_fn` was replaced.
     if not (has_pyg_collater or "follow_batch" in vars(loader)):
         return None
     if customisation := _customisation_of(loader):

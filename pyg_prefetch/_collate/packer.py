@@ -1,7 +1,7 @@
 """`Packer`: appends graphs to one growing buffer per attribute, so that no graph is kept.
 
 `pack` fills one for each chunk of a data set, perhaps in a worker. It merges them with `extend`,
-and turns the result into an `InMemoryDataset`.
+and turns the result into an `InMemoryDataset`, from which batches are cut with no work per graph.
 """
 
 from array import array
@@ -193,7 +193,7 @@ class Packer:
             ) from error
 
     def take_dataset(self) -> InMemoryDataset:
-        """Returns the packed graphs. Freeing each buffer once it is copied bounds the peak."""
+        """Returns the packed graphs. Each buffer is freed once copied, to bound the peak memory."""
         storage = self._new_graph()
         slices: dict[Any, Any] = {}
         for key in self.store_keys:

@@ -7,7 +7,9 @@ An attribute's `bounds` say where each graph begins in it, and where the last on
 first extends those to the added graphs, and then makes each attribute as long as its bounds say.
 A `length` is a size that varies from graph to graph, and that several attributes may share, such
 as the number of edges. Its `total` is its sum over a batch. An attribute's `targets` are the
-lengths that its indices point into, as those of `edge_index` point into the nodes.
+lengths that its indices point into, as those of `edge_index` point into the nodes. Its `form`
+is the shape that it had in the trial batches, and the dimension along which it is joined.
+`FORMLESS` is the shape of `torch.tensor([])`.
 """
 
 from typing import Any, NamedTuple

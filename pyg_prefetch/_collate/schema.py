@@ -31,7 +31,7 @@ class_rules_of = operator.attrgetter("__inc__", "__cat_dim__", "num_nodes", "sto
 
 
 class CannotJoinError(Exception):
-    """Raised when our batch might differ from PyG's. The message is shown in `stats.reason`."""
+    """Raised when our batch might differ from PyG's, so PyG joins it. `stats.reason` says why."""
 
 
 class AttributeRule(NamedTuple):

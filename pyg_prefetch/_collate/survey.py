@@ -169,7 +169,7 @@ def _is_index_list(sampler: Any) -> bool:
 
 
 def _trial_indices(loader: Any) -> list[list[Any]]:
-    """Returns the indices of each trial batch: random ones, or real ones if they are unshuffled."""
+    """Returns each trial batch's indices: random ones, or the loader's own if it keeps order."""
     indices = _all_indices(loader)
     length = len(indices)
     if length == 0:

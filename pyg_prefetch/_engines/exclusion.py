@@ -152,14 +152,14 @@ class Exclusion:
         link's time stays, since it is history and gives nothing away.
         """
         topology, scored = self._topology, self._scored
-        edge_times = label_times = _NOTHING
+        edge_times = link_times = _NOTHING
         # With node times, `topology.times` does not say when an edge came to be.
         if (
-            scored.label_times is not None
+            scored.link_times is not None
             and edge_type in topology.times
             and not topology.node_times
         ):
-            edge_times, label_times = topology.times[edge_type].numpy(), scored.label_times
+            edge_times, link_times = topology.times[edge_type].numpy(), scored.link_times
         source_type, target_type = end_types(edge_type)
         return self._remove_pairs(
             *edges,
@@ -170,7 +170,7 @@ class Exclusion:
             _pairs_as_edges(scored, edge_type),
             self._id_bits,
             edge_times,
-            label_times,
+            link_times,
         )
 
 

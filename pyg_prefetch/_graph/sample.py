@@ -32,7 +32,7 @@ class ScoredPairs(NamedTuple):
     # The rows are the sources' ids, the targets' ids, and their entries in `batch` or else zeros.
     pairs: np.ndarray
     # Each link's time, as an int64 of the same order. An edge whose own time is earlier stays.
-    label_times: np.ndarray | None
+    link_times: np.ndarray | None
 
 
 class Seeds(NamedTuple):

@@ -47,7 +47,7 @@ def _remove_pairs(
     pairs: Array,
     id_bits: int,
     edge_times: Array,
-    label_times: Array,
+    link_times: Array,
 ) -> int:
     """Moves the edges that stay to the front of the first three arrays, and returns their number.
 
@@ -57,7 +57,7 @@ def _remove_pairs(
 
     In disjoint sampling, an edge is in the group `seed_groups[target_seeds[its target]]`. Otherwise
     those two are empty, and there is only group 0. Unless `edge_times` is empty, an edge stays if
-    the time at its position is before the entry of `label_times` for its group.
+    the time at its position is before the entry of `link_times` for its group.
     """
     target_table, pair_table = _hash_pairs(pairs, id_bits)
     kept, last_target, target_bucket, group = 0, -1, -1, 0
@@ -72,7 +72,7 @@ def _remove_pairs(
         if target_bucket >= 0 and source < len(source_ids):
             bucket = find_bucket(pair_table, (target_bucket << id_bits) | source_ids[source])
             if pair_table[bucket]:
-                is_history = len(edge_times) > 0 and edge_times[position] < label_times[group]
+                is_history = len(edge_times) > 0 and edge_times[position] < link_times[group]
                 if not is_history:
                     continue
         at = np.uint64(kept)

@@ -198,7 +198,7 @@ class SaintLoader(SubgraphLoader):
 
     @property
     def num_steps(self) -> int:
-        """The number of batches in an epoch, on all ranks together if a sampler shards them."""
+        """The number of batches in an epoch, on all ranks together if they are shared out."""
         return len(self.dataset)  # type: ignore[arg-type]
 
     def algorithm(self) -> "GraphSaint":

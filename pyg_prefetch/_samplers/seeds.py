@@ -142,7 +142,7 @@ def _scored_pairs(
     pairs[1] = seeds.ids[target_type].numpy()[targets]
     if seeds.groups is not None:
         pairs[2] = seeds.groups[sources]
-    label_times = None
+    link_times = None
     if inputs.time is not None:
-        label_times = earliest(inputs.time, 0, topology.has_float_times)
-    return ScoredPairs(inputs.input_type, edge_types, pairs, label_times)
+        link_times = earliest(inputs.time, 0, topology.has_float_times)
+    return ScoredPairs(inputs.input_type, edge_types, pairs, link_times)
