@@ -48,7 +48,7 @@ def test_times_and_advice(monkeypatch, step, advice):
 
 @needs_pyg_lib
 def test_slow_stock_sampler_is_told_of_fast_sampling():
-    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=100))
+    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=100), num_threads=2)
     list(loader)
     loader.stats.sampling_seconds = loader.stats.wait_seconds = loader.stats.epoch_seconds = 9
     assert "mostly on sampling: try fast_sampling=True" in str(loader.stats)

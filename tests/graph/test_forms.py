@@ -129,7 +129,8 @@ def test_every_form_gives_the_outputs_of_the_whole_graph(form, nodes, edges, typ
         for batch in loader:
             (of_nodes,), (of_edges,) = batch.node_stores, batch.edge_stores
             joins = of_edges.adj_t if "adj_t" in of_edges else of_edges.edge_index.long()
-            if joins.layout == torch.sparse_csc:  # which PyG's layers do not take
+            # PyG's layers do not take CSC.
+            if isinstance(joins, torch.Tensor) and joins.layout == torch.sparse_csc:
                 joins = to_edge_index(joins)[0].flip(0)
             hidden = conv(of_nodes.x, joins, of_edges.edge_attr)
             outputs.append(conv(hidden, joins, of_edges.edge_attr)[: of_nodes.batch_size])

@@ -40,11 +40,11 @@ def load(request):
         )
         cls = overriding(cls) if "ordinary" in way else cls
         loader = cls(data, [3], *args, **{"batch_size": 50, **options})
-        return (
-            loader
-            if way == "our class"
-            else PrefetchLoader(loader, "cpu", fast_sampling="PyG" not in way)
-        )
+        if way == "our class":
+            return loader
+        if way == "PyG":  # without threads, its tiny batches would take the ordinary path
+            return PrefetchLoader(loader, "cpu", num_threads=2)
+        return PrefetchLoader(loader, "cpu", fast_sampling="PyG" not in way)
 
     load.way = way
     return load
