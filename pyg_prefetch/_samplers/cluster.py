@@ -25,7 +25,8 @@ class ClusterData(ClusterDataBase):
     The graph may be directed, and have loops and parallel edges. The parts keep them all.
     """
 
-    @functools.wraps(ClusterDataBase.__init__, assigned=())  # for PyG's signature
+    # This gives the class PyG's signature.
+    @functools.wraps(ClusterDataBase.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, data: Data, *args: Any, **kwargs: Any) -> None:
         check_homogeneous(data, "ClusterData")
         if not view_of(data).edge_indices:

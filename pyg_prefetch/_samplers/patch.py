@@ -114,7 +114,7 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
     unpatched_class: type = pyg.NeighborSampler
 
     # Lightning's data modules find the sampler's options by its class's signature.
-    @functools.wraps(pyg.NeighborSampler.__init__, assigned=())
+    @functools.wraps(pyg.NeighborSampler.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         from .._kernels.sample import sampling_kernel
 
