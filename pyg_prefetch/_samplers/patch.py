@@ -193,12 +193,12 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         return arrays
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        reduced = super().__reduce_ex__(protocol)
-        if type(self).__reduce__ is not object.__reduce__:  # the user's class says how it is made
-            return reduced
         # A class from `_patched_class` cannot be found by name, so a pickle says how to make it.
-        _, _, *state = reduced
-        return _blank_sampler, (self.unpatched_class,), *state
+        make, arguments, *state = super().__reduce_ex__(protocol)
+        if type(self).__reduce__ is object.__reduce__:
+            return _blank_sampler, (self.unpatched_class,), *state
+        make = self.unpatched_class if make is type(self) else make
+        return _rebuilt_sampler, (make, arguments), *state
 
 
 @functools.cache
@@ -214,6 +214,12 @@ def _patched_class(cls: type) -> type[PatchedSampler]:
 def _blank_sampler(cls: type) -> PatchedSampler:
     """An instance for a pickle to fill. Pickles name this function, so it must not move."""
     return object.__new__(_patched_class(cls))
+
+
+def _rebuilt_sampler(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """The sampler that a subclass's own `__reduce__` describes. Pickles name this function too."""
+    with patch_pyg():  # the process that loads the pickle may have no patch in force
+        return make(*arguments)
 
 
 class PatchedNeighbors(PygNeighbors):

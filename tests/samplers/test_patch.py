@@ -280,9 +280,17 @@ class Rebuilt(NeighborSampler):
         return Rebuilt, (graph(), [2])
 
 
-def test_subclass_keeps_its_own_way_to_be_pickled():
+class RebuiltByItsType(NeighborSampler):
+    def __reduce__(self):
+        return type(self), (graph(), [2])
+
+
+@pytest.mark.parametrize("cls", [Rebuilt, RebuiltByItsType])
+def test_subclass_keeps_its_own_way_to_be_pickled(cls):
     with patch_pyg():
-        sampler = pickle.loads(pickle.dumps(Rebuilt(graph(), [2])))
+        pickled = pickle.dumps(cls(graph(), [2]))
+    sampler = pickle.loads(pickled)  # with no patch in force, as in a spawned worker
+    assert isinstance(sampler, cls)
     assert is_built_in(sampler, graph())
 
 
