@@ -5,6 +5,7 @@ and turns the result into an `InMemoryDataset`, from which batches are cut with 
 """
 
 from array import array
+from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -230,8 +231,10 @@ def _copy_of(value: Any) -> Any:
         return value if value.requires_grad else value.clone()
     if isinstance(value, np.ndarray):
         return value.copy()
-    if type(value) is dict:
-        return {key: _copy_of(part) for key, part in value.items()}
+    if type(value) in (dict, OrderedDict, defaultdict):
+        copied = value.copy()  # which keeps the class, and a default factory
+        copied.update({key: _copy_of(part) for key, part in value.items()})
+        return copied
     if type(value) in (list, tuple):
         return type(value)(map(_copy_of, value))
     return value

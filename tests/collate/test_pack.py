@@ -3,6 +3,8 @@
 import gc
 import random
 import sys
+from collections import OrderedDict, defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -148,8 +150,9 @@ def test_a_data_set_may_reuse_one_graph_and_its_buffers():
     assert [(int(g.x[0]), g.array[0]) for g in packed] == [(i, i) for i in range(100)]
 
 
-def test_a_data_set_may_reuse_the_buffers_inside_other_values():
-    graph = Data(edge_index=EdgeIndex([[0], [0]]), more={"a": [0], "b": (torch.zeros(1),)})
+@pytest.mark.parametrize("mapping", [dict, OrderedDict, partial(defaultdict, list)])
+def test_a_data_set_may_reuse_the_buffers_inside_other_values(mapping):
+    graph = Data(edge_index=EdgeIndex([[0], [0]]), more=mapping(a=[0], b=(torch.zeros(1),)))
 
     def refill(i):
         graph.more["a"][0] = i
