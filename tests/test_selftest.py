@@ -38,7 +38,7 @@ def cases_with(verdict, output):
     return re.findall(rf"^  (\S.*?)  +{verdict}", output, re.M)
 
 
-def test_it_passes(device, small, capsys, request):
+def test_it_passes(device, small, host_engine_on_the_simulator, capsys, request):
     if request.config.getoption("--device"):  # PyG's prefetcher races, which is not our fault
         request.getfixturevalue("untimed")
     assert _selftest.main(["--device", str(device)]) == 0
@@ -129,7 +129,7 @@ def test_it_fails_on_wrong_batches(small, untimed, monkeypatch, capsys, spoil, a
     assert [affected in name for name in wrong] == [True] * count
 
 
-def test_it_fails_without_the_wait(sim, small, untimed, monkeypatch):
+def test_it_fails_without_the_wait(sim, small, untimed, host_engine_on_the_simulator, monkeypatch):
     monkeypatch.setattr(getattr(torch, sim).Stream, "wait_event", lambda *_: None)
     monkeypatch.setattr(_selftest, "_BATCHES", 12)  # a whole round of its delays
     assert _selftest.main(["--device", sim]) == 1
