@@ -66,6 +66,7 @@ def test_graph_path_resumes_anywhere(device, name, forever):
         assert same(read(itertools.islice(stream(loader, forever), 14 - done)), unbroken[done:])
 
 
+@pytest.mark.one_environment
 def test_resumes_in_a_new_process(tmp_path):
     loader = PrefetchLoader(LOADERS["link"](), "cpu", fast_sampling=True, background=True)
     batches = iter(loader)

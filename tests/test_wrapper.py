@@ -51,6 +51,7 @@ def test_bad_argument_is_named_and_shown(name, value):
         PrefetchLoader(**{"loader": [1], name: value})
 
 
+@pytest.mark.one_environment
 def test_import_and_construction_have_no_side_effects():
     code = """
         import random, sys, threading, torch

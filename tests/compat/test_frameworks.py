@@ -19,6 +19,7 @@ def results(script, folder):
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.one_environment
 def test_distributed_example(tmp_path):
     two_ranks(ROOT / "examples/distributed.py", "--device", "cpu", "--save", tmp_path)
     a, b = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))

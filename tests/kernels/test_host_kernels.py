@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 from pyg_prefetch import NeighborLoader
 
 
+@pytest.mark.one_environment
 def test_each_compile_says_what_it_is_for_and_a_cached_one_says_nothing(tmp_path):
     code = """
         import contextlib, sys

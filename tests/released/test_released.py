@@ -97,6 +97,7 @@ def test_new_pickles_name_only_the_package_itself():
         assert b"pyg_prefetch._" not in pickle.dumps(loader)
 
 
+@pytest.mark.one_environment
 def test_old_pickle_opens_before_the_package_is_imported(tmp_path):
     (tmp_path / "loader").write_bytes(PICKLES_0_2["weighted, bare"][0])
     code = "import pickle; print(len(list(pickle.load(open('loader', 'rb')))))"

@@ -217,6 +217,7 @@ def test_without_the_option_the_links_leak():
     assert all(leaks(batch) > 50 for batch in loader_of(exclude_seed_edges=False))
 
 
+@pytest.mark.one_environment
 def test_a_spawned_worker_obeys_them():
     wrapped = PrefetchLoader(
         with_own_sampler(num_workers=1, multiprocessing_context="spawn"), "cpu"

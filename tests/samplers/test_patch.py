@@ -327,6 +327,7 @@ def test_saved_sampler_needs_no_patch():
     assert is_built_in(torch.load(file, weights_only=False), data, weight_attr="cost")
 
 
+@pytest.mark.one_environment
 def test_one_call_is_enough_for_spawned_workers_and_importing_is_not():
     output = run_python(
         code="""

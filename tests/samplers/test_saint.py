@@ -268,6 +268,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.one_environment
 def test_ranks_seeded_alike_draw_other_subgraphs_with_or_without_workers(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     assert two_ranks(tmp_path / "ranks.py", cwd=tmp_path).count("differ") == 2

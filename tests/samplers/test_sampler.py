@@ -209,6 +209,7 @@ def test_what_it_cannot_do_is_named(monkeypatch):
         PrefetchLoader(loader)
 
 
+@pytest.mark.one_environment
 def test_kernels_work_where_no_cache_can_be_written():
     code = """
         from numba.core import caching

@@ -162,6 +162,7 @@ def call_seeded(work):
     return function(argument)
 
 
+@pytest.mark.one_environment
 def test_spawned_workers():
     """All that a worker may be asked to run goes to one, since each takes seconds to start."""
     loaders = {case: make(case) for case in CASES}

@@ -66,6 +66,7 @@ def test_device_without_streams_gets_a_blocking_copy(background):
         ("import torch; torch.xpu.is_available = lambda: True", "xpu"),
     ],
 )
+@pytest.mark.one_environment
 def test_ipex_provides_xpu_or_does_no_harm(tmp_path, body, expected):
     (tmp_path / "intel_extension_for_pytorch.py").write_text(body)
     code = "import pyg_prefetch; print(pyg_prefetch.DeviceHelper().device)"
