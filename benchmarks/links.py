@@ -33,6 +33,7 @@ def cost(args: argparse.Namespace) -> None:
         "features": (data, BATCH_SIZE, {}),
         "no features": (bare_edges, BATCH_SIZE, {}),
         "no features, disjoint": (bare_edges, BATCH_SIZE, {"disjoint": True}),
+        "no features, bidirectional": (bare_edges, BATCH_SIZE, {"subgraph_type": "bidirectional"}),
         "no features, 64 links": (bare_edges, 64, {}),
     }
     for name, (graph, batch_size, options) in cases.items():
