@@ -79,7 +79,7 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
     for percent in (0, 10, 20, 50, 100):
         cache = FeatureCache(data.x.nbytes * percent // 100)
         loader = PrefetchLoader(bare, "cpu", fast_sampling=True, feature_cache=cache)
-        with mock.patch.object(resident, "_always_pinned", memory.allocate_pageable):
+        with mock.patch.object(resident, "_allocate_pinned", memory.allocate_pageable):
             contents_of(cache).update(NO_DEVICE)
         loader.close()
         timers[percent], rate, sent = host_work(cache, HostFeature("x", data.x), batches)

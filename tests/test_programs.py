@@ -143,6 +143,24 @@ def test_gpu_benchmark_prints_its_tables(sim, triton, monkeypatch, capsys):
         assert re.search(rf"^\| {row}.* \d+\.\d\d \|", output, re.M)
 
 
+def test_cache_benchmark_prints_its_hit_rates(monkeypatch, capsys):
+    """It reaches into the cache, so a renamed private name would break it unnoticed."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    data = importlib.import_module("graphs").communities(nodes=200, degree=3)
+    importlib.import_module("cache").study("tiny", data, [2], torch.arange(20))
+    rates = dict(re.findall(r"(\d+)% cached: +([\d.]+)% hits", capsys.readouterr().out))
+    assert float(rates["0"]) == 0 < float(rates["20"]) <= float(rates["100"]) == 100
+
+
+def test_overhead_benchmark_leaves_its_batch_alone(monkeypatch):
+    """It too uses a private name. Every round has to time the same batch."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    overhead = importlib.import_module("overhead")
+    batch = overhead.many_small_tensors(types=2, each=3)
+    overhead.rebuild(batch)
+    assert [len(store) for store in batch.node_stores] == [3, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*does not have many workers")
 def test_lightning_example_learns(example, monkeypatch):
     pytest.importorskip("lightning")
