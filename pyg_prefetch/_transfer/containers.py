@@ -6,6 +6,9 @@ device. `classify` picks the *splitter* for a type: a function that gives a cont
 the user's object.
 """
 
+# Otherwise the nested functions' annotations are evaluated for each container of each batch.
+from __future__ import annotations
+
 import copy
 import dataclasses
 from collections import deque
