@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _rng
-from .._compat.dataloaders import EpochCounter, length_of
+from .._compat.dataloaders import EpochCounter, length_of, without_restarting
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._state import check_saved_count, damaged_if_unreadable
@@ -106,7 +106,7 @@ class IndexBatches:
             yield from ()
 
         # `chain` calls `iter`, on which a sampler that is its own iterator would start again.
-        return itertools.chain(take_snapshot(), iter(batches.__next__, _END))
+        return itertools.chain(take_snapshot(), without_restarting(batches))
 
     # Resuming
 

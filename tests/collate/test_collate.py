@@ -543,6 +543,13 @@ def test_node_counts_may_be_numpys(device):
     assert_same_as_pyg(lambda: DataLoader(graphs, 4), device)
 
 
+@pytest.mark.parametrize("holder", [Graphs, list])
+@pytest.mark.parametrize("form", [np.array, tuple, torch.tensor], ids=lambda form: form.__name__)
+def test_a_batch_of_indices_may_be_any_sequence(device, holder, form):
+    dataset, batches = holder(molecules()), [form([4, 0, 2]), form([1]), form([5, 3])]
+    assert_same_as_pyg(lambda: DataLoader(dataset, batch_sampler=batches), device)
+
+
 def test_indices_may_be_on_the_device(device):
     dataset, ids = Graphs(molecules()), torch.arange(8, device=device)
     assert_same_as_pyg(lambda: DataLoader(dataset, 4, sampler=SubsetRandomSampler(ids)), device)

@@ -58,6 +58,7 @@ ORDERS = {
     "generator": lambda: {"batch_size": 4, "shuffle": True, "generator": torch.Generator()},
     "weighted": lambda: {"batch_size": 4, "sampler": WeightedRandomSampler(torch.ones(14), 14)},
     "python": lambda: {"batch_size": 4, "sampler": ShuffledAtIter()},
+    "arrays": lambda: {"batch_sampler": np.array_split(np.arange(14), 4)},
     "workers": lambda: {"batch_size": 4, "shuffle": True, "num_workers": 1},
     "persistent": lambda: {**ORDERS["workers"](), "persistent_workers": True},
 }
