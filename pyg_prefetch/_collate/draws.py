@@ -14,7 +14,11 @@ import torch
 
 from .. import _rng
 from .._compat import internals
-from .._compat.dataloaders import index_samplers_of, without_restarting
+from .._compat.dataloaders import (
+    has_only_torch_samplers,
+    own_generators,
+    without_restarting,
+)
 from .._state import damaged_if_unreadable
 
 # All that decides the sampler's next draws, in types that `torch.load(weights_only=True)` accepts:
@@ -47,21 +51,17 @@ class SamplerDraws:
         ahead = deque(itertools.islice(batches, loader.prefetch_factor * loader.num_workers))
         return _staying_ahead(ahead, batches)
 
-    def has_only_torch_samplers(self) -> bool:
-        """Whether the index samplers are torch's, which use no global RNG after the first batch."""
-        return all(type(s).__module__.startswith("torch.") for s in index_samplers_of(self._loader))
-
     def snapshot(self) -> RngSnapshot:
         """Records the present state of all the RNGs that the index sampler is known to use."""
         return {
             "global": _rng.capture(),
-            "own": [generator.get_state() for generator in self._own_generators()],
+            "own": [generator.get_state() for generator in own_generators(self._loader)],
             "workers_started": self._have_workers_started or internals.has_workers(self._loader),
         }
 
     def restore_all_but_globals(self, snapshot: RngSnapshot) -> None:
         """Goes back to a snapshot, but leaves the global RNGs, which are the user's to restore."""
-        for generator, state in zip(self._own_generators(), snapshot["own"], strict=True):
+        for generator, state in zip(own_generators(self._loader), snapshot["own"], strict=True):
             generator.set_state(state.cpu())
         self._have_workers_started = self._loader.persistent_workers and snapshot["workers_started"]
 
@@ -73,11 +73,11 @@ class SamplerDraws:
         saved = snapshot["global"]
         if not torch.equal(saved["torch"].cpu(), torch.get_rng_state()):
             return False
-        return self.has_only_torch_samplers() or _rng.is_same(saved, _rng.capture())
+        return has_only_torch_samplers(self._loader) or _rng.is_same(saved, _rng.capture())
 
     def check_snapshot(self, snapshot: Any, path: str) -> None:
         """Raises `ValueError` if the snapshot at `path` in a saved state could not be restored."""
-        generators = self._own_generators()
+        generators = own_generators(self._loader)
         with damaged_if_unreadable(path):
             global_state, own_states = snapshot["global"], list(snapshot["own"])
             bool(snapshot["workers_started"])
@@ -86,12 +86,6 @@ class SamplerDraws:
         if len(own_states) != len(generators):
             raise ValueError("The state does not match this loader: only one has a `generator`")
         _rng.check(global_state, f"{path}.global")
-
-    def _own_generators(self) -> list[torch.Generator]:
-        """Returns the `generator` of the loader and of its index samplers, where they have one."""
-        owners = [self._loader, *index_samplers_of(self._loader)]
-        found = [getattr(owner, "generator", None) for owner in owners]
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def _staying_ahead(ahead: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:

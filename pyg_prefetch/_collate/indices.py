@@ -20,7 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _rng
-from .._compat.dataloaders import EpochCounter, length_of, without_restarting
+from .._compat.dataloaders import (
+    EpochCounter,
+    has_only_torch_samplers,
+    length_of,
+    without_restarting,
+)
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._state import check_saved_count, damaged_if_unreadable
@@ -141,7 +146,7 @@ class IndexBatches:
                 _skip_delivered(batches, cursor, under_way)
 
         # The global RNGs cannot be swapped on the background thread, while the step may use them.
-        if in_background or draws.has_only_torch_samplers():
+        if in_background or has_only_torch_samplers(self._loader):
             return cursor, batches
         # A sampler that draws in mid-epoch repeats the saved epoch only if no other code used the
         # global RNGs between its draws. That is so if the skipped batches drew and still matched

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 
 from .callers import OURS
@@ -41,6 +42,19 @@ def index_samplers_of(loader: object) -> list[Any]:
                 found[id(sampler)] = sampler
                 owners.append(sampler)
     return list(found.values())
+
+
+def has_only_torch_samplers(loader: object) -> bool:
+    """Whether all index samplers are torch's, which use no global RNG after the first batch."""
+    modules = (type(sampler).__module__ for sampler in index_samplers_of(loader))
+    return all(module.startswith("torch.") for module in modules)
+
+
+def own_generators(loader: object) -> list[torch.Generator]:
+    """Returns the generators that the user gave to `loader` and to its index samplers."""
+    owners = (loader, *index_samplers_of(loader))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def altered_copy(loader: T, **changes: Any) -> T:

@@ -19,7 +19,13 @@ import numpy as np
 import torch
 
 from .. import _rng
-from .._compat.dataloaders import EpochCounter, index_samplers_of, length_of
+from .._compat.dataloaders import (
+    EpochCounter,
+    has_only_torch_samplers,
+    index_samplers_of,
+    length_of,
+    own_generators,
+)
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._rng import PrivateGenerators, RngState, draw_rng_seeds
@@ -101,9 +107,7 @@ class Schedule:
             first_batch = list(itertools.islice(batches, 1))
             rng_seeds = draw_rng_seeds((length_of(loader) or 0) if draws_as_bare else 0, generator)
 
-        # torch's own samplers have made all their draws by now.
-        modules = (type(index_sampler).__module__ for index_sampler in index_samplers_of(loader))
-        may_draw_later = may_draw and not all(module.startswith("torch.") for module in modules)
+        may_draw_later = may_draw and not has_only_torch_samplers(loader)
         if may_isolate and may_draw_later and settings != self._settings_without_draws:
             batches = self._isolated(batches, self.epoch_rng_seed + 1, settings)
         tasks = _tasks(itertools.chain(first_batch, batches), rng_seeds, self.epoch_rng_seed)
@@ -136,7 +140,7 @@ class Schedule:
             self._torch_seed_at_resume = torch.initial_seed()
             self._settings_without_draws = None
             start = loaded["under_way"]["start"] if loaded["under_way"] else loaded
-            for generator, state in zip(self._own_generators(), start["own"], strict=True):
+            for generator, state in zip(own_generators(self._loader), start["own"], strict=True):
                 generator.set_state(state.cpu())
             if loaded["under_way"]:
                 return PrivateGenerators(start["global"])
@@ -146,15 +150,9 @@ class Schedule:
             return PrivateGenerators(_rng.seeded(self.epoch_rng_seed))
         return self._resumed_rngs
 
-    def _own_generators(self) -> list[torch.Generator]:
-        """The *own* generators: those that the user gave to the loader and its index samplers."""
-        owners = (self._loader, *index_samplers_of(self._loader))
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
-
     def _with_own_generators(self, global_state: RngState) -> Saved:
         """The saved form of all RNGs: `global_state`, and the loader's generators as they are."""
-        own = [generator.get_state() for generator in self._own_generators()]
+        own = [generator.get_state() for generator in own_generators(self._loader)]
         return {"global": global_state, "own": own}
 
     def state(self, position: Position | None) -> Saved:
@@ -185,7 +183,7 @@ class Schedule:
         """Raises unless `state`, found at `path`, can be restored into this loader's RNGs."""
         with damaged_if_unreadable(f"{path}.own"):
             own = [torch.Generator().set_state(saved.cpu()) for saved in state["own"]]
-        if len(own) != len(self._own_generators()):
+        if len(own) != len(own_generators(self._loader)):
             raise ValueError("The state does not match this loader: only one has a `generator`")
         _rng.check(state.get("global"), f"{path}.global")
 
