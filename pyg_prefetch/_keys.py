@@ -17,6 +17,13 @@ def end_types(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
     return edge_type[0], edge_type[-1]
 
 
+def are_twins(edge_type: EdgeType, other: EdgeType) -> bool:
+    """Whether `ToUndirected` would give one of the two types as the reverse of the other."""
+    if edge_type is None or other is None or (edge_type[0], edge_type[2]) != (other[2], other[0]):
+        return False
+    return edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}"
+
+
 def of_type(key: StoreKey) -> str:
     """The words that name a node or edge type in a message. A `Data` needs none."""
     return "" if key is None else f" of type {key!r}"

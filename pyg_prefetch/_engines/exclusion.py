@@ -16,7 +16,7 @@ import torch
 from .._graph.sample import Sample, SampleSpec, ScoredPairs, Seeds
 from .._graph.topology import Topology
 from .._kernels import columns
-from .._keys import EdgeType, NodeType, end_types
+from .._keys import EdgeType, NodeType, are_twins, end_types
 from .._transfer.memory import Allocate
 
 _NOTHING = np.empty(0, np.int64)
@@ -33,13 +33,6 @@ def types_that_fit(link_type: EdgeType, edge_types: Collection[EdgeType]) -> lis
     """Those `edge_types` that join the same node types as `link_type`, in either direction."""
     ends = end_types(link_type)
     return [edge_type for edge_type in edge_types if end_types(edge_type) in (ends, ends[::-1])]
-
-
-def are_twins(edge_type: EdgeType, other: EdgeType) -> bool:
-    """Whether `ToUndirected` would give one of the two types as the reverse of the other."""
-    if edge_type is None or other is None or (edge_type[0], edge_type[2]) != (other[2], other[0]):
-        return False
-    return edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}"
 
 
 def may_mix_with_others(covered: Collection[EdgeType], fitting: Collection[EdgeType]) -> bool:

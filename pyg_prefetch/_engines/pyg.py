@@ -13,6 +13,7 @@ from .._graph.sample import Sample, Task
 from .._graph.view import GraphView
 from .._keys import EdgeType, StoreKey
 from .._transfer.memory import Allocate
+from .engine import Engine
 
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 Hook = Callable[[Output], Output]  # such as a loader's `transform_sampler_output`
@@ -96,6 +97,11 @@ def to_output(sample: Sample) -> Output:
     required = ("row", "col", "edge")
     typed = {name: dict(part) for name, part in parts.items() if part or name in required}
     return HeteroSamplerOutput(**typed, metadata=sample.metadata)
+
+
+def sample_as_output(engine: Engine[Sample], task: Task) -> Output:
+    """Has one of our host engines sample a task, and gives the result as PyG's samplers would."""
+    return to_output(engine.start(task))
 
 
 def from_output(output: Output, store_keys: Iterable[StoreKey], allocate: Allocate) -> Sample:

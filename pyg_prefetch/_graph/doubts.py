@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .._keys import EdgeType, end_types, of_type
+from .._keys import EdgeType, are_twins, end_types, of_type
 from .errors import find_clashes, looks_like_mask
 from .inputs import Inputs, LinkInputs
 from .topology import TensorsByType
@@ -113,7 +113,7 @@ def is_reverse(graph: GraphView, edge_type: EdgeType, other: EdgeType) -> bool:
     """
     if edge_type is None or other is None or end_types(edge_type) != end_types(other)[::-1]:
         return False
-    if edge_type[1] == f"rev_{other[1]}" or other[1] == f"rev_{edge_type[1]}":
+    if are_twins(edge_type, other):
         return True
     for part, whole in ((edge_type, other), (other, edge_type)):  # either may have lost some edges
         if part in graph.edge_types:

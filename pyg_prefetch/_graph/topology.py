@@ -92,6 +92,13 @@ class Topology:
         vars(self).update(state)
         self.csc = {edge_type: Csc(*pair) for edge_type, pair in self.csc.items()}
 
+    @classmethod
+    def from_state(cls, state: Mapping[str, object]) -> "Topology":
+        """A topology from its `__getstate__`. Pickles hold that, so as not to name this class."""
+        topology = cls.__new__(cls)
+        topology.__setstate__(state)
+        return topology
+
     def _checked(self, edge_type: EdgeType, colptr: Tensor, row: Tensor) -> Csc:
         """One type's edges in the kernels' dtypes, or an error if an id is out of range."""
         source_type, target_type = end_types(edge_type)
@@ -179,6 +186,12 @@ class Topology:
         weights = self.weights[edge_type].data_ptr() if edge_type in self.weights else 0
         ends = map(self.node_types.index, end_types(edge_type))
         return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), times, weights, *ends]
+
+    def edge_permutation(self) -> Tensor | dict[EdgeType, Tensor | None] | None:
+        """`orders` in the form of the `edge_permutation` of PyG's samplers."""
+        if None in self.num_nodes:
+            return self.orders.get(None)
+        return {edge_type: self.orders.get(edge_type) for edge_type in self.edge_types}
 
     def tensors(self) -> list[Tensor]:
         """All the tensors that sampling reads.

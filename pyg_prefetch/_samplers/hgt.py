@@ -18,7 +18,7 @@ from torch_geometric.sampler import BaseSampler
 
 from .._engines.engine import Engine
 from .._engines.induced import Inducer, new_label_space
-from .._engines.pyg import Output, to_output
+from .._engines.pyg import Output, sample_as_output, to_output
 from .._facts import SamplerFacts
 from .._graph.doubts import Times
 from .._graph.inputs import Inputs, check_seed_arguments, read_inputs, with_flat_columns
@@ -143,8 +143,7 @@ class HgtNodeSampler(BaseSampler):  # type: ignore[misc]
     @property
     def edge_permutation(self) -> Any:
         """The id of the edge at each position that an output's `edge` may name."""
-        topology = self.topology
-        return {edge_type: topology.orders.get(edge_type) for edge_type in topology.edge_types}
+        return self.topology.edge_permutation()
 
     def job(self, inputs: Inputs) -> HgtJob:
         """The sampling from `inputs` with `num_samples` as it is now, checked."""
@@ -237,8 +236,7 @@ class HGTLoader(BareLoader, pyg.HGTLoader):  # type: ignore[misc]
         self.__dict__.update(state)
         if isinstance(state["node_sampler"], tuple):
             topology_state, num_samples = state["node_sampler"]
-            topology = Topology.__new__(Topology)
-            topology.__setstate__(topology_state)
+            topology = Topology.from_state(topology_state)
             self.node_sampler = HgtNodeSampler(topology, num_samples)
 
 
@@ -294,7 +292,7 @@ class BuiltInHgt(NodeLinkSampler):
             return HgtEngine(self._job(), allocate)
         # The hook expects what PyG's samplers give.
         engine = HgtEngine(self._job(), memory.allocate_pageable, gives_positions=True)
-        return self.engine_with_hook(partial(_sample_as_output, engine), allocate)
+        return self.engine_with_hook(partial(sample_as_output, engine), allocate)
 
     def trial_engine(self) -> Engine[Any]:
         """The HGT engine without the hook, for trial batches."""
@@ -312,8 +310,3 @@ class BuiltInHgt(NodeLinkSampler):
             "seed checksum": checksum_of(ids for _, ids in job.inputs.ends()),
             **self.describe_loader(),
         }
-
-
-def _sample_as_output(engine: HgtEngine, task: Task) -> Output:
-    """Samples a task, and gives it as PyG's samplers would, for the user's hook."""
-    return to_output(engine.start(task))

@@ -9,12 +9,12 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._compat.callers import warn
-from .._engines.exclusion import are_twins, types_that_fit
+from .._engines.exclusion import types_that_fit
 from .._graph.doubts import is_reverse
 from .._graph.inputs import read_inputs
 from .._graph.topology import Topology
 from .._graph.view import view_of
-from .._keys import EdgeType
+from .._keys import EdgeType, are_twins
 from .._memo import Identity, edit_stamp, memos_of
 from .known_links import KnownLinks
 

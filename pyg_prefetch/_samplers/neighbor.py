@@ -18,7 +18,7 @@ from .._assembly.layout import ChooseFeature, Layout
 from .._engines.engine import Engine
 from .._engines.exclusion import exclusion_kernel
 from .._engines.host import HostEngine, NeighborJob, Scratch
-from .._engines.pyg import Output, by_type, to_output
+from .._engines.pyg import Output, by_type, sample_as_output, to_output
 from .._facts import SamplerFacts
 from .._graph.doubts import Times
 from .._graph.inputs import Inputs, LinkInputs, read_inputs
@@ -107,10 +107,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     @property
     def edge_permutation(self) -> Any:
         """The id of the edge at each position that an output's `edge` may name."""
-        orders = self._topology.orders
-        if None in self._topology.num_nodes:
-            return orders.get(None)
-        return {edge_type: orders.get(edge_type) for edge_type in self._topology.edge_types}
+        return self._topology.edge_permutation()
 
     def sample_from_nodes(self, inputs: Any) -> Output:
         """Samples the neighbours of the seed nodes in a `NodeSamplerInput`."""
@@ -175,8 +172,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         elif "_graph" in state:  # release 0.2.0
             topology = state.pop("_graph")
         else:
-            topology = Topology.__new__(Topology)
-            topology.__setstate__(state["_topology"])
+            topology = Topology.from_state(state["_topology"])
         self.__dict__.update(state, _topology=topology)
 
 
@@ -284,7 +280,7 @@ class BuiltInNeighbors(NodeLinkSampler):
             return HostEngine(job, allocate, scratch)
         # The hook expects what PyG's samplers give.
         engine = HostEngine(job, memory.allocate_pageable, scratch, gives_positions=True)
-        return self.engine_with_hook(partial(_sample_output, engine), allocate)
+        return self.engine_with_hook(partial(sample_as_output, engine), allocate)
 
     def bare_engine(self, allocate: Allocate) -> Engine[Any]:
         """An engine that draws as the bare loader does, with its link options too.
@@ -369,8 +365,3 @@ def _sample_as_bare(
 ) -> Output:
     """Samples a task's links as the bare loader would, whatever the task's RNG seed."""
     return sampler._sample_inputs(inputs.take(task.indices), rules)
-
-
-def _sample_output(engine: HostEngine, task: Task) -> Output:
-    """Samples a task, and gives the result in the form of PyG's samplers."""
-    return to_output(engine.start(task))

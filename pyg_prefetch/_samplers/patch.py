@@ -164,10 +164,7 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
 
         PyG's `perm` would miss that we sort the edges of an `adj_t` by time.
         """
-        topology = self._current().topology
-        if not self.is_hetero:
-            return topology.orders.get(None)
-        return {edge_type: topology.orders.get(edge_type) for edge_type in topology.edge_types}
+        return self._current().topology.edge_permutation()
 
     def _stand_in(self) -> NeighborSampler:
         """A built-in sampler with the settings that this one has now."""

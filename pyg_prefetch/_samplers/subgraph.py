@@ -150,9 +150,7 @@ class SubgraphLoader(DataLoader[Any]):
         return {**state, "_topology": state["_topology"].__getstate__()}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        topology = Topology.__new__(Topology)
-        topology.__setstate__(state["_topology"])
-        vars(self).update(state, _topology=topology)
+        vars(self).update(state, _topology=Topology.from_state(state["_topology"]))
 
 
 class SubgraphSampler(Sampler):
