@@ -26,8 +26,10 @@ class Options:
     pad: bool = False
 
     def __post_init__(self) -> None:
-        _check_count("depth", self.depth, 1)
-        _check_count("num_threads", self.num_threads, 0)
+        if self.depth is not None:
+            check_count("depth", self.depth, 1)
+        if self.num_threads is not None:
+            check_count("num_threads", self.num_threads, 0)
         for name, flag in (("background", self.background), ("pad", self.pad)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, got {flag!r}")
@@ -59,10 +61,8 @@ def key_set(keys: str | Iterable[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _check_count(name: str, value: object, least: int) -> None:
-    """Raises unless the option `name` is None, or an integer of at least `least`."""
-    if value is None:
-        return
+def check_count(name: str, value: object, least: int) -> None:
+    """Raises unless the argument `name` is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:

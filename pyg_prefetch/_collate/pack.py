@@ -3,7 +3,6 @@
 import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sized
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from .. import _rng
 from .._compat import internals
 from .._compat.callers import warn
 from .._keys import slot_name
+from .._options import check_count
 from .comparison import have_equal_contents
 from .items import read_items, without_filling_caches
 from .packer import Packer
@@ -64,10 +64,7 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
 
 def _check_arguments(dataset: object, num_workers: int) -> None:
     """Raises if `pack` can tell, before it reads an item, that its arguments will not do."""
-    if isinstance(num_workers, bool) or not isinstance(num_workers, Integral):
-        raise TypeError(f"num_workers must be an integer, got {num_workers!r}")
-    if num_workers < 0:
-        raise ValueError(f"num_workers must be at least 0, got {num_workers!r}")
+    check_count("num_workers", num_workers, 0)
     if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
         raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
     if num_workers and not _is_indexed(dataset):
