@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.typing
+from hypothesis import settings
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
+
+from pyg_prefetch import PrefetchLoader
 
 ROOT = Path(__file__).parent.parent
 WITH_PYG_LIB = torch_geometric.typing.WITH_PYG_LIB
@@ -74,6 +77,24 @@ class Source:
 
     def __iter__(self):
         return self.generate()
+
+
+class Adding(PrefetchLoader):
+    """A subclass that adds a key of its own to the saved state."""
+
+    def state_dict(self):
+        return {**super().state_dict(), "note": 3}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.note = state["note"]
+
+
+def repeatable(max_examples, **more):
+    """Returns Hypothesis settings that try the same examples on every run, with no time limit."""
+    return settings(
+        max_examples=max_examples, derandomize=True, deadline=None, database=None, **more
+    )
 
 
 def snapshot(value, device=None):

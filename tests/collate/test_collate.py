@@ -11,10 +11,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 from small_graphs import EXTRAS, Graphs, OwnDataset, Pairs, make_graph, molecules, run, with_noise
-from support import our_threads, read, same
+from support import our_threads, read, repeatable, same
 from torch.utils.data import (
     ConcatDataset,
     IterableDataset,
@@ -76,13 +76,7 @@ VIEWS = {
 }
 
 
-@settings(
-    max_examples=150,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(150, suppress_health_check=list(HealthCheck))
 @given(
     form=st.sampled_from(["plain", "no features", "pairs", "hetero"]),
     extras=st.lists(st.sampled_from(list(EXTRAS)), unique=True, max_size=5),

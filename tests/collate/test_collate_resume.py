@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from small_graphs import Graphs, OwnDataset, with_noise
+from support import Adding
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
@@ -202,14 +203,6 @@ def test_loaders_that_need_their_workers_name_the_remedy():
 
 
 def test_the_trainers_checkpoints_hold_no_position():
-    class Adding(PrefetchLoader):
-        def state_dict(self):
-            return {**super().state_dict(), "note": 3}
-
-        def load_state_dict(self, state):
-            super().load_state_dict(state)
-            self.note = state["note"]
-
     combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader
     loaders = [cls(DataLoader(numbered_graphs(), 4), "cpu") for cls in (PrefetchLoader, Adding)]
     saved = combined(loaders)._state_dicts()

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 from small_graphs import EXTRAS, Graphs, OwnDataset, make_graph, molecules, run, with_noise
-from support import read, same
+from support import read, repeatable, same
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
@@ -34,13 +34,7 @@ def by_name(batch):
     return [read(sorted(store.items())) for store in batch.stores]
 
 
-@settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(60, suppress_health_check=list(HealthCheck))
 @given(
     form=st.sampled_from(["plain", "no features", "pairs", "hetero"]),
     extras=st.lists(st.sampled_from(list(EXTRAS)), unique=True, max_size=6),

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, example, given
 from hypothesis import strategies as st
 from small_graphs import Graphs, OwnDataset, edges, make_graph, molecules, run, with_noise
-from support import read, same
+from support import read, repeatable, same
 from torch.utils.data import Subset, SubsetRandomSampler
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
@@ -40,13 +40,7 @@ EXTRAS = ["y", "scalar", "label", "score", "flag", "name", "array", "half", "edg
 EXTRAS += ["root_index", "part_batch", "nothing", "num_nodes"]
 
 
-@settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(60, suppress_health_check=list(HealthCheck))
 @given(
     form=st.sampled_from(["plain", "pairs", "hetero"]),
     extras=st.lists(st.sampled_from(EXTRAS), unique=True, max_size=5),

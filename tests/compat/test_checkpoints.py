@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import graph
+from support import Adding, graph
 from torch.utils.data import DataLoader, DistributedSampler
 
 from pyg_prefetch import NeighborLoader, PrefetchLoader
@@ -21,15 +21,6 @@ class Nesting(PrefetchLoader):
 
     def load_state_dict(self, state):
         super().load_state_dict(state["position"])
-
-
-class Adding(PrefetchLoader):
-    def state_dict(self):
-        return {**super().state_dict(), "note": 3}
-
-    def load_state_dict(self, state):
-        super().load_state_dict(state)
-        self.note = state["note"]
 
 
 class WithFabric:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import simacc
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
-from support import WRITES, graph, hetero_graph, our_threads, read, same, seeded
+from support import WRITES, graph, hetero_graph, our_threads, read, repeatable, same, seeded
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
@@ -80,13 +80,7 @@ def loaders(draw):
     return lambda: LinkNeighborLoader(data, fanout, pairs, neg_sampling=negatives, **options)
 
 
-@settings(
-    max_examples=25,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(25, suppress_health_check=list(HealthCheck))
 @given(make=loaders(), pad=st.booleans())
 @pytest.mark.filterwarnings("ignore:No edge type ends")
 def test_random_graphs_and_settings(gpu, make, pad):

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
-from support import WRITES, graph, hetero_graph, needs_pyg_lib, read, same, seeded
+from support import WRITES, graph, hetero_graph, needs_pyg_lib, read, repeatable, same, seeded
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE, HeteroConv, SAGEConv
@@ -47,13 +47,7 @@ def hop_of(store, unit):
     return torch.arange(len(counts)).repeat_interleave(counts)
 
 
-@settings(
-    max_examples=40,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(40, suppress_health_check=list(HealthCheck))
 @given(
     name=st.sampled_from(list(LOADERS)),
     fanout=st.lists(st.sampled_from([-1, 0, 1, 4]), max_size=3),

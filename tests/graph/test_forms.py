@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.typing
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 from support import (
     WRITES,
@@ -16,6 +16,7 @@ from support import (
     needs_pyg_lib,
     needs_torch_sparse,
     read,
+    repeatable,
     same,
     seeded,
 )
@@ -104,13 +105,7 @@ if torch_geometric.typing.WITH_TORCH_SPARSE:
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(
-    max_examples=8,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(8, suppress_health_check=list(HealthCheck))
 @given(nodes=st.integers(3, 20), edges=st.integers(1, 60), typed=st.booleans())
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_every_form_gives_the_outputs_of_the_whole_graph(form, nodes, edges, typed):

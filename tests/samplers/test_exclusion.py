@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import WRITES, graph, hetero_graph, read, same, seeded
+from support import WRITES, graph, hetero_graph, read, repeatable, same, seeded
 from torch_geometric import sampler as pyg
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
@@ -119,7 +119,7 @@ def cases(draw):
 
 
 @pytest.mark.filterwarnings("ignore:The edges .* reverse", "ignore:The graph has as many")
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@repeatable(200)
 @given(cases(), st.booleans())
 def test_a_batch_loses_exactly_the_edges_of_its_pairs(case, is_wrapped):
     data, link_type, options, exclude, covered = case

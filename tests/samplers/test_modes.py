@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from support import (
@@ -17,6 +17,7 @@ from support import (
     needs_pyg_lib,
     needs_torch_sparse,
     read,
+    repeatable,
     same,
     seeded,
 )
@@ -29,7 +30,7 @@ from pyg_prefetch._engines import host
 from pyg_prefetch._graph import times
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
-QUICK = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+QUICK = repeatable(120)
 
 
 def timed(hetero, level):

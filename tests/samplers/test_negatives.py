@@ -9,9 +9,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from support import repeatable
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
@@ -173,7 +174,7 @@ def test_only_with_nothing_to_draw_is_the_oldest_node_taken(label_time, weights)
     assert set(targets_of(timed(label_time, weights, amount=20))) == {8}
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@repeatable(100)
 @given(
     st.integers(0, 999),
     st.sampled_from([("binary", 0.7), ("binary", 2.5), ("triplet", 1), ("triplet", 3)]),

@@ -7,10 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from support import WRITES, graph, hetero_graph, needs_pyg_lib, run_python, same, seeded
+from support import WRITES, graph, hetero_graph, needs_pyg_lib, repeatable, run_python, same, seeded
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler as PygSampler
@@ -34,7 +34,7 @@ def star(degree):
     return Data(edge_index=torch.stack([sources, sources * 0]), num_nodes=degree + 1)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@repeatable(150)
 @given(
     nodes=st.integers(1, 30),
     edges=st.integers(0, 300),

@@ -7,10 +7,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from support import read, same
+from support import read, repeatable, same
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
@@ -33,7 +33,7 @@ def edges_within(data, times, seed, seed_time, window, hops):
     return found
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@repeatable(100)
 @given(
     st.integers(0, 999),
     st.sampled_from(["node_time", "edge_time", "own time"]),

@@ -8,9 +8,9 @@ import types
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
-from support import graph, hetero_graph, needs_torch_sparse, read, same, snapshot
+from support import graph, hetero_graph, needs_torch_sparse, read, repeatable, same, snapshot
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils import _pytree
 from torch_geometric import EdgeIndex, Index
@@ -312,13 +312,7 @@ batches = st.recursive(
 )
 
 
-@settings(
-    max_examples=80,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(80, suppress_health_check=list(HealthCheck))
 @given(source=st.lists(batches, max_size=4), depth=st.integers(1, 3), threads=st.integers(0, 2))
 def test_random_batches(device, source, depth, threads):
     loader = PrefetchLoader(source, device, depth=depth, num_threads=threads)
