@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Protocol
 
+from ._compat.ranks import rank
+from ._refusal import Refusal
+
 VERSION = 1
 _ENVELOPE_KEYS = {"version", "kind", "epoch", "state"}
 
@@ -69,10 +72,38 @@ def check_envelope(source: Resumable, saved: object) -> None:
     source.check(saved["state"])
 
 
-def check_saved_count(value: object, path: str) -> None:
-    """Raises unless `value`, found at `path` in a saved state, is an integer of at least 0."""
-    if not isinstance(value, Integral) or int(value) < 0:
-        raise ValueError(f"The state is damaged: {path} is {value!r}")
+def check_same_setting(name: str, saved: object, ours: object) -> None:
+    """Raises unless the loader that saved a state had this loader's value for a setting."""
+    if saved != ours:
+        raise ValueError(
+            f"The state does not match this loader: its {name} is {saved!r}, "
+            f"but the loader's is {ours!r}"
+        )
+
+
+def check_saved_counts(under_way: Mapping[str, Any]) -> None:
+    """Raises unless the numbers in a state's entry for an unfinished epoch are sound.
+
+    They are the batches done, the checksum of those batches' indices, and the rank that saved it.
+    """
+    for name in ("done", "checksum", "rank"):
+        value = under_way.get(name)
+        if not isinstance(value, Integral) or int(value) < 0:
+            raise ValueError(f"The state is damaged: state.under_way.{name} is {value!r}")
+
+
+def check_skipped_batches(
+    under_way: Mapping[str, Any], done: int, checksum: int, remedy: str = ""
+) -> None:
+    """Raises unless the `done` batches that resuming has skipped are those of the saved epoch."""
+    # Another rank has other indices, but may load the state that rank 0 has saved.
+    has_same_order = checksum == under_way["checksum"] or under_way["rank"] != rank()
+    if done != under_way["done"] or not has_same_order:
+        cause = (
+            "The state does not match this loader: its index sampler does not repeat the "
+            f"first {under_way['done']} batches of the saved epoch"
+        )
+        raise ValueError(str(Refusal(cause, remedy)))
 
 
 @contextmanager

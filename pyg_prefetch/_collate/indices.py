@@ -28,7 +28,12 @@ from .._compat.dataloaders import (
 )
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
-from .._state import check_saved_count, damaged_if_unreadable
+from .._state import (
+    check_same_setting,
+    check_saved_counts,
+    check_skipped_batches,
+    damaged_if_unreadable,
+)
 from .draws import RngSnapshot, SamplerDraws
 
 _END = object()
@@ -181,11 +186,7 @@ class IndexBatches:
         with damaged_if_unreadable("state"):
             described, now, under_way = {**state["loader"]}, state["now"], state["under_way"]
         for name, ours in self._settings().items():
-            if described.get(name) != ours:
-                raise ValueError(
-                    f"The state does not match this loader: its {name} is "
-                    f"{described.get(name)!r}, but the loader's is {ours!r}"
-                )
+            check_same_setting(name, described.get(name), ours)
         self._draws.check_snapshot(now, "state.now")
         if under_way is None:
             return
@@ -194,8 +195,7 @@ class IndexBatches:
         self._draws.check_snapshot(at_iter, "state.under_way.at_iter")
         if at_first_batch is not None:
             self._draws.check_snapshot(at_first_batch, "state.under_way.at_first_batch")
-        for name in ("done", "checksum", "rank"):
-            check_saved_count(under_way.get(name), f"state.under_way.{name}")
+        check_saved_counts(under_way)
 
     def load(self, state: Any) -> None:
         """Makes the next epoch resume from `state`, which has passed `check`."""
@@ -245,16 +245,9 @@ def _with_first_drawn(batches: Iterator[Any]) -> Iterator[Any]:
 
 def _skip_delivered(batches: Iterator[Any], cursor: _Cursor, under_way: dict[str, Any]) -> None:
     """Skips the batches that a saved epoch had delivered. It raises unless they are the same."""
-    done = under_way["done"]
-    for _ in itertools.islice(_counted(batches, cursor), done):
+    for _ in itertools.islice(_counted(batches, cursor), under_way["done"]):
         pass
-    is_same_order = cursor.checksum == under_way["checksum"]
-    is_other_rank = under_way["rank"] != rank()  # all ranks may load the state of rank 0
-    if cursor.done != done or not (is_same_order or is_other_rank):
-        raise ValueError(
-            "The state does not match this loader: its index sampler does not repeat the "
-            f"first {done} batches of the saved epoch. {_REMEDY}"
-        )
+    check_skipped_batches(under_way, cursor.done, cursor.checksum, _REMEDY)
 
 
 def _drawn_from(

@@ -29,7 +29,12 @@ from .._compat.dataloaders import (
 from .._compat.ranks import rank
 from .._pipeline.stages import Epoch
 from .._rng import PrivateGenerators, RngState, draw_rng_seeds
-from .._state import check_saved_count, damaged_if_unreadable
+from .._state import (
+    check_same_setting,
+    check_saved_counts,
+    check_skipped_batches,
+    damaged_if_unreadable,
+)
 from .indices import batches_of, is_predictable, visits_all
 from .sample import Task
 
@@ -173,8 +178,7 @@ class Schedule:
                 return
             under_way = {**state["under_way"]}
         self._check_rngs(under_way.get("start"), "state.under_way.start")
-        for name in ("done", "checksum", "rank"):
-            check_saved_count(under_way.get(name), f"state.under_way.{name}")
+        check_saved_counts(under_way)
         has_exact_length = visits_all(self._loader.batch_sampler)  # others' may be guesses
         if has_exact_length and under_way["done"] > len(self._loader):
             raise ValueError("The state is damaged: state.under_way.done is past the end")
@@ -262,12 +266,7 @@ class TaskSource:
         with damaged_if_unreadable("state.loader"):  # release 0.1.0 had no entry "keys"
             saved = {**state.get("loader", {}), "keys": state.get("keys", ours["keys"])}
         for name in {**ours, **saved}:
-            if saved.get(name) != ours.get(name):
-                subject = _ENTRY_NAMES.get(name, name)
-                raise ValueError(
-                    f"The state does not match this loader: its {subject} is "
-                    f"{saved.get(name)!r}, but the loader's is {ours.get(name)!r}"
-                )
+            check_same_setting(_ENTRY_NAMES.get(name, name), saved.get(name), ours.get(name))
         self._schedule.check(state)
 
     def load(self, state: Any) -> None:
@@ -304,11 +303,5 @@ def _skip_done(tasks: Bookmarked[Task], under_way: Saved) -> Bookmark:
     bookmark = Bookmark(0, 0)
     for bookmark, _ in itertools.islice(tasks, under_way["done"]):  # noqa: B007
         pass
-    # Another rank has other seeds, but may load the state that rank 0 has saved.
-    has_same_order = bookmark.checksum == under_way["checksum"] or under_way["rank"] != rank()
-    if bookmark.done != under_way["done"] or not has_same_order:
-        raise ValueError(
-            "The state does not match this loader: its index sampler does not repeat the "
-            f"first {under_way['done']} batches of the saved epoch"
-        )
+    check_skipped_batches(under_way, bookmark.done, bookmark.checksum)
     return bookmark
