@@ -2,15 +2,13 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import graphs
 import torch
 import torch.nn.functional as F
 from shapes import BATCH_SIZE, SHAPES, pick
-from timing import interleave, per_batch
+from timing import interleave, milliseconds, per_batch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
@@ -74,12 +72,6 @@ def weights(args: argparse.Namespace) -> None:
             f"{name}: {times[name]:.2f} ms a batch, and {times[f'{name}, start']:.0f} ms to start "
             f"an epoch. The lighter half gets {share:.1%} of the draws, and is due {due:.1%}"
         )
-
-
-def milliseconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return 1e3 * (time.perf_counter() - start)
 
 
 def trained_auc(data: Data, excludes: bool, rng_seed: int, epochs: int) -> float:

@@ -1,7 +1,6 @@
 """Times GraphSAINT, ShaDow and HGT against the best stock set-up. Needs torch-sparse."""
 
 import argparse
-import time
 import tracemalloc
 from typing import Any
 
@@ -9,7 +8,7 @@ import graphs
 import torch
 import torch_geometric
 from shapes import BATCH_SIZE, SHAPES, pick
-from timing import interleave, per_batch, report
+from timing import interleave, milliseconds, per_batch, report
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
@@ -56,15 +55,13 @@ def edge_sampler_memory(data: Data, draws: int = 3000) -> None:
     """Prints the memory that one batch of the edge sampler takes. PyG's is too much to run."""
     loader = pyg_prefetch.GraphSAINTEdgeSampler(data, draws)
     next(iter(loader))
-    start = time.perf_counter()
-    next(iter(loader))
-    milliseconds = 1e3 * (time.perf_counter() - start)
+    batch_ms = milliseconds(lambda: next(iter(loader)))
     tracemalloc.start()  # it sees the arrays of NumPy and numba, but not the batch's tensors
     batch = next(iter(loader))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     size = sum(value.nbytes for _, value in batch if isinstance(value, torch.Tensor))
-    print(f"\nedge sampler, {draws} edges: {milliseconds:.1f} ms")
+    print(f"\nedge sampler, {draws} edges: {batch_ms:.1f} ms")
     print(f"  a batch of {size / 1e6:.1f} MB takes {peak / 1e6:.1f} MB of working memory")
     print(f"  PyG's would draw a matrix of {4 * draws * data.num_edges / 1e9:.0f} GB")
 

@@ -27,6 +27,13 @@ def interleave(
     return {name: statistics.median(values[1:]) for name, values in results.items()}
 
 
+def milliseconds(work: Callable[[], object]) -> float:
+    """Calls `work` once, and returns how long that took."""
+    start = time.perf_counter()
+    work()
+    return 1e3 * (time.perf_counter() - start)
+
+
 def per_batch(
     loader: Iterable[object],
     device: torch.device,
