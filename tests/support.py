@@ -1,5 +1,6 @@
 """Small graphs, fake sources and comparisons that several test files share."""
 
+import io
 import os
 import subprocess
 import sys
@@ -88,6 +89,13 @@ class Adding(PrefetchLoader):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         self.note = state["note"]
+
+
+def through_a_file(state):
+    """Returns `state` as `torch.load` gives it back with `weights_only=True`."""
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def repeatable(max_examples, **more):

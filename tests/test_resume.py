@@ -1,11 +1,10 @@
 import copy
-import io
 import itertools
 import random
 
 import pytest
 import torch
-from support import WRITES, graph, hetero_graph, numbers, read, run_python, same
+from support import WRITES, graph, hetero_graph, numbers, read, run_python, same, through_a_file
 from torch.utils.data import DistributedSampler
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
@@ -13,12 +12,6 @@ from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch import _rng as generators
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 class Shuffled:

@@ -257,7 +257,7 @@ def with_each(name, make, holder=list):
     )
 
 
-def seeded(make):
+def after_seeding(make):
     def make_seeded():
         torch.manual_seed(1)
         return make()
@@ -290,7 +290,7 @@ def with_edge_index_objects():
     ],
 )
 def test_loaders_that_take_the_ordinary_path(make, reason):
-    assert_same_as_pyg(seeded(make), torch.device("cpu"), "ordinary", reason)
+    assert_same_as_pyg(after_seeding(make), torch.device("cpu"), "ordinary", reason)
 
 
 def edit_cached_hetero_graph(dataset):
@@ -318,7 +318,7 @@ def edit_cached_hetero_graph(dataset):
     ],
 )
 def test_odd_graphs_stay_on_the_path_and_stats_says_what_was_slow(make, reason):
-    assert_same_as_pyg(seeded(make), torch.device("cpu"), "collate", reason)
+    assert_same_as_pyg(after_seeding(make), torch.device("cpu"), "collate", reason)
 
 
 class Tagging(Data):

@@ -1,6 +1,5 @@
 """`state_dict` on the collate path: a resumed epoch has the same graphs in the same order."""
 
-import io
 import itertools
 import random
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from small_graphs import Graphs, OwnDataset, with_noise
-from support import Adding
+from support import Adding, through_a_file
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
@@ -28,12 +27,6 @@ def ids(batches, step=lambda: torch.rand(1)):
         step()
         found.append(batch.y.tolist())
     return found
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def seed_all(rng_seed):

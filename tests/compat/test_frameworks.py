@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from support import ROOT, graph, two_ranks
+from support import ROOT, Adding, graph, two_ranks
 from torch.utils.data import DataLoader
 from torch_geometric.loader import DataLoader as GraphsLoader
 from torch_geometric.loader import NeighborLoader
@@ -221,17 +221,9 @@ def test_lightning_reloads_whatever_state_a_loader_has(base, state):
 
 
 def test_lightning_resumes_a_subclass_that_adds_a_key():
-    class Counting(PrefetchLoader):
-        def state_dict(self):
-            return {**super().state_dict(), "seen": 3}
-
-        def load_state_dict(self, state):
-            super().load_state_dict(state)
-            self.seen = state["seen"]
-
-    combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader([Counting([1])])
+    combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader([Adding([1])])
     combined._load_state_dicts(combined._state_dicts())
-    assert combined.flattened[0].seen == 3
+    assert combined.flattened[0].note == 3
 
 
 def test_lightning_rebuilds_a_subclass_with_a_default_named_like_an_option():

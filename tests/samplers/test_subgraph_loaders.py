@@ -2,13 +2,12 @@
 
 import copy
 import gc
-import io
 import pickle
 import weakref
 
 import pytest
 import torch
-from support import graph, hetero_graph, read, same, seeded
+from support import graph, hetero_graph, read, same, seeded, through_a_file
 from torch_geometric import loader as pyg
 
 import pyg_prefetch
@@ -109,13 +108,11 @@ def test_resumes_in_the_middle_of_an_epoch(case):
     wrapped = PrefetchLoader(make(case), "cpu", num_threads=3)
     batches = iter(wrapped)
     next(batches), next(batches)
-    file = io.BytesIO()
-    torch.save(wrapped.state_dict(), file)
+    state = through_a_file(wrapped.state_dict())
     rest = [read(batches), read(wrapped)]
 
-    file.seek(0)
     resumed = PrefetchLoader(make(case), "cpu", num_threads=0)
-    resumed.load_state_dict(torch.load(file, weights_only=True))
+    resumed.load_state_dict(state)
     assert len(rest[0]) == 3
     assert same([read(resumed), read(resumed)], rest)
 
