@@ -38,6 +38,7 @@ def nodes(data=None, fanouts=(3, 2), **options):
 def links(data=None, pairs=None, **options):
     data = data or timed_graph()
     pairs = edges(60, 60, 200) if pairs is None else pairs
+    options |= {"exclude_seed_edges": False, "true_negatives": False}  # as in that release
     return LinkNeighborLoader(data, [3, 2], pairs, batch_size=40, shuffle=True, **options)
 
 
