@@ -19,7 +19,6 @@ class Remedy(Enum):
     BACKGROUND = "background=True"
     MORE_WORKERS = "more num_workers in the loader"
     PERSISTENT_WORKERS = "persistent_workers=True in the loader"
-    FAST_SAMPLING = "fast_sampling=True"
     MORE_THREADS = "more num_threads"
     SMALLER_FANOUT = "a smaller fan-out"
     FEATURE_CACHE = "a feature_cache, or a larger one"
@@ -74,20 +73,16 @@ def _add_for_graph_path(
 
     if sampler.has_transform and facts.device.has_streams:
         remedies["source"].append(Remedy.TRANSFORM_ON_DEVICE)
-    if not decision.draws_tasks and sampler.swap_refusal is None:
-        remedies["sampling"].append(Remedy.FAST_SAMPLING)
-    elif decision.starts_workers or not (decision.draws_tasks or sampler.has_transform):
-        remedies["sampling"].append(Remedy.MORE_WORKERS)
-    elif decision.draws_tasks and gains_from_threads:
+    if gains_from_threads:
         remedies["sampling"].append(Remedy.MORE_THREADS)
-    if runs_users_code and not (decision.starts_workers or facts.options.background):
+    if runs_users_code and not facts.options.background:
         remedies["sampling"].append(Remedy.BACKGROUND)
     if sampler.has_fanout:
         remedies["sampling"].append(Remedy.SMALLER_FANOUT)
 
     if facts.graph.is_behind_user_code:
         return
-    if decision.draws_tasks and gains_from_threads:
+    if gains_from_threads:
         remedies["gathering"].append(Remedy.MORE_THREADS)
     # A cache saves copies only if the rows go straight to the device, with no batch on the host.
     if facts.device.has_streams and decision.is_direct and facts.graph.cache_refusal is None:

@@ -19,6 +19,11 @@ _MOST_THREADS = 8  # past this, memory bandwidth is the limit, and each adds a b
 
 _SWAP_IN_BUILT_IN = "Pass fast_sampling=True"
 
+_SAMPLER_IN_WORKERS = Refusal(
+    "the loader's workers run the sampler that it was given",
+    "Pass fast_sampling=True, or num_workers=0",
+)
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -32,7 +37,6 @@ class Decision:
     draws_at_iter: bool = False  # whether it draws them in `iter`, and not in the first `next`
     starts_workers: bool = False  # whether the loader's `num_workers` are started
     is_direct: bool = False  # whether rows go to the device with no whole batch on the host
-    samples_on_caller: bool = False  # whether a hook of the user's keeps sampling off the pool
     joins_on_pool: bool = False  # whether the collate path copies its batches on threads
     uses_cache: bool = False
     pads: bool = False
@@ -136,7 +140,9 @@ def _way_to_resume(facts: Facts) -> str:
         return "Use torchdata's StatefulDataLoader, or PyG's loaders with fast_sampling=True"
     if sampler.path_refusal is not None:
         return "It needs PyG's unchanged loader and sampler"
-    return _SWAP_IN_BUILT_IN if sampler.is_built_in or sampler.swap_refusal is None else ""
+    if sampler.is_built_in:
+        return "Pass fast_sampling=True, or num_workers=0"
+    return _SWAP_IN_BUILT_IN if sampler.swap_refusal is None else ""
 
 
 def _with_whole_batches_ahead(facts: Facts, decision: Decision, count: int) -> Decision:
@@ -169,89 +175,73 @@ def _collate_path(facts: Facts, collate: CollateFacts) -> Decision:
 
 def _for_sampling_loader(facts: Facts, sampler: SamplerFacts) -> Decision:
     """The decision for a loader that samples: which sampler, and the graph or ordinary path."""
-    swaps_sampler = _swaps_sampler(facts, sampler)
-    # In workers, a sampler of the user's own choosing has to keep drawing from their RNGs.
-    stays_in_workers = sampler.is_users_choice and facts.loader.num_workers > 0
-    draws_tasks = swaps_sampler or sampler.is_built_in
-    if stays_in_workers and not facts.options.fast_sampling:
-        draws_tasks = False
-
+    options, swaps_sampler = facts.options, _swaps_sampler(facts, sampler)
+    keeps_workers = facts.loader.num_workers > 0 and not (
+        sampler.is_our_class or options.fast_sampling
+    )
     refusal = sampler.path_refusal
-    if refusal is None and not draws_tasks and sampler.filters_in_workers:
-        if sampler.has_transform:
-            refusal = Refusal("the loader's transform needs the features in its workers")
-        elif facts.graph.is_behind_user_code:
-            refusal = Refusal("the loader's workers read the FeatureStore")
-    decision = _host_engine(facts, sampler, draws_tasks)
-    adds_nothing = decision.leaves_gather_to_torch and not draws_tasks
-    if refusal is None and adds_nothing and facts.graph.can_pyg_filter:
-        refusal = Refusal("on the CPU, batches this small gain nothing from threads")
+    if not (swaps_sampler or sampler.is_built_in):
+        refusal = (
+            refusal or sampler.swap_refusal or Refusal("fast_sampling=False keeps PyG's sampler")
+        )
+    elif keeps_workers and sampler.is_users_choice:
+        refusal = refusal or _SAMPLER_IN_WORKERS
+    has_code = sampler.has_transform or sampler.has_hook or facts.graph.is_behind_user_code
     if refusal is not None:
-        decision = _ordinary_path(facts, refusal)
+        # Read ahead, the loader would give features from before the last step.
+        decision = replace(_ordinary_path(facts, refusal), sending_depth=0)
+    elif keeps_workers and sampler.filters_in_workers and has_code and not options.pad:
+        cause = "the loader's workers run its transform, its hook or its FeatureStore"
+        decision = _ordinary_path(
+            facts, Refusal(cause, "Pass fast_sampling=True to sample on threads")
+        )
+        decision = replace(decision, draws_tasks=True, resume_refusal=None)
+    else:
+        decision = _host_engine(facts, sampler)
     name = "built-in" if swaps_sampler else sampler.name
     return replace(decision, sampler=name, swaps_sampler=swaps_sampler)
 
 
 def _swaps_sampler(facts: Facts, sampler: SamplerFacts) -> bool:
-    """Whether the built-in sampler stands in. Unasked, it never replaces one that works."""
+    """Whether the built-in sampler stands in for PyG's."""
     fast_sampling = facts.options.fast_sampling
-    is_wanted = not sampler.has_back_end if fast_sampling is None else fast_sampling
-    if sampler.is_built_in or not is_wanted:
+    if sampler.is_built_in or fast_sampling is False:
         return False
     if sampler.swap_refusal is None:
         return True
     if fast_sampling:
         raise ValueError(f"fast_sampling=True cannot apply: {sampler.swap_refusal}")
-    raise ImportError(f"No installed package can sample for this loader: {sampler.swap_refusal}")
-
-
-def _host_engine(facts: Facts, sampler: SamplerFacts, draws_tasks: bool) -> Decision:
-    """The decision for the graph path on the host: its workers, threads and look-ahead."""
-    options, has_streams = facts.options, facts.device.has_streams
-    starts_workers = facts.loader.num_workers > 0
-    if draws_tasks and not sampler.is_users_choice:
-        # Threads sample faster than workers, so those start only to run code of the user's.
-        starts_workers = _workers_prepare_seeds(facts, sampler) or (
-            starts_workers and sampler.has_hook
+    if not sampler.has_back_end:
+        raise ImportError(
+            f"No installed package can sample for this loader: {sampler.swap_refusal}"
         )
-    is_light = not starts_workers and _gains_nothing_from_threads(facts, sampler)
-    threads = 0 if is_light else _allowed_threads(facts)
-    if draws_tasks:
-        depth = options.depth or max(1, threads)
-    else:  # without workers, the caller's thread samples more slowly than one thread gathers
-        depth = options.depth or max(1, min(threads, facts.loader.num_workers))
+    return False
 
-    is_direct = _direct_refusal(facts, sampler) is None
-    whole_batches = 1 if options.background or (has_streams and not is_direct) else 0
+
+def _host_engine(facts: Facts, sampler: SamplerFacts) -> Decision:
+    """The decision for the graph path on the host: its threads and look-ahead."""
+    options, has_streams = facts.options, facts.device.has_streams
+    is_light = _gains_nothing_from_threads(facts, sampler)
+    threads = 0 if is_light else _allowed_threads(facts)
+    depth = options.depth or max(1, threads)
+    whole_batches = 1 if options.background else 0
     making_depth = depth - whole_batches
-    if not (threads or has_streams) or _must_keep_order(sampler, draws_tasks, starts_workers):
-        making_depth = 0
-    resume_refusal = None
-    if not draws_tasks:
-        remedy = _SWAP_IN_BUILT_IN if sampler.swap_refusal is None else ""
-        resume_refusal = Refusal("its sampler draws from RNGs that cannot be saved", remedy)
-    decision = Decision(
+    if not (threads or has_streams) or sampler.has_hook or sampler.has_own_negatives:
+        making_depth = 0  # the user's code draws its random numbers where it would bare
+
+    return Decision(
         "graph",
         engine="host",
-        draws_tasks=draws_tasks,
+        draws_tasks=True,
         # As the bare loader does if it has workers, so that leaving them out changes no batch.
         draws_at_iter=options.background or facts.loader.num_workers > 0,
-        starts_workers=starts_workers,
-        is_direct=is_direct,
-        samples_on_caller=sampler.has_hook,
+        is_direct=_direct_refusal(facts, sampler) is None,
         leaves_gather_to_torch=is_light and not options.background,
         threads=threads,
         depth=depth,
         making_depth=making_depth,
-        resume_refusal=resume_refusal,
+        background_depth=whole_batches,
     )
-    return _with_whole_batches_ahead(facts, decision, whole_batches)
-
-
-def _workers_prepare_seeds(facts: Facts, sampler: SamplerFacts) -> bool:
-    """Whether the loader's workers would run code of the user's before any sampling."""
-    has_code = facts.loader.has_worker_init_fn or sampler.has_own_negatives
-    return facts.loader.num_workers > 0 and has_code
 
 
 def _gains_nothing_from_threads(facts: Facts, sampler: SamplerFacts) -> bool:
@@ -262,18 +252,6 @@ def _gains_nothing_from_threads(facts: Facts, sampler: SamplerFacts) -> bool:
         return False
     least = _WORTH_A_THREAD_FROM_CPU_CACHE if facts.graph.is_small else WORTH_A_THREAD
     return sampler.estimated_batch_bytes < least
-
-
-def _must_keep_order(sampler: SamplerFacts, draws_tasks: bool, starts_workers: bool) -> bool:
-    """Whether sampling ahead would change the random numbers that the user's code draws.
-
-    If so, each batch is made only when it is asked for, as in the bare loader.
-    """
-    has_hook_here = sampler.has_hook and not sampler.filters_in_workers
-    if draws_tasks:
-        return has_hook_here or (sampler.has_own_negatives and not starts_workers)
-    # PyG's sampler draws from the same global RNG as the transform does.
-    return sampler.has_transform and (has_hook_here or not starts_workers)
 
 
 def _direct_refusal(facts: Facts, sampler: SamplerFacts) -> Refusal | None:
@@ -302,8 +280,7 @@ def _tasks_refusal(facts: Facts, decision: Decision) -> Refusal | None:
     if sampler.path_refusal is not None:
         return Refusal(sampler.path_refusal.cause, "It needs PyG's unchanged loader")
     if sampler.is_built_in:
-        remedy = f"{_SWAP_IN_BUILT_IN}, or num_workers=0"
-        return Refusal("the loader's workers run its sampler", remedy)
+        return _SAMPLER_IN_WORKERS
     return sampler.swap_refusal or Refusal("it needs the built-in sampler", _SWAP_IN_BUILT_IN)
 
 
@@ -371,14 +348,10 @@ def _device_engine(facts: Facts, sampler: SamplerFacts, on_host: Decision) -> De
     """The host's decision, changed to sample on the device and with no threads."""
     background_depth = 1 if facts.options.background else 0
     depth = facts.options.depth or 2 + background_depth  # one being sampled, and one gathered
-    starts_workers = _workers_prepare_seeds(facts, sampler)
-    making_depth = depth - background_depth
-    if _must_keep_order(sampler, True, starts_workers):
-        making_depth = 0
+    making_depth = 0 if sampler.has_own_negatives else depth - background_depth
     return replace(
         on_host,
         engine="device",
-        starts_workers=starts_workers,
         threads=0,
         depth=depth,
         making_depth=making_depth,

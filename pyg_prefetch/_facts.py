@@ -44,6 +44,7 @@ class SamplerFacts:
     name: SamplerName = "built-in"
     is_built_in: bool = True  # whether it is ours, unchanged, and so can sample a `Task`
     is_users_choice: bool = False  # whether the user passed it to a loader as an object
+    is_our_class: bool = True  # whether the loader is of one of our classes
     has_back_end: bool = True  # whether it can run with the packages that are installed
     path_refusal: Refusal | None = None  # why the graph path cannot promise the same batches
     swap_refusal: Refusal | None = None  # why no built-in sampler can stand in for it
@@ -66,7 +67,6 @@ class GraphFacts:
 
     is_small: bool = False  # whether it more or less stays in the CPU's caches
     is_behind_user_code: bool = False  # whether the user's code reads rows, as in a `FeatureStore`
-    can_pyg_filter: bool = True  # whether PyG's loaders read all its attributes rightly
     direct_refusal: Refusal | None = None  # why batches must be whole on the host first
     pad_refusal: Refusal | None = None  # why not `pad=True`
     device_refusal: Refusal | None = None  # why not the device engine

@@ -49,7 +49,7 @@ class PrefetchLoader(Forwarding):
         timeout: Seconds to wait for a batch that a thread is making.
         transform: Applied to the batch on the device, on a side stream.
         keep_on_host: Keys that are not moved, such as "n_id".
-        fast_sampling: Use the built-in sampler; None means only if PyG has no back end.
+        fast_sampling: Whether the built-in sampler stands in for PyG's; by default if it can.
         feature_cache: Device memory for the hottest features: a size or a `FeatureCache`.
         engine: Where the built-in sampler samples and gathers; by default the GPU if it can.
         pad: Give every batch of graphs the same shapes, as CUDA graphs need.

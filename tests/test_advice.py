@@ -9,7 +9,7 @@ import torch
 from support import graph, numbered
 from torch_geometric import loader as pyg
 
-from pyg_prefetch import NeighborLoader, NeighborSampler, PrefetchLoader, pack
+from pyg_prefetch import NeighborLoader, PrefetchLoader, pack
 from pyg_prefetch._advice import Remedy
 
 pytestmark = pytest.mark.usefixtures("host_engine_on_the_simulator")
@@ -95,18 +95,6 @@ def test_workers_are_not_advised_for_what_they_do_not_run(device):
     for loader in ([1], nodes(transform=lambda batch: batch, num_workers=2)):
         for timer in ("source", "sampling", "start"):
             assert "workers" not in advice(PrefetchLoader(loader, device), timer)
-
-
-@follows(Remedy.FAST_SAMPLING)
-def test_fast_sampling(device):
-    data = graph()
-    inner = pyg.NeighborLoader(
-        data, [2], neighbor_sampler=NeighborSampler(data, [2]), num_workers=1, batch_size=200
-    )
-    assert Remedy.FAST_SAMPLING.value in advice(PrefetchLoader(inner, device), "sampling")
-    followed = PrefetchLoader(inner, device, fast_sampling=True)
-    assert Remedy.FAST_SAMPLING.value not in advice(followed, "sampling")
-    assert followed.state_dict()["kind"] == "graph"
 
 
 @follows(Remedy.MORE_THREADS)

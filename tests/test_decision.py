@@ -86,10 +86,6 @@ TABLE = {
         facts(sampler=OURS),
         {"path": "graph", "engine": "host", "draws_tasks": True, "making_depth": 8, "reason": ""},
     ),
-    "a sampler that works is kept": (
-        facts(sampler=PYG),
-        {"sampler": "PyG", "draws_tasks": False, "resume_refusal": "fast_sampling=True"},
-    ),
     "one that does not is replaced": (facts(sampler=NO_BACK_END), {"swaps_sampler": True}),
     "unless the user says no": (
         facts(sampler=NO_BACK_END, fast_sampling=False),
@@ -97,31 +93,11 @@ TABLE = {
     ),
     "a custom sampler": (facts(sampler=CUSTOM), {"path": "ordinary", "reason": "Mine is custom"}),
     "inherited workers": (facts(sampler=OURS, loader=WORKERS), {"starts_workers": False}),
-    "workers for a worker_init_fn": (
-        facts(sampler=OURS, loader=replace(WORKERS, has_worker_init_fn=True)),
-        {"starts_workers": True},
-    ),
-    "workers for a hook": (
-        facts(sampler=replace(OURS, has_hook=True, filters_in_workers=True), loader=WORKERS),
-        {"starts_workers": True, "making_depth": 8},
-    ),
     "a hook here keeps the order": (
         facts(sampler=replace(OURS, has_hook=True)),
         {"making_depth": 0},
     ),
-    "the user's sampler stays in workers": (
-        facts(sampler=USERS, loader=WORKERS),
-        {"starts_workers": True, "draws_tasks": False},
-    ),
-    "a transform in PyG's workers": (
-        facts(sampler=replace(PYG, has_transform=True, filters_in_workers=True), loader=WORKERS),
-        {"path": "ordinary"},
-    ),
     "tiny batches": (facts(sampler=sized(0.1)), {"threads": 0, "leaves_gather_to_torch": True}),
-    "tiny batches of PyG's sampler": (
-        facts(sampler=replace(PYG, estimated_batch_bytes=9)),
-        {"path": "ordinary", "reason": "gain nothing from threads"},
-    ),
     "unless threads are asked for": (facts(sampler=sized(0.1), num_threads=3), {"threads": 3}),
     "fair batches of a large graph": (facts(sampler=sized(4)), {"threads": 8}),
     "of a small graph": (facts(sampler=sized(4), graph=GraphFacts(is_small=True)), {"threads": 0}),
@@ -191,7 +167,6 @@ def test_decision(name):
             "back",
         ),
         (facts(pad=True), ValueError, "pad=True cannot apply"),
-        (facts(sampler=PYG, pad=True), ValueError, "Pass fast_sampling=True"),
         (facts(loader=WORKERS, collate=CollateFacts(), pad=True), ValueError, "pack"),
         (facts(collate=CollateFacts(), pad=True), ValueError, "no batch_size"),
         (facts(CUDA, OURS, graph=PAGEABLE, engine="device"), ValueError, "pageable. Pin it"),

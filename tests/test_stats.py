@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from support import Source, graph, needs_pyg_lib, numbered
+from support import Source, graph, numbered
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
@@ -44,14 +44,6 @@ def test_times_and_advice(monkeypatch, step, advice):
     lines = str(stats).splitlines()
     assert lines[0] == "ordinary path: generator is not a PyG node or link loader"
     assert lines[-1].startswith(advice)
-
-
-@needs_pyg_lib
-def test_slow_stock_sampler_is_told_of_fast_sampling():
-    loader = PrefetchLoader(NeighborLoader(graph(), [2], batch_size=100), num_threads=2)
-    list(loader)
-    loader.stats.sampling_seconds = loader.stats.wait_seconds = loader.stats.epoch_seconds = 9
-    assert "mostly on sampling: try fast_sampling=True" in str(loader.stats)
 
 
 @pytest.mark.parametrize("background", [False, True])

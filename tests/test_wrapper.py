@@ -144,7 +144,7 @@ def test_subclass_keeps_its_own_attributes():
     assert len(list(loader)) == 2
 
 
-def test_names_that_were_free_in_the_first_release_stay_usable():
+def test_a_subclass_keeps_its_own_names_but_the_options_are_fixed():
     class Own(PrefetchLoader):
         batch_size = 99
 
@@ -152,15 +152,11 @@ def test_names_that_were_free_in_the_first_release_stay_usable():
             return "mine"
 
     loader = Own(DataLoader(range(4), 2), "cpu")
-    with pytest.warns(UserWarning, match="engine is fixed"):
-        loader.engine = "ignite"
     for each in (loader, copy.copy(loader)):
-        assert (each.pad(), each.batch_size, each.engine, len(list(each))) == (
-            "mine",
-            99,
-            "ignite",
-            2,
-        )
+        assert (each.pad(), each.batch_size, len(list(each))) == ("mine", 99, 2)
+    for name, value in (("pad", True), ("engine", "host"), ("depth", 2)):
+        with pytest.raises(AttributeError, match=f"{name} is fixed"):
+            setattr(PrefetchLoader([1], "cpu"), name, value)
 
 
 def test_only_the_loader_says_what_of_it_is_pickled():

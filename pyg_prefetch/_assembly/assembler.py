@@ -121,10 +121,8 @@ class Assembler:
             sample = self._pad(allocate, sample)
         draft.late = {}
         for adjacency in layout.adjacencies:
-            ordered = adjacency.sort(sample)
-            draft.late[adjacency.edge_type, "adj_t"] = partial(adjacency.of_batch, ordered)
-            if layout.follows_adjacency or not adjacency.can_pyg_filter:
-                sample = ordered
+            sample = adjacency.sort(sample)
+            draft.late[adjacency.edge_type, "adj_t"] = partial(adjacency.of_batch, sample)
 
         fields, rows = layout.constants | layout.fields(sample), []
         for slot in layout.late_constants:

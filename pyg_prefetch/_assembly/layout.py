@@ -45,9 +45,6 @@ class Layout(ABC):
             the features, into shared memory while a thread reads them.
     """
 
-    # Whether `e_id` and the edge attributes follow the order of every `adj_t`. PyG leaves them
-    # in the sampler's order, and batches that have to equal PyG's do the same.
-    follows_adjacency = True
     # The node attributes of which a batch has only the rows of its seeds.
     seed_slots: frozenset[Slot] = frozenset()
 

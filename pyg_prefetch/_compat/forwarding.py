@@ -17,18 +17,17 @@ prefers to an entry in `vars()`. It returns the first of these that exists:
 3. the wrapper's recorded argument.
 """
 
+import inspect
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from .._options import Options
 from . import frameworks
-from .callers import is_in_constructor_of, warn
+from .callers import is_in_constructor_of
 
 # The keyword arguments of `PrefetchLoader`.
 _ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
-# In 0.1.0 these were no arguments yet, so users and subclasses may use the names for their own.
-_NEWER_ARGUMENTS = {"engine", "pad"}
 # These belong to the wrapper, even if the loader has an attribute of the same name.
 _NEVER_FORWARDED = ("loader", "device", "device_helper", "stats")
 # The loader's settings that are copied into the wrapper's `vars()`.
@@ -67,7 +66,7 @@ class Forwarding(DataLoader[Any]):
         """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper.
 
         What a subclass's constructor sets always stays on the wrapper. The wrapper's options are
-        fixed, so assigning to one raises, or only warns for the `_NEWER_ARGUMENTS`.
+        fixed, so assigning to one raises.
         """
         if name == "loader" and name in vars(self):
             self._replace_loader(value)
@@ -84,11 +83,8 @@ class Forwarding(DataLoader[Any]):
             mirror(self)
             return
         elif name in _ARGUMENTS:
-            message = f"{name} is fixed: pass {name}={value!r} to a new wrapper"
-            if name not in _NEWER_ARGUMENTS:
-                raise AttributeError(message)
-            warn(message)
-            self._own |= {name}
+            raise AttributeError(f"{name} is fixed: pass {name}={value!r} to a new wrapper")
+
         if name in self._mirrored:
             self._mirrored -= {name}
         object.__setattr__(self, name, value)
@@ -101,12 +97,11 @@ class Forwarding(DataLoader[Any]):
 def record_arguments(wrapper: Forwarding, options: Options) -> None:
     """Stores each option in `vars(wrapper)` under its name, where Lightning looks for it.
 
-    Names that a subclass uses for something of its own are left out.
+    An entry would hide a subclass's method of the same name, so those are left out.
     """
-    names = Options.__annotations__.keys() - _NEWER_ARGUMENTS
-    names.update(_not_defined_by_subclass(wrapper, _NEWER_ARGUMENTS))
-    for name in names - wrapper._own:
-        vars(wrapper)[name] = getattr(options, name)
+    for name in Options.__annotations__.keys() - wrapper._own:
+        if not inspect.isfunction(getattr(type(wrapper), name)):
+            vars(wrapper)[name] = getattr(options, name)
 
 
 def mirror(wrapper: Forwarding) -> None:

@@ -27,8 +27,7 @@ class PygEngine:
         orders: The sampler's `edge_permutation`, which has the edge id at each such position.
         graph: The graph that is sampled.
         allocate: Where the sample's ids go.
-        start_hook: Applied to the output in `start`, and so in a worker if there are any.
-        finish_hook: Applied to the output in `finish`.
+        hook: Applied to the output in `finish`.
         use_kernel: Whether the edge ids are looked up with our numba kernel for gathering rows.
     """
 
@@ -38,31 +37,25 @@ class PygEngine:
         orders: object,
         graph: GraphView,
         allocate: Allocate,
-        start_hook: Hook | None = None,
-        finish_hook: Hook | None = None,
+        hook: Hook | None = None,
         use_kernel: bool = True,
     ) -> None:
         self._sample_output, self._allocate = sample_output, allocate
         self._store_keys = [*graph.node_counts, *graph.edge_types]
-        self._start_hook, self._finish_hook = start_hook, finish_hook
+        self._hook = hook
         self._orders = {
             edge_type: HostFeature((edge_type, "e_id"), order, use_kernel=use_kernel)
             for edge_type, order in by_type(orders).items()
         }
 
-    def __getstate__(self) -> dict[str, object]:
-        """What `start` needs, which is all that a spawned worker runs."""
-        return {"_sample_output": self._sample_output, "_start_hook": self._start_hook}
-
     def start(self, task: Task) -> Output:
         """Samples a task, and gives PyG's output, whose edges are still positions."""
-        output = self._sample_output(task)
-        return output if self._start_hook is None else self._start_hook(output)
+        return self._sample_output(task)
 
     def finish(self, output: Output) -> Sample:
         """Turns PyG's output into a sample, with the graph's own edge ids."""
-        if self._finish_hook is not None:
-            output = self._finish_hook(output)
+        if self._hook is not None:
+            output = self._hook(output)
         sample = from_output(output, self._store_keys, self._allocate)
         for edge_type in self._orders.keys() & sample.edge_ids:
             positions = sample.edge_ids[edge_type]

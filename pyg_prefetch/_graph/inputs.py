@@ -226,12 +226,6 @@ def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeTyp
         check_ids(ids, counts[node_type], "A seed is")
 
 
-def has_repeats(ids: Tensor | list[int]) -> bool:
-    """Whether an id occurs twice. pyg-lib gives false edges for a batch with repeated seeds."""
-    ordered = np.sort(ids)  # `unique` would hash, which takes seconds on a large graph
-    return bool((ordered[1:] == ordered[:-1]).any())
-
-
 def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None:
     """Raises a clear error for seed `arguments` on which PyG's constructor would fail obscurely."""
     for name in ("input_time", "edge_label_time", "edge_label", "input_id"):

@@ -1,15 +1,14 @@
-"""Runs the sampling in the worker processes that a loader asks for. They never see a feature.
+"""Makes the batches of our tasks in the worker processes that a loader asks for.
 
 We start them through a `DataLoader` of our own, with the settings of the user's. A task travels
 with its *bookmark*, which says how far the epoch has got after it, so that the epoch position can
 be saved. `Bookmarked` is an iterator of such (bookmark, value) pairs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -56,26 +55,6 @@ def kept_for_workers(
     return memos.get("persistent workers", purpose, lambda: _WorkerOwner(make())).loader
 
 
-def in_loaders_order(memos: Memos, loader: Any, work: Callable[[Task], T]) -> Iterator[T]:
-    """Does `work` for each batch where the bare loader would sample, and with its random draws.
-
-    That is in workers if the loader has any. It serves samplers that draw from the global RNGs, and
-    not by a task's RNG seed.
-    """
-
-    def make() -> DataLoader[Any]:
-        return DataLoader(
-            loader.dataset,
-            batch_sampler=loader.batch_sampler,
-            generator=loader.generator,
-            in_order=loader.in_order,
-            collate_fn=partial(_work_on_indices, work),
-            **_worker_arguments(loader),
-        )
-
-    return iter(kept_for_workers(memos, "the loader's own order", loader, make))
-
-
 def through_workers(
     memos: Memos, loader: Any, work: Callable[[Task], T], tasks: Bookmarked[Task], rng_seed: int
 ) -> Bookmarked[T]:
@@ -116,11 +95,6 @@ def _worker_arguments(loader: Any) -> dict[str, Any]:
     """The arguments that give a new `DataLoader` workers like those of `loader`."""
     names = ("timeout", *_WORKER_ARGUMENTS) if loader.num_workers else ("timeout",)
     return {name: getattr(loader, name) for name in names}
-
-
-def _work_on_indices(work: Callable[[Task], T], indices: list[int]) -> T:
-    """A `collate_fn` that does `work` for one batch of indices."""
-    return work(Task(np.array(indices, np.int64), rng_seed=0))  # the sampler draws for itself
 
 
 def _work_on_task(

@@ -239,8 +239,7 @@ class TaskSource:
         def position() -> Position:
             return Position(number, start, bookmark)
 
-        timer = "source" if through is None else "sampling"
-        return Epoch(map(take_bookmark, bookmarked), timer, position, position(), resumed)
+        return Epoch(map(take_bookmark, bookmarked), "source", position, position(), resumed)
 
     def open_lazily(self, overlaps_previous: bool) -> Epoch[Task]:
         """An epoch that is drawn by its first `next`, as that of a loader without workers is."""

@@ -24,7 +24,7 @@ from .._transfer.streams import StreamTransfer
 from .._transfer.transfer import Transfer
 from .collate import CollatePath
 from .context import Context
-from .graph import GraphPath
+from .graph import GraphPath, WorkersPath
 from .on_device import DeviceGraphPath
 from .ordinary import OrdinaryPath
 from .path import Destination, Path
@@ -43,6 +43,8 @@ def choose_path(
     arguments = context, destination, facts, decision
     if decision.path == "collate":
         return CollatePath(*arguments)
+    if decision.path == "ordinary" and decision.draws_tasks and sampler is not None:
+        return WorkersPath(*arguments, sampler)
     if decision.path == "ordinary" or sampler is None:
         return OrdinaryPath(*arguments, sampler)
     path_class = DeviceGraphPath if decision.engine == "device" else GraphPath
@@ -155,7 +157,6 @@ def _graph_facts(context: Context, device: DeviceFacts, graph: GraphView) -> Gra
     return GraphFacts(
         is_small,
         graph.is_behind_user_code,
-        graph.can_pyg_filter(),
         graph.direct_refusal,
         pad_refusal(graph) if options.pad else None,
         on_device,

@@ -1,7 +1,6 @@
 """The graph path on the host: an engine samples ids, and our features read the rows.
 
-If the decision `draws_tasks`, we draw each batch's seed indices and RNG seed, so any thread can
-sample it. Otherwise the sampler draws from the global RNGs, as it does in the bare loader.
+We draw each batch's seed indices and RNG seed, so any thread can sample it.
 """
 
 from collections.abc import Callable
@@ -14,22 +13,22 @@ import torch
 from .._assembly.assembler import Assembler, Draft, Pad, counts_of_padding, leave_on_host, send
 from .._assembly.features import cached_feature, light_feature, uncached_feature
 from .._assembly.layout import ChooseFeature
+from .._compat.internals import allocate_for_process
 from .._compat.sharing import guard_pickling
 from .._decision import Decision
-from .._engines.engine import Engine
 from .._engines.ladder import TRIALS, Ladder
 from .._facts import Facts
-from .._graph.processes import in_loaders_order, through_workers
+from .._graph.processes import through_workers
 from .._graph.sample import Task
 from .._graph.schedule import TaskSource
 from .._graph.trials import epoch_size
-from .._memo import Identity
+from .._memo import Identity, Memos
 from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
 from .._rng import draw_rng_seeds
 from .._samplers.base import Sampler
+from .._samplers.find import find_sampler
 from .._stats import Stats, add
 from .._transfer import memory
-from .._transfer.memory import Allocate
 from .context import Context
 from .path import Destination, Path
 
@@ -53,7 +52,7 @@ class GraphPath(Path):
     def sampler(self) -> Sampler:
         """The sampler that the epoch uses: the loader's own, or ours in place of PyG's.
 
-        Ours stands in with `fast_sampling=True`, or if PyG's has no back end installed.
+        Ours stands in unless `fast_sampling=False`.
         """
         if self._sampler is None:
             own = self._loaders_sampler
@@ -67,37 +66,15 @@ class GraphPath(Path):
         if decision.threads or decision.background_depth:
             guard_pickling()
         allocate = self.batch_memory()
-        engine = self._engine(allocate)
         make_layout = partial(sampler.layout, self._feature_chooser())
-        assembler = Assembler(make_layout, engine, allocate, self.padding())
+        assembler = Assembler(make_layout, sampler.engine(allocate), allocate, self.padding())
 
-        chain: list[Stage | Ahead] = []
-        if (check_output := sampler.output_check()) is not None:
-            chain.append(Stage("", check_output))
-        chain.append(Stage("", assembler.begin))
-        place = Place.CALLER if decision.samples_on_caller else Place.POOL
-        if decision.draws_tasks and not decision.starts_workers:
-            chain.append(Stage("sampling", assembler.sample, place))
-        else:
-            chain.append(Stage("gathering", assembler.finish_sampling, place))
-        if decision.samples_on_caller:  # the user's hook may have changed the graph
-            chain.append(Stage("", assembler.renew))
+        chain: list[Stage | Ahead] = [Stage("", assembler.begin)]
+        chain.append(Stage("sampling", assembler.sample, Place.POOL))
+        if not decision.making_depth:  # the user's hook may have changed the graph
+            chain.append(Stage("", assembler.renew, Place.POOL))
         chain.append(Stage("gathering", assembler.gather, Place.POOL))
-        chain += self._from_drafts(stats)
-
-        if decision.draws_tasks:
-            return self.open_tasks(overlaps_previous, engine.start), chain
-        outputs = in_loaders_order(self.context.memos, self.loader, engine.start)
-        return Epoch(outputs, "sampling"), chain
-
-    def _engine(self, allocate: Allocate) -> Engine[Any]:
-        """The engine that samples by our tasks, or the one that draws as the bare loader does."""
-        if not self.decision.draws_tasks:
-            return self.sampler.bare_engine(allocate)
-        # What a worker has sampled is copied to this process anyway.
-        return self.sampler.engine(
-            memory.allocate_pageable if self.decision.starts_workers else allocate
-        )
+        return self.open_tasks(overlaps_previous), chain + self._from_drafts(stats)
 
     def _feature_chooser(self) -> ChooseFeature:
         """The function that picks each attribute's feature. Any cache is filled first."""
@@ -125,18 +102,9 @@ class GraphPath(Path):
             ship = Stage("staging", partial(send, self.gpu), Place.POOL)
         return [ship, ahead, *self.from_shipments(stats)]
 
-    def open_tasks(
-        self, overlaps_previous: bool, in_workers: Callable[[Task], object]
-    ) -> Epoch[Any]:
-        """Opens an epoch whose values are its tasks.
-
-        If the loader's workers start, they call `in_workers` on each task, and the values are the
-        results.
-        """
+    def open_tasks(self, overlaps_previous: bool) -> Epoch[Any]:
+        """Opens an epoch whose values are its tasks."""
         source = self.position_keeper()
-        if self.decision.starts_workers:
-            through = partial(through_workers, self.context.memos, self.loader, in_workers)
-            return source.open(overlaps_previous, through)
         if self.decision.draws_at_iter:
             return source.open(overlaps_previous)
         return source.open_lazily(overlaps_previous)
@@ -177,12 +145,12 @@ class GraphPath(Path):
 
     def batch_function(self) -> Callable[[Any], object]:
         """The function behind `wrapper(indices)`: it makes one host batch on the calling thread."""
-        sampler, draws_tasks = self.sampler, self.decision.draws_tasks
+        sampler = self.sampler
         sampler.validate()
         make_layout = partial(sampler.layout, light_feature)
         assembler = Assembler(
             make_layout,
-            self._engine(memory.allocate_pageable),
+            sampler.engine(memory.allocate_pageable),
             memory.allocate_pageable,
             self.padding(),
         )
@@ -192,12 +160,41 @@ class GraphPath(Path):
                 positions = indices.numpy(force=True)
             else:
                 positions = np.array(indices, np.int64)
-            # A built-in sampler draws one number for each batch. PyG's draws for itself.
-            rng_seed = int(draw_rng_seeds(1)[0]) if draws_tasks else 0
+            rng_seed = int(draw_rng_seeds(1)[0])
             batch = assembler.make_batch(Task(positions, rng_seed))
             return batch if sampler.transform is None else sampler.transform(batch)
 
         return batch_of
+
+
+class WorkersPath(GraphPath):
+    """Has the loader's workers make whole batches of our tasks, so that the epoch can resume."""
+
+    def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
+        """Starts the workers, and lists the stages that move their batches."""
+        self.sampler.validate()
+        work = _InWorker(self.sampler.whole_batch_copy())
+        through = partial(through_workers, self.context.memos, self.loader, work)
+        return self.position_keeper().open(overlaps_previous, through), self.from_host_batches(
+            stats
+        )
+
+
+class _InWorker:
+    """Makes a task's batch in a worker, for a loader that has the built-in sampler."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._assembler: Assembler | None = None
+
+    def __call__(self, task: Task) -> object:
+        if self._assembler is None:
+            sampler = find_sampler(self._loader, Memos())
+            assert sampler is not None
+            make_layout, allocate = partial(sampler.layout, light_feature), allocate_for_process
+            self._assembler = Assembler(make_layout, sampler.engine(allocate), allocate)
+        batch = self._assembler.make_batch(task)
+        return batch if self._loader.transform is None else self._loader.transform(batch)
 
 
 def _host_batch(stats: Stats, draft: Draft) -> object:

@@ -44,8 +44,7 @@ class DeviceGraphPath(GraphPath):
 
         with_seeds = partial(_with_seeds, sampler.neighbor_job().draw_seeds)
         chain: list[Stage | Ahead] = [Stage("", assembler.begin)]
-        if not decision.starts_workers:
-            chain.append(Stage("source", partial(_draw_seeds, with_seeds)))
+        chain.append(Stage("source", partial(_draw_seeds, with_seeds)))
         sampling_depth = min(decision.making_depth, 1)
         chain += (
             Stage("sampling", device.start),
@@ -54,11 +53,11 @@ class DeviceGraphPath(GraphPath):
             Stage("gathering", device.finish),
             Ahead(decision.making_depth - sampling_depth),
         )
-        return self.open_tasks(overlaps_previous, with_seeds), chain + self.from_shipments(stats)
+        return self.open_tasks(overlaps_previous), chain + self.from_shipments(stats)
 
 
 def _with_seeds(draw_seeds: Callable[[Task], Seeds], task: Task) -> Task:
-    """The task with its seeds and negatives drawn. A worker process may run this."""
+    """The task with its seeds and negatives drawn."""
     return Task(task.indices, task.rng_seed, seeds=draw_seeds(task))
 
 

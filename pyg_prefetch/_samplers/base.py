@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._assembly.layout import ChooseFeature, Layout
-from .._compat.dataloaders import length_of
+from .._compat.dataloaders import altered_copy, length_of
 from .._engines.engine import Engine
 from .._engines.host import NeighborJob
 from .._facts import SamplerFacts
@@ -121,10 +121,6 @@ class Sampler(ABC):
         """
         return attributes_stamp(self.loader)
 
-    def output_check(self) -> Callable[[Any], Any] | None:
-        """A stage that looks at each batch's raw sampler output, and warns of faults. Or None."""
-        return None
-
     def nodes_per_seed(self) -> float:
         """How many nodes the sampling starts from, for each index in a batch.
 
@@ -144,6 +140,10 @@ class Sampler(ABC):
         self.validate()
         return self.loader  # type: ignore[no-any-return]
 
+    def whole_batch_copy(self) -> Any:
+        """A copy of the loader that has this sampler, for workers to make batches with."""
+        return altered_copy(self.loader)
+
     def neighbor_job(self) -> NeighborJob:
         """What padding and the device engine need. It is asked for only if `facts` allow them."""
         raise NotImplementedError(f"{type(self).__name__} does not sample hop by hop")
@@ -155,13 +155,6 @@ class Sampler(ABC):
     def trial_tasks(self, count: int) -> list[Task]:
         """`count` tasks for trial batches, which any of this sampler's engines can sample."""
         return trial_tasks(self.loader, self.valid_seeds(), count)
-
-    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that ignores a task's RNG seed, and draws as the bare loader does.
-
-        It is asked for if the decision leaves the draws to the loader, as with PyG's samplers.
-        """
-        raise NotImplementedError(f"{type(self).__name__} samples only by RNG seed")
 
     def trial_engine(self) -> Engine[Any]:
         """An engine on the host for trial batches, which runs none of the user's code."""

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch_geometric.sampler import BaseSampler, NegativeSampling, NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
 
-from .._assembly.layout import ChooseFeature, Layout
 from .._engines.engine import Engine
 from .._engines.exclusion import exclusion_kernel
 from .._engines.host import HostEngine, NeighborJob, Scratch
@@ -282,27 +281,9 @@ class BuiltInNeighbors(NodeLinkSampler):
         engine = HostEngine(job, memory.allocate_pageable, scratch, gives_positions=True)
         return self.engine_with_hook(partial(sample_as_output, engine), allocate)
 
-    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that draws as the bare loader does, with its link options too.
-
-        It ignores a task's RNG seed, so that the loader's workers keep using their own RNGs.
-        """
-        if self._rules is None:
-            return super().bare_engine(allocate)
-        sample_output = partial(_sample_as_bare, self.base_sampler, self.inputs, self._rules)
-        return self.engine_with_hook(sample_output, allocate)
-
     def trial_engine(self) -> Engine[Any]:
         """The host engine for trial batches, without the loader's `transform_sampler_output`."""
         return HostEngine(self.neighbor_job(), memory.allocate_pageable, self.base_sampler._scratch)
-
-    def layout(self, choose_feature: ChooseFeature) -> Layout:
-        """The layout. Edge attributes are in the order of `adj_t`, unless they must be in PyG's."""
-        layout = super().layout(choose_feature)
-        # A sampler that the user gave to PyG's loader has to give that loader's bare batches.
-        is_in_pygs_loader = type(self.loader).filter_fn.__module__.startswith("torch_geometric.")
-        layout.follows_adjacency = self.base_sampler._is_implicit or not is_in_pygs_loader
-        return layout
 
     def whole_batch_loader(self) -> Iterable[object]:
         """The loader for the ordinary path, or a copy that has this sampler in place of PyG's."""
@@ -358,10 +339,3 @@ class BuiltInNeighbors(NodeLinkSampler):
             "seed checksum": checksum_of(ids for _, ids in inputs.ends()),
             **self.describe_loader(),
         }
-
-
-def _sample_as_bare(
-    sampler: NeighborSampler, inputs: Inputs, rules: LinkRules, task: Task
-) -> Output:
-    """Samples a task's links as the bare loader would, whatever the task's RNG seed."""
-    return sampler._sample_inputs(inputs.take(task.indices), rules)

@@ -19,7 +19,7 @@ from .._compat.callers import warn
 from .._compat.dataloaders import altered_copy, first_overridden
 from .._compat.internals import LOADER_METHODS, SAMPLER_METHODS
 from .._engines.engine import Engine
-from .._engines.pyg import Hook, Output, PygEngine, by_type
+from .._engines.pyg import Output, PygEngine, by_type
 from .._facts import SamplerFacts
 from .._graph import doubts
 from .._graph.errors import check_inputs
@@ -94,6 +94,7 @@ class NodeLinkSampler(Sampler):
         return replace(
             facts,
             path_refusal=self._path_refusal(facts),
+            is_our_class=hasattr(loader, "_node_link_sampler"),
             has_transform=loader.transform is not None,
             has_hook=loader.transform_sampler_output is not None,
             has_own_negatives=self.inputs.has_own_negatives,
@@ -183,23 +184,15 @@ class NodeLinkSampler(Sampler):
         return layout
 
     def engine(self, allocate: Allocate) -> Engine[Any]:
-        """The `bare_engine`, unless a subclass can sample by a task's RNG seed."""
-        return self.bare_engine(allocate)
-
-    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that calls the loader's `BaseSampler` and hook, as the loader does."""
-        call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
-        return self.engine_with_hook(call, allocate)
+        """An engine that reads the `BaseSampler`'s output, unless a subclass can sample a task."""
+        return self.engine_without_hook(allocate)
 
     def engine_with_hook(
         self, sample_output: Callable[[Task], Output], allocate: Allocate
     ) -> PygEngine:
-        """An engine around `sample_output` that runs the loader's hook where the loader would."""
-        loader, orders = self.loader, self.base_sampler.edge_permutation
-        hook: Hook | None = loader.transform_sampler_output
-        if loader.num_workers and loader.filter_per_worker:
-            return PygEngine(sample_output, orders, self.graph, allocate, start_hook=hook)
-        return PygEngine(sample_output, orders, self.graph, allocate, finish_hook=hook)
+        """An engine around `sample_output` that runs the loader's hook."""
+        orders, hook = self.base_sampler.edge_permutation, self.loader.transform_sampler_output
+        return PygEngine(sample_output, orders, self.graph, allocate, hook)
 
     def trial_engine(self) -> Engine[Any]:
         """An engine for trial batches, which calls the loader's `BaseSampler` and not its hook."""
@@ -225,6 +218,11 @@ class NodeLinkSampler(Sampler):
         """
         self.validate_leniently((MissingCountError,))
         return self.loader_with(base_sampler_of(self.loader))
+
+    def whole_batch_copy(self) -> Any:
+        """A copy of the loader that has this sampler, for workers to make batches with."""
+        name = "node_sampler" if isinstance(self.loader, NodeLoader) else "link_sampler"
+        return altered_copy(self.loader, **{name: self.base_sampler})
 
     def loader_with(self, base_sampler: object) -> Iterable[object]:
         """The loader with `base_sampler`, and with seeds of shape [n, 1] flattened.

@@ -25,6 +25,7 @@ from .._graph.errors import check_edges, check_new_weights, check_sorted_graph
 from .._graph.sorting import sorted_arrays_in, sorted_graph_in
 from .._graph.topology import Topology
 from .._graph.view import view_of
+from .base import Sampler
 from .neighbor import NeighborSampler, copy_of_pyg
 from .neighbor_settings import NeighborSettings
 from .node_link import base_sampler_of, is_unchanged
@@ -235,18 +236,13 @@ class PatchedNeighbors(PygNeighbors):
 
     def facts(self) -> SamplerFacts:
         """Tells the decision what PyG's sampler would, but has `stats` call it "built-in"."""
-        facts = super().facts()
-        # Saying that it has no back end has the built-in sampler stand in, which the graph path
-        # needs. A loader that makes its own batches keeps the sampler that its code expects.
-        return replace(facts, name="built-in", has_back_end=facts.path_refusal is not None)
+        return replace(super().facts(), name="built-in")
+
+    def stand_in(self) -> Sampler:
+        """A loader that makes its own batches keeps the sampler that its code expects."""
+        return super().stand_in() if self.facts().path_refusal is None else self
 
     def built_in_topology(self) -> Topology:
         """The topology for the sampler that stands in. The patched one has made it already."""
         sampler: PatchedSampler = self.base_sampler
         return sampler._current().topology
-
-    def output_check(self) -> None:
-        """No stage warns of repeated seeds, since only pyg-lib gives false edges for them."""
-
-    def prepare_back_end(self) -> None:
-        """Does nothing, since neither pyg-lib nor torch-sparse samples."""

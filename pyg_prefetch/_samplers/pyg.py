@@ -1,11 +1,11 @@
 """The samplers that are not ours: PyG's own, with pyg-lib or torch-sparse, and the user's.
 
 A *back end* is one of those two packages. The built-in sampler may *stand in* for PyG's
-`NeighborSampler`, if `fast_sampling=True` asks for that or no back end can sample. A *mode* is a
+`NeighborSampler`, unless `fast_sampling=False`. A *mode* is a
 departure from plain uniform sampling, such as "disjoint" or "weighted".
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,20 +13,13 @@ import torch_geometric.typing
 from torch import Tensor
 from torch_geometric import sampler as pyg
 
-from .._assembly.layout import ChooseFeature, Layout
-from .._compat.callers import warn
-from .._engines.engine import Engine
-from .._engines.pyg import Output, by_type
 from .._facts import SamplerFacts
 from .._graph.doubts import Times
 from .._graph.errors import check_edges, check_sorted_graph
-from .._graph.indices import is_predictable
-from .._graph.inputs import NodeInputs, has_repeats
 from .._graph.sorting import sorted_graph_in
 from .._graph.topology import SortedGraph, Topology
 from .._memo import Identity, memos_of
 from .._refusal import Refusal
-from .._transfer.memory import Allocate, prefer_huge_pages
 from .base import Sampler, Visits
 from .link_options import refuse_link_options
 from .neighbor import BuiltInNeighbors, NeighborSampler, copy_of_pyg
@@ -78,33 +71,6 @@ class _PygSampler(NodeLinkSampler):
     def describe(self) -> dict[str, object]:
         """Never called, since the decision refuses to resume such a loader."""
         raise NotImplementedError("PyG's samplers draw from RNGs that cannot be saved")
-
-    def layout(self, choose_feature: ChooseFeature) -> Layout:
-        """The layout, with edge attributes in PyG's order even where `adj_t` has another."""
-        layout = super().layout(choose_feature)
-        layout.follows_adjacency = False
-        return layout
-
-    def bare_engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that has pyg-lib or torch-sparse sample."""
-        self.prepare_back_end()
-        return super().bare_engine(allocate)
-
-    def whole_batch_loader(self) -> Iterable[object]:
-        """The loader for the ordinary path, checked and ready for a back end to sample."""
-        loader = super().whole_batch_loader()
-        self.prepare_back_end()
-        return loader
-
-    def prepare_back_end(self) -> None:
-        """Prepares for a back end to sample. It is skipped if the built-in sampler stands in."""
-        memos_of(self.base_sampler).get("huge pages", self.arrays_stamp, self._use_huge_pages)
-
-    def _use_huge_pages(self) -> None:
-        """Moves the sorted edges onto huge pages, which speeds the back end up."""
-        for colptr, row in self.sorted_graph.csc.values():  # they are read at random
-            prefer_huge_pages(colptr)
-            prefer_huge_pages(row)
 
 
 def _has_same_range(values: Tensor, other: Tensor) -> bool:
@@ -184,55 +150,6 @@ class PygNeighbors(_PygSampler):
         # The built-in sampler has the same distribution, and leaves the global RNGs alone.
         return super().visits() if self._settings.refusal() else self.stand_in().visits()
 
-    def output_check(self) -> Callable[[Output], Output] | None:
-        """A stage that warns of repeated seeds, where only the batches themselves can show them."""
-        may_repeat = not is_predictable(self.loader.batch_sampler)
-        is_unchanged_output = (
-            self.loader.transform_sampler_output is None or not self.loader.num_workers
-        )
-        if may_repeat and is_unchanged_output and self._mislabels_repeated_seeds():
-            return self._warn_if_seeds_repeat
-        return None
-
-    def prepare_back_end(self) -> None:
-        """Also warns, once, if seeds may repeat where pyg-lib would give false edges for them."""
-        super().prepare_back_end()
-        if self._mislabels_repeated_seeds():
-            stamp = id(self.loader.input_data)
-            memos_of(self.loader).get("search for repeats", stamp, self._warn_if_seeds_may_repeat)
-
-    def _mislabels_repeated_seeds(self) -> bool:
-        """Whether pyg-lib samples in a mode in which a repeated seed gives false edges."""
-        is_safe_mode = {"disjoint", "induced"} & set(self._settings.modes)
-        has_seed_nodes = isinstance(self.inputs, NodeInputs)
-        return bool(torch_geometric.typing.WITH_PYG_LIB and has_seed_nodes and not is_safe_mode)
-
-    def _warn_if_seeds_may_repeat(self) -> None:
-        """Warns before the epoch, if the seeds or the index sampler show repeats already."""
-        batch_sampler = self.loader.batch_sampler
-        if getattr(batch_sampler, "batch_size", None) == 1:
-            return
-        order = getattr(batch_sampler, "sampler", None)
-        indices = order if isinstance(order, list) else getattr(order, "indices", [])
-        ((_, seeds),) = self.inputs.ends()
-        if getattr(order, "replacement", False) or has_repeats(seeds) or has_repeats(indices):
-            self._warn_of_repeats()
-
-    def _warn_if_seeds_repeat(self, output: Output) -> Output:
-        """Passes `output` on, with a warning if it has a seed twice."""
-        seeds = by_type(output.node)[self.inputs.input_type][: len(output.metadata[0])]
-        if has_repeats(seeds):
-            self._warn_of_repeats()
-        return output
-
-    def _warn_of_repeats(self) -> None:
-        """Warns that pyg-lib mishandles repeated seeds, once for each loader."""
-        message = (
-            "A batch may have repeated seeds, and pyg-lib then gives false edges. Use the built-in "
-            "sampler: pass fast_sampling=True, or import the loader from pyg_prefetch"
-        )
-        memos_of(self.loader).get("warning of repeats", None, partial(warn, message))
-
 
 class PygHgt(_PygSampler):
     """PyG's `HGTSampler`, which needs torch-sparse."""
@@ -247,6 +164,17 @@ class PygHgt(_PygSampler):
         refusal = _swap_refusal(self.base_sampler)
         facts = SamplerFacts("PyG", is_built_in=False, swap_refusal=refusal, has_fanout=False)
         return self.with_loader_facts(facts)
+
+    def check_graph(self) -> None:
+        """Also raises if torch-sparse would give edges the attributes of others."""
+        super().check_graph()
+        attributes = self.graph.contents.attributes
+        for edge_type in {each.slot[0] for each in attributes if each.level == "edge"}:
+            if (self.sorted_graph.csc[edge_type].colptr.diff() > 50).any():
+                raise ValueError(
+                    f"A node has over 50 edges of type {edge_type}, and PyG's HGTLoader then gives "
+                    "them other edges' attributes. Import HGTLoader from pyg_prefetch"
+                )
 
 
 class CustomSampler(NodeLinkSampler):

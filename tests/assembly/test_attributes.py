@@ -102,7 +102,7 @@ def test_torch_sparse_adj_t(device, fast_sampling):
     wrapped = PrefetchLoader(loader, device, fast_sampling=fast_sampling, num_threads=2)
     got = [[*batch.adj_t.csr(), batch.adj_t.sizes(), batch.x] for batch in wrapped]
     assert same(read(got, device), read([*b.adj_t.csr(), b.adj_t.sizes(), b.x] for b in loader))
-    assert wrapped.stats.path == "graph"
+    assert wrapped.stats.path == ("graph" if fast_sampling else "ordinary")
 
 
 class Watched(MyFeatureStore):

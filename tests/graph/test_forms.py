@@ -13,12 +13,10 @@ from support import (
     WRITES,
     graph,
     hetero_graph,
-    needs_pyg_lib,
     needs_torch_sparse,
     read,
     repeatable,
     same,
-    seeded,
 )
 from torch_geometric import EdgeIndex
 from torch_geometric import loader as pyg
@@ -149,15 +147,14 @@ def test_a_matrix_keeps_its_parallel_edges(layout):
 
 
 @needs_torch_sparse
-@needs_pyg_lib
-def test_with_pygs_sampler_a_sparse_tensors_batches_stay_pygs():
-    def edges(loader):
-        return seeded([batch.e_id, batch.edge_attr] for batch in loader)
-
-    bare = pyg.NeighborLoader(ToSparseTensor()(graph()), [-1], batch_size=50)
-    wrapped = PrefetchLoader(bare, "cpu", num_threads=2)
-    assert same(edges(wrapped), edges(bare))
-    assert wrapped.stats.path == "graph"
+@pytest.mark.parametrize("is_given", [False, True])
+def test_edge_attributes_follow_a_sparse_tensor_in_pygs_loader_too(is_given):
+    data = ToSparseTensor()(graph())
+    data.edge_attr = data.adj_t.coo()[1]  # each edge's source
+    sampler = ours.NeighborSampler(data, [-1]) if is_given else None
+    bare = pyg.NeighborLoader(data, [-1], batch_size=50, neighbor_sampler=sampler)
+    for batch in PrefetchLoader(bare, "cpu"):
+        assert torch.equal(batch.n_id[batch.adj_t.coo()[1]], batch.edge_attr)
 
 
 @pytest.mark.parametrize(

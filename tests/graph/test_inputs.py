@@ -42,8 +42,6 @@ def load(request):
         loader = cls(data, [3], *args, **{"batch_size": 50, **options})
         if way == "our class":
             return loader
-        if way == "PyG":  # without threads, its tiny batches would take the ordinary path
-            return PrefetchLoader(loader, "cpu", num_threads=2)
         return PrefetchLoader(loader, "cpu", fast_sampling="PyG" not in way)
 
     load.way = way
@@ -70,21 +68,16 @@ class Repeating:
 
 
 @pytest.mark.parametrize("how", ["seeds", "imbalanced", "own sampler"])
-def test_repeated_seeds_give_true_edges_or_a_warning(load, how):
+@pytest.mark.parametrize("cls", [pyg.NeighborLoader, overriding(pyg.NeighborLoader)])
+def test_repeated_seeds_give_true_edges(cls, how):
     data = graph()
     options = {
         "seeds": {"input_nodes": torch.tensor([1, 2, 1, 3])},
         "imbalanced": {"sampler": pyg.ImbalancedSampler(data)},
         "own sampler": {"sampler": Repeating()},
     }[how]
-    if "PyG" not in load.way:
-        for batch in load(data, **options):
-            assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
-    elif (how, load.way) == ("own sampler", "PyG, ordinary path"):
-        pytest.skip("a stated limit: nothing of ours sees those seeds")
-    else:
-        (message,) = told(load(data, **options))
-        assert ("repeated seeds" in message, "built-in sampler" in message) == (True, True)
+    for batch in PrefetchLoader(cls(data, [3], batch_size=50, **options), "cpu"):
+        assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
 
 
 def test_false_claim_that_the_edges_are_sorted(load):
@@ -225,7 +218,7 @@ def test_no_edge_type_ends_at_the_seeds(load):
 def test_source_type_without_a_count(load):
     data, message = hetero_graph(), r"Set data\['venue'\].num_nodes"
     del data["venue"].num_nodes
-    if load.way == "PyG, ordinary path":  # which ran, and so must go on running
+    if "PyG" in load.way:  # which ran, and so must go on running
         with pytest.warns(UserWarning, match=message):
             list(load(data, "paper"))
     else:

@@ -29,6 +29,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import HGTLoader, LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
+import pyg_prefetch
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._assembly import assembler as build
 from pyg_prefetch._compat.internals import forget_workers
@@ -121,10 +122,10 @@ def assert_same_as_bare(make_loader, device, path="graph", **options):
     return wrapped
 
 
-@pytest.mark.parametrize("own_sampler", [True, pytest.param(False, marks=needs_pyg_lib)])
 @pytest.mark.parametrize("case", CASES)
-def test_same_batches_bit_for_bit(device, case, own_sampler):
-    assert_same_as_bare(lambda: make(**CASES[case], own_sampler=own_sampler), device)
+def test_same_batches_bit_for_bit(device, case):
+    path = "ordinary" if "num_workers" in CASES[case] else "graph"
+    assert_same_as_bare(lambda: make(**CASES[case], own_sampler=True), device, path)
 
 
 @pytest.mark.parametrize("case", ["rich", "hetero", "binary"])
@@ -152,15 +153,18 @@ def test_same_batches_through_the_kernel_and_recycled_memory(device, case, optio
     ],
     ids=lambda options: "-".join(options),
 )
-def test_pyg_libs_own_options_get_the_fast_gather(device, options):
-    assert assert_same_as_bare(lambda: make(**options), device).stats.sampler == "PyG"
+def test_without_fast_sampling_the_batches_are_pygs_own(device, options):
+    wrapped = assert_same_as_bare(lambda: make(**options), device, "ordinary", fast_sampling=False)
+    assert wrapped.stats.sampler == "PyG"
 
 
 @needs_torch_sparse
-def test_hgt_loader_gets_the_fast_gather_and_the_cache(device):
-    assert_same_as_bare(
-        lambda: HGTLoader(hetero_graph(), [6], "paper", batch_size=30), device, feature_cache=2000
-    )
+def test_pygs_hgt_loader_is_refused_where_its_edge_attributes_are_wrong(device):
+    data = hetero_graph()
+    assert_same_as_bare(lambda: HGTLoader(data, [6], "paper", batch_size=30), device, "ordinary")
+    data[WRITES].edge_index[1, :60] = 0
+    with pytest.raises(ValueError, match="Import HGTLoader from pyg_prefetch"):
+        list(PrefetchLoader(HGTLoader(data, [6], "paper"), device))
 
 
 @pytest.mark.parametrize("case", ["plain", "hetero-triplet", "transform", "hook", "lazy-sampler"])
@@ -241,13 +245,51 @@ def test_weighted_negatives(device):
     assert batch.n_id[batch.edge_label_index[:, 32:]].unique(dim=1).tolist() == [[7], [9]]
 
 
-def test_default_keeps_a_sampler_that_works():
+def test_built_in_sampler_is_the_default():
     loader = PrefetchLoader(make())
-    next(iter(loader))
-    assert loader.stats.sampler == ("PyG" if WITH_PYG_LIB else "built-in")
+    assert same(seeded(loader), seeded(PrefetchLoader(make(), fast_sampling=True)))
+    assert (loader.stats.path, loader.stats.sampler) == ("graph", "built-in")
+    ours = PrefetchLoader(make(cls=pyg_prefetch.NeighborLoader), fast_sampling=False)
+    assert same(seeded(ours), seeded(loader))
     if not WITH_PYG_LIB:
         with pytest.raises(ImportError, match="pyg-lib"):
             list(PrefetchLoader(make(), fast_sampling=False))
+
+
+def note_process(batch):
+    batch.process = os.getpid()
+    return batch
+
+
+def fail(_):
+    raise AssertionError("a worker has started")
+
+
+@pytest.mark.parametrize("cls", [NeighborLoader, pyg_prefetch.NeighborLoader])
+@pytest.mark.parametrize("case", ["plain", "hook"])
+def test_graph_path_starts_no_workers(device, cls, case):
+    options = {**CASES, **RANDOM_USER_CODE}[case]
+    loader = make(cls=cls, num_workers=2, worker_init_fn=fail, **options)
+    fast_sampling = True if cls is NeighborLoader and options else None
+    wrapped = PrefetchLoader(loader, device, fast_sampling=fast_sampling)
+    assert (len(list(wrapped)), wrapped.stats.path) == (7, "graph")
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_pygs_loader_keeps_the_workers_that_run_its_transform_and_can_resume(context):
+    def wrap(**options):
+        loader = make(transform=note_process, num_workers=1, multiprocessing_context=context)
+        return PrefetchLoader(loader, "cpu", **options)
+
+    loader, on_threads = wrap(), wrap(fast_sampling=True)
+    batches = iter(loader)
+    assert next(batches).process != os.getpid()
+    assert (loader.stats.path, loader.stats.sampler) == ("ordinary", "built-in")
+    on_threads.load_state_dict(state := loader.state_dict())
+    rest = [batch.e_id for batch in batches]
+    loader.load_state_dict(state)
+    assert same([batch.e_id for batch in on_threads], rest)
+    assert same([batch.e_id for batch in loader], rest)
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -272,26 +314,6 @@ def test_threads_of_transform_and_gather(device, monkeypatch, background, worker
     assert transforms == {"pyg_prefetch-background" if background else "MainThread"}
 
 
-@pytest.mark.parametrize("fast_sampling", [True, None])
-@pytest.mark.parametrize("per_worker", [True, False])
-def test_workers_persist_are_initialised_and_send_no_features(
-    device, tmp_path, fast_sampling, per_worker
-):
-    loader = make(
-        num_workers=2,
-        persistent_workers=True,
-        filter_per_worker=per_worker,
-        worker_init_fn=lambda _: (tmp_path / str(os.getpid())).touch(),
-    )
-    with PrefetchLoader(loader, device, fast_sampling=fast_sampling) as wrapped:
-        next(iter(wrapped))
-        batches = [*wrapped, *wrapped]
-    assert len(batches) == 14
-    assert device.type != "cpu" or not any(batch.x.is_shared() for batch in batches)
-    pids = [int(path.name) for path in tmp_path.iterdir()]
-    assert [psutil.pid_exists(pid) for pid in pids] == [False, False]
-
-
 class OwnCollate(NeighborLoader):
     def collate_fn(self, index):
         return super().collate_fn(index)
@@ -301,11 +323,11 @@ class OwnCollate(NeighborLoader):
 @pytest.mark.parametrize(
     ("options", "path"),
     [
-        ({"worker_init_fn": int}, "graph"),
-        ({"transform_sampler_output": drop_an_edge}, "graph"),
+        ({"transform": jitter}, "ordinary"),
+        ({"transform_sampler_output": drop_an_edge}, "ordinary"),
         ({"cls": OwnCollate}, "ordinary"),
     ],
-    ids=["tasks", "hook", "whole batches"],
+    ids=["transform", "hook", "whole batches"],
 )
 def test_our_persistent_workers_do_not_wait_for_the_collector(device, options, path, closed):
     """It would stall whichever thread it runs in, for 5 seconds per worker."""
@@ -314,7 +336,7 @@ def test_our_persistent_workers_do_not_wait_for_the_collector(device, options, p
     others = set(multiprocessing.active_children())
     gc.disable()
     try:
-        wrapped = PrefetchLoader(loader, device, fast_sampling=True)
+        wrapped = PrefetchLoader(loader, device)
         assert len(list(wrapped)) == 7
         assert wrapped.stats.path == path
         (worker,) = set(multiprocessing.active_children()) - others
@@ -442,11 +464,6 @@ def test_custom_sampler_is_never_replaced(device):
         PrefetchLoader(custom(), fast_sampling=True)
 
 
-@needs_pyg_lib
-def test_transform_in_workers_stays_there(device):
-    assert_same_as_bare(lambda: make(transform=jitter, num_workers=1), device, "ordinary")
-
-
 def test_graph_with_its_own_to_is_moved_by_it(gpu):
     class Partial(Data):
         def to(self, device, non_blocking=False):
@@ -495,7 +512,7 @@ def test_property_setter_takes_the_ordinary_path(device):
 
 def test_two_iterators_share_persistent_workers_as_when_bare(device):
     with PrefetchLoader(
-        make(**CASES["persistent"], worker_init_fn=int), device, fast_sampling=True
+        make(num_workers=1, persistent_workers=True, transform=jitter), device
     ) as loader:
         first, second = iter(loader), iter(loader)  # the second starts the workers' epoch again
         seeds = [batch.input_id for batch in itertools.chain([next(second)], first, second)]

@@ -85,5 +85,5 @@ def test_same_batches(device, make):
     torch.manual_seed(1)
     bare = make()
     torch.manual_seed(1)
-    wrapped = PrefetchLoader(make(), device)
+    wrapped = PrefetchLoader(make(), device, fast_sampling=False)
     assert same(seeded(wrapped, device, epochs=2), seeded(bare, torch.device("cpu"), epochs=2))
