@@ -80,7 +80,7 @@ def _as_int64(answers: list[Any], question: str) -> np.ndarray:
     if isinstance(answers[0], Tensor):
         array = torch.stack(answers).numpy(force=True)
     else:
-        array = np.array(answers)
+        array = np.array(answers, np.int64 if set(map(type, answers)) == {int} else None)
     if array.dtype != np.int64:
         raise CannotJoinError(f"the graphs' {question} is {array.dtype}, not int64")
     return array

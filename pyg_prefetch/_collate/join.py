@@ -82,7 +82,7 @@ def running_totals(sizes: np.ndarray) -> np.ndarray:
 
 def batch_and_ptr(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
     """Returns PyG's `batch` vector (the graph of each entry) and `ptr` (where each begins)."""
-    graph_of_entry = np.arange(sizes.shape[0]).repeat(sizes)
+    graph_of_entry = np.arange(sizes.shape[0], dtype=np.int64).repeat(sizes)
     return torch.from_numpy(graph_of_entry), torch.from_numpy(running_totals(sizes))
 
 

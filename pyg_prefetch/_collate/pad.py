@@ -107,7 +107,7 @@ def _padded_bounds(
         added = [real[-1]] * (added_graphs - 1) + [total]
         bounds.update(dict.fromkeys(members, np.concatenate([real, added])))
     for slot, size in lengths.per_graph.items():
-        bounds[slot] = size * np.arange(len(real_bounds[slot]) + added_graphs)
+        bounds[slot] = size * np.arange(len(real_bounds[slot]) + added_graphs, dtype=np.int64)
     return bounds
 
 

@@ -48,7 +48,9 @@ class ResidentRows:
         rows_per_chunk = max(1, CHUNK_BYTES // max(1, source.row_bytes))
         for start in range(0, count, rows_per_chunk):
             end = min(start + rows_per_chunk, count)
-            chunk = torch.from_numpy(np.arange(start, end) if ids is None else ids[start:end])
+            chunk = torch.from_numpy(
+                np.arange(start, end, dtype=np.int64) if ids is None else ids[start:end]
+            )
             gathered = source.gather(chunk, _allocate_pinned).view(self._raw_dtype)
             rows.narrow(source.dim, start, end - start).copy_(gathered, non_blocking=True)
         return rows
