@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._transfer.memory import Allocate, prefer_huge_pages
+from .._transfer.memory import Allocate, address_of, prefer_huge_pages
 from .._transfer.tree import is_dense
 from .feature import Feature, Rows
 
@@ -113,11 +113,11 @@ class HostFeature(Feature):
             return out
 
         if isinstance(value, Tensor):
-            address, stride = value.data_ptr(), value.stride(0) * value.itemsize
+            address, stride = address_of(value), value.stride(0) * value.itemsize
         else:
             address, stride = value.ctypes.data, value.strides[0]
         table = address, self.num_rows, stride, self.row_bytes
-        bad = self._kernel(*table, ids.data_ptr(), count, out.data_ptr(), self._uncached_from)
+        bad = self._kernel(*table, address_of(ids), count, address_of(out), self._uncached_from)
         if bad >= 0:
             raise IndexError(
                 f"Id {int(ids[bad])} is out of range for {self.num_rows} rows: {self.name}"

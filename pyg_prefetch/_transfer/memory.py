@@ -111,3 +111,10 @@ def is_private_memory(start: int, size: int) -> bool:
             if entry & _FILE_OR_SHARED or not (entry & _PRESENT and entry & _EXCLUSIVE):
                 return False
     return True
+
+
+def address_of(tensor: Tensor) -> int:
+    """The address at which a numba kernel finds a tensor. A device's would crash the process."""
+    if not tensor.is_cpu:
+        raise RuntimeError(f"A kernel on the host was given a tensor on {tensor.device}")
+    return tensor.data_ptr()
