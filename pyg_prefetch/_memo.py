@@ -5,12 +5,14 @@ the work need not be done again. Settings are their own stamps. The functions he
 arrays and other objects, which cannot be compared by value, or not quickly.
 """
 
+import hashlib
 import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ._compat.internals import version
@@ -99,3 +101,15 @@ def edit_stamp(array: Tensor | np.ndarray) -> object:
     It shows that something made from the array's values, such as cached rows, is out of date.
     """
     return version(array) if isinstance(array, Tensor) else None
+
+
+def content_hash(*values: Tensor | str) -> str:
+    """A short text that differs if any of the values does. It reads every element."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, str):
+            digest.update(value.encode())
+        elif value.numel():
+            flat = value.detach().cpu().contiguous().view(-1)
+            digest.update(np.from_dlpack(flat.view(torch.uint8)).data)
+    return digest.hexdigest()[:16]

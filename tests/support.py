@@ -58,6 +58,13 @@ def hetero_graph():
     return data
 
 
+def with_pygs_meaning(loader):
+    """Turns off the two defaults in which our link loader differs from PyG's."""
+    if hasattr(loader, "true_negatives"):
+        loader.exclude_seed_edges = loader.true_negatives = False
+    return loader
+
+
 def numbered(count=6, size=4):
     """Returns `count` batches, each a tensor filled with its own position. See `numbers`."""
     return [torch.full((size,), float(i)) for i in range(count)]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 import torch
 
-from .._graph.sample import Sample, SampleSpec, ScoredPairs, Seeds
+from .._graph.sample import Sample, SampleSpec, Seeds
 from .._graph.topology import Topology
 from .._kernels import columns
 from .._keys import EdgeType, NodeType, are_twins, end_types
@@ -120,7 +120,7 @@ class Exclusion:
             node_type: sample.node_ids[node_type].numpy()[: len(seeds)]
             for node_type, seeds in self._seed_ids.items()
         }
-        for edge_type in self._scored.edge_types:
+        for edge_type in self._scored.removal.edge_types:
             index, edge_ids = (
                 sample.edge_index[edge_type].numpy(),
                 sample.edge_ids[edge_type].numpy(),
@@ -154,27 +154,24 @@ class Exclusion:
         ):
             edge_times, link_times = topology.times[edge_type].numpy(), scored.link_times
         source_type, target_type = end_types(edge_type)
+        removal = scored.removal
+        if edge_type not in removal.edge_types:  # it could hand the pairs to a type that is covered
+            ends = end_types(scored.link_type)
+            forward, backward = (
+                (edge_type,) * (end_types(edge_type) == way) for way in (ends, ends[::-1])
+            )
+            removal = removal._replace(forward=forward, backward=backward)
         return self._remove_pairs(
             *edges,
             ids[source_type],
             ids[target_type],
             target_seeds,
             self._seed_groups,
-            _pairs_as_edges(scored, edge_type),
+            removal.as_edges(edge_type, scored.pairs),
             self._id_bits,
             edge_times,
             link_times,
         )
-
-
-def _pairs_as_edges(scored: ScoredPairs, edge_type: EdgeType) -> np.ndarray:
-    """The pairs in each direction that `edge_type` can hold: rows of sources, targets, groups."""
-    source_type, target_type = end_types(scored.link_type)
-    if source_type == target_type:
-        return np.concatenate([scored.pairs, scored.pairs.take([1, 0, 2], axis=0)], axis=1)
-    if end_types(edge_type)[0] == source_type:
-        return scored.pairs
-    return scored.pairs.take([1, 0, 2], axis=0)
 
 
 def with_edges_of(sample: Sample, other: Sample, edge_types: Collection[EdgeType]) -> Sample:

@@ -16,7 +16,7 @@ from .._graph.sample import Sample, SampleSpec, Seeds, Task
 from .._graph.topology import TensorsByType, Topology
 from .._kernels import columns
 from .._keys import EdgeType, NodeType
-from .._transfer.memory import Allocate
+from .._transfer.memory import Allocate, address_of
 from .exclusion import Exclusion, may_mix_with_others, types_that_fit, with_edges_of
 from .induced import Inducer, LabelSpace
 from .pyg import from_output, to_output
@@ -162,7 +162,7 @@ class HostEngine:
         if self._spec.subgraph_type == "induced":
             return collected()
         # Removal comes before `to_bidirectional`, which drops the ids that give edges their times.
-        covered = seeds.scored.edge_types
+        covered = seeds.scored.removal.edge_types
         if self._spec.subgraph_type == "bidirectional":
             fitting = types_that_fit(seeds.scored.link_type, self._topology.edge_types)
             if may_mix_with_others(covered, fitting):
@@ -245,7 +245,7 @@ class HostEngine:
             index = allocate((edge_type, "edge_index"), (2, count), torch.int64)
             ids = allocate((edge_type, "edge ids"), (count,), torch.int64)
             sample.edge_index[edge_type], sample.edge_ids[edge_type] = index, ids
-            order = self._orders[edge_type].data_ptr() if edge_type in self._orders else 0
+            order = address_of(self._orders[edge_type]) if edge_type in self._orders else 0
             sources, total = index.data_ptr(), self._topology.csc[edge_type].row.shape[0]
             edge_rows += [(sources, sources + ids.nbytes, ids.data_ptr(), order, total)]
         self._collect(

@@ -66,7 +66,7 @@ class Adjacency(ABC):
         outer, inner = self._outer_and_inner(sample)
         targets, sources = self._size(sample)
         count = sources if self.is_stored_by_source else targets
-        pointers = np.searchsorted(outer, np.arange(count + 1))
+        pointers = np.searchsorted(outer, np.arange(count + 1)).astype(np.int64)
         return torch.from_numpy(pointers).to(device), torch.from_numpy(inner).to(device)
 
 

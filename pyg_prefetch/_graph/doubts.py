@@ -1,176 +1,145 @@
-"""Finds what is probably wrong in a graph or its seeds: inputs that train on the wrong thing.
-
-Each `doubts_about_` function yields the texts of warnings, which the sampler gives at set-up.
-"""
-
-from collections.abc import Iterator
-from typing import NamedTuple
+"""Refuses inputs that would run, but train on the wrong thing. Each error says what to write."""
 
 import numpy as np
 from torch import Tensor
 
-from .._keys import EdgeType, are_twins, end_types, of_type
-from .errors import find_clashes, looks_like_mask
+from .._keys import end_types, of_type
+from .errors import find_clashes
 from .inputs import Inputs, LinkInputs
-from .topology import TensorsByType
+from .pairs import is_reverse, share_of_edges
+from .topology import Topology
 from .view import GraphView
 
-_USUALLY_PER_NODE = ("x", "pos", "tf")
-_USUALLY_PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
-_PAIRS_TO_LOOK_UP = 1000
+_PER_NODE = ("x", "y", "pos", "tf")
+_PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
 
 
-class Times(NamedTuple):
-    """The times by which a sampler samples, as the graph has them."""
+def check_attributes(graph: GraphView) -> None:
+    """Raises for an attribute that is meant to have a row per node or edge, but has not.
 
-    name: str  # of their attribute, or empty if it cannot be told
-    of_nodes: TensorsByType
-    of_edges: TensorsByType
-
-
-def doubts_about_seeds(graph: GraphView, inputs: Inputs, has_hops: bool) -> Iterator[str]:
-    """Warnings about seeds that do not mean what they seem to.
-
-    `has_hops` says that the sampler follows edges from the seeds, so batches should have some.
+    It would be in every batch whole, so that node 20 would read row 0.
     """
-    seed_type, seeds = inputs.ends()[0]
-    if looks_like_mask(graph, inputs):
-        yield (
-            f"input_nodes looks like a mask, but as its dtype is {seeds.dtype} it means "
-            "nodes 0 and 1, many times over. Pass its .bool()"
-        )
-    for name, values in inputs.extras().items():
-        if len(values) != len(seeds):
-            yield (
-                f"{name} has {len(values)} entries for {len(seeds)} seeds, and is read by "
-                "position among them. Select it as you did the seeds, or each gets another's"
+    row_counts = graph.row_counts()
+    for (key, name), rows in row_counts.items():
+        nodes, edges = graph.node_counts.get(key), graph.edge_counts.get(key)
+        lists_ids = any(word in name for word in ("index", "idx", "ptr", "edge_label"))
+        is_per_graph = name == "y" and rows in (1, row_counts.get((key, "ptr"), 0) - 1)
+        if rows in (0, nodes, edges) or lists_ids or is_per_graph:
+            continue
+        if row_counts.get((key, f"{name}_index")) == rows:  # it says whose rows they are
+            continue
+        for unit, count, names in (("nodes", nodes, _PER_NODE), ("edges", edges, _PER_EDGE)):
+            is_near = count is not None and count > 10 and abs(rows - count) <= 1 + count // 1000
+            if count is not None and (name in names or is_near):
+                raise ValueError(
+                    f"{name!r}{of_type(key)} has {rows} rows, but there are {count} {unit}, so its "
+                    "rows cannot be sampled. Give it one row each, or keep it outside the graph"
+                )
+
+
+def check_one_order(graph: GraphView) -> None:
+    """Raises if it is unclear whether the edges are those of `adj_t` or of `edge_index`."""
+    with_attributes = {each.slot[0] for each in graph.contents.attributes if each.level == "edge"}
+    for edge_type, message in find_clashes(graph).items():
+        listed = graph.edges(edge_type), graph.edge_indices[edge_type].cpu()
+        codes = [np.sort((row.long() << 32 | col.long()).numpy()) for row, col in listed]
+        if edge_type in with_attributes or not np.array_equal(codes[0], codes[1]):
+            raise ValueError(message)
+
+
+def check_pyg_keeps_edge_order(graph: GraphView) -> None:
+    """Raises if PyG's `filter_fn` would sort a batch's `adj_t`, but not the edges' attributes."""
+    for (key, name), level, *_ in graph.contents.attributes:
+        if level == "edge" and key in graph.adjacencies:
+            raise ValueError(
+                f"PyG's filter_fn would give {name!r}{of_type(key)} in another order than the "
+                "batch's adj_t. Derive your loader from pyg_prefetch's class of the same name"
             )
-    target_types = {end_types(edge_type)[1] for edge_type in graph.edge_types}
-    if has_hops and target_types.isdisjoint(node_type for node_type, _ in inputs.ends()):
-        yield (
-            f"No edge type ends at the seeds' type {seed_type!r}, so the batches have no edges. "
-            "Add the reverse edges, as ToUndirected does"
+
+
+def check_times(graph: GraphView, topology: Topology, name: str | None) -> None:
+    """Raises for times through which the future would leak. `name` is their attribute."""
+    if name is not None:
+        of_nodes, of_edges = graph.find(name)
+        for times in (of_nodes | of_edges).values():
+            check_precision(f"time_attr={name!r}", times)
+        is_ambiguous = None in of_nodes and "node" not in name
+        if is_ambiguous and topology.edge_counts[None] == topology.num_nodes[None]:
+            raise ValueError(
+                f"The graph has as many edges as nodes, so {name!r} may be the times of either. "
+                "Name it 'edge_time' or 'node_time'"
+            )
+    if topology.node_times:
+        return
+    for timeless in topology.csc.keys() - topology.times.keys():
+        for timed in topology.times:
+            if len(topology.csc[timeless].row) and is_reverse(topology, timeless, timed):
+                raise ValueError(
+                    f"The edges {timeless} reverse {timed}, but lack its times, so the future "
+                    f"would leak. Give them {name or 'time_attr'!r} too"
+                )
+
+
+def check_precision(subject: str, times: object) -> None:
+    """Raises if a floating time is so large that subtracting one does not change it."""
+    is_floating = isinstance(times, Tensor) and times.is_floating_point()
+    if is_floating and (times.isfinite() & (times - 1 == times)).any():  # type: ignore[attr-defined,operator]
+        raise ValueError(
+            f"{subject} has times too large for its floating dtype to tell t from t - 1, so the "
+            "future would leak. Keep them as int64 from the start"
         )
 
 
-def doubts_about_labels(graph: GraphView, inputs: Inputs) -> Iterator[str]:
-    """A warning if the loader adds negatives to links that have some already."""
+def split_negatives(graph: GraphView, links: LinkInputs) -> np.ndarray:
+    """Which of the links are labelled as negatives, as `RandomLinkSplit` labels its own.
+
+    If the loader was given no labels, those are taken that the graph has for the same links.
+    """
+    labels = links.label
+    if labels is None:
+        pairs, labels = (
+            _of_type(graph, name, links) for name in ("edge_label_index", "edge_label")
+        )
+        if pairs is None or pairs.ndim != 2 or not np.array_equal(pairs[0].cpu(), links.sources):
+            labels = None
+    if labels is None or labels.numel() != len(links.sources):
+        return np.zeros(len(links.sources), bool)
+    # With binary negatives, PyG has added one to labels that began at zero.
+    is_shifted = links.label is not None and links.negatives is not None
+    labels = labels.detach().cpu().flatten().double().numpy() - is_shifted
+    is_zero = labels == 0
+    # Zero may just be a class or a rating. A split's negatives come last.
+    is_split = np.isin(labels, (0, 1)).all() or is_zero[-is_zero.sum() :].all()
+    return is_zero & is_split & (labels.min(initial=0) == 0) & ~is_zero.all()  # type: ignore[no-any-return]
+
+
+def _of_type(graph: GraphView, name: str, links: LinkInputs) -> Tensor | None:
+    """The graph's tensor `name` for the links' type, if it has one."""
+    of_nodes, of_edges = ({}, {}) if graph.is_behind_user_code else graph.find(name)
+    value = (of_nodes | of_edges).get(links.input_type)
+    return value if isinstance(value, Tensor) else None
+
+
+def check_negatives(graph: GraphView, topology: Topology, inputs: Inputs) -> None:
+    """Raises if the loader adds negatives to links that have some already."""
     if not isinstance(inputs, LinkInputs) or inputs.negatives is None:
         return
-    labels = inputs.label
-    if not inputs.negatives.is_binary() or labels is None or labels.numel() != len(inputs.sources):
-        return
-    labels = labels.flatten()
-    # PyG's loader has added one to labels that began at zero, to make room for its negatives.
-    was_zero = labels == 1
-    count = int(was_zero.sum())
-    if not 0 < count < len(labels) or labels.min() != 1:
-        return
-    # Zero may just be a class. A split's negatives come last, and are not edges of the graph.
-    was_binary = (was_zero | (labels == 2)).all()
-    if not (was_binary or was_zero[-count:].all()):
-        return
-    sources, targets = inputs.sources[was_zero], inputs.targets[was_zero]
-    if _share_of_edges(graph, inputs.input_type, sources, targets) < 0.5:
-        yield (
-            "edge_label has zeros for pairs that are not edges, and neg_sampling adds more "
-            "negatives. The given labels are then raised by one, so those pairs look positive. "
-            "Pass add_negative_train_samples=False to RandomLinkSplit, or leave neg_sampling out"
+    is_negative = split_negatives(graph, inputs) & inputs.are_valid(topology.num_nodes)
+    ends = (ids.numpy()[is_negative] for _, ids in inputs.ends())
+    if is_negative.any() and share_of_edges(topology, inputs.input_type, *ends) < 0.5:
+        raise ValueError(
+            "edge_label has zeros for pairs that are not edges, and neg_sampling would turn those "
+            "into positives. Pass add_negative_train_samples=False to RandomLinkSplit, or leave "
+            "neg_sampling out"
         )
 
 
-def doubts_about_times(graph: GraphView, inputs: Inputs, times: Times) -> Iterator[str]:
-    """Warnings about times through which the future may leak."""
-    all_times = [*times.of_nodes.values(), *times.of_edges.values()]
-    if inputs.time is not None and any(map(_is_coarse, [inputs.time, *all_times])):
-        yield (
-            "The times are too large for their floating dtype to tell t from t - 1, so the "
-            "future may leak. Keep them as int64"
-        )
-    is_ambiguous = None in times.of_nodes and times.name and "node" not in times.name
-    if is_ambiguous and graph.edge_counts.get(None) == graph.node_counts[None]:
-        yield (
-            f"The graph has as many edges as nodes, so {times.name!r} is read as the nodes' "
-            "times. If it is the edges', the future leaks. Name it 'edge_time' or 'node_time'"
-        )
-    for timeless in graph.edge_types if times.of_edges else ():
-        if timeless in times.of_edges:
-            continue
-        for timed in times.of_edges:
-            if is_reverse(graph, timeless, timed):
-                yield (
-                    f"The edges {timeless} reverse {timed}, but lack its attribute "
-                    f"{times.name or 'time_attr'!r}. They are sampled at any time, so the future "
-                    "leaks. Give them the same times"
-                )
-                break
-
-
-def is_reverse(graph: GraphView, edge_type: EdgeType, other: EdgeType) -> bool:
-    """Whether `edge_type` seems to hold the edges of `other`, turned round.
-
-    Such edges give the others away, so a time limit or a removal has to cover both types.
-    """
-    if edge_type is None or other is None or end_types(edge_type) != end_types(other)[::-1]:
-        return False
-    if are_twins(edge_type, other):
-        return True
-    for part, whole in ((edge_type, other), (other, edge_type)):  # either may have lost some edges
-        if part in graph.edge_types:
-            sources, targets = graph.edges(part)
-            if _share_of_edges(graph, whole, targets, sources) > 0.9:
-                return True
-    return False
-
-
-def _share_of_edges(
-    graph: GraphView, edge_type: EdgeType, sources: Tensor, targets: Tensor
-) -> float:
-    """Estimates which share of the given pairs are edges of `edge_type`."""
-    if not len(sources) or edge_type not in graph.edge_types:
-        return 0.0
-    stride = len(sources) // _PAIRS_TO_LOOK_UP + 1
-    sources, targets = sources[::stride], targets[::stride]
-    all_sources, all_targets = (ids.numpy(force=True) for ids in graph.edges(edge_type))
-    is_near = np.isin(all_targets, targets.numpy(force=True))
-    is_near[is_near] = np.isin(all_sources[is_near], sources.numpy(force=True))
-    edges = set(zip(all_sources[is_near].tolist(), all_targets[is_near].tolist(), strict=True))
-    pairs = list(zip(sources.tolist(), targets.tolist(), strict=True))
-    return sum(pair in edges for pair in pairs) / len(pairs)
-
-
-def _is_coarse(times: Tensor) -> bool:
-    """Whether a floating time is so large that subtracting one does not change it."""
-    return times.is_floating_point() and bool((times.isfinite() & (times - 1 == times)).any())
-
-
-def doubts_about_graph(graph: GraphView) -> Iterator[str]:
-    """Warnings about a graph whose batches would not hold what the user expects."""
-    if graph.is_batch:
-        yield (
-            "The graph is a Batch, so batch.batch_size is its number of graphs and not of seeds. "
-            "Use batch['batch_size'], or pass Data(**graph.to_dict())"
-        )
-    yield from find_clashes(graph).values()
-    for (key, name), rows in graph.row_counts().items():
-        if "index" in name or name.startswith("edge_label") or name == "ptr":
-            continue
-        nodes, edges = graph.node_counts.get(key), graph.edge_counts.get(key)
-        if rows in (0, nodes, edges):
-            continue
-        # PyG takes an array of any other length to belong to the graph as a whole.
-        for unit, count, usual_names in (
-            ("nodes", nodes, _USUALLY_PER_NODE),
-            ("edges", edges, _USUALLY_PER_EDGE),
-        ):
-            if count is not None and (name in usual_names or _is_nearly(rows, count)):
-                yield (
-                    f"{name!r}{of_type(key)} has {rows} rows, but there are {count} {unit}. "
-                    "It is not sampled row by row unless the two agree"
-                )
-                break
-
-
-def _is_nearly(rows: int, count: int) -> bool:
-    """Whether `rows` is so close to `count` that the two were probably meant to be equal."""
-    return count > 10 and abs(rows - count) <= 1 + count // 1000
+def unreached_seeds(graph: GraphView, inputs: Inputs) -> str:
+    """A warning if no edge type ends at the seeds. Their batches are right, but have no edges."""
+    target_types = {end_types(edge_type)[1] for edge_type in graph.edge_types}
+    if not target_types.isdisjoint(node_type for node_type, _ in inputs.ends()):
+        return ""
+    return (
+        f"No edge type ends at the seeds' type {inputs.ends()[0][0]!r}, so the batches have no "
+        "edges. Add the reverse edges, as ToUndirected does"
+    )

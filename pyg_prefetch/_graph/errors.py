@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._keys import EdgeType, StoreKey, end_types, of_type
-from .inputs import Inputs, NodeInputs
+from .inputs import Inputs, NodeInputs, looks_like_mask
 from .topology import SortedGraph, ascends_per_target, check_ids, count_of
 from .view import GraphView
 
@@ -30,10 +30,7 @@ def check_edges(graph: GraphView) -> None:
 
 
 def find_clashes(graph: GraphView) -> dict[EdgeType, str]:
-    """A message for each type whose `adj_t` and `edge_index` list different edges.
-
-    That is an error if the type is sampled by time or weight, and otherwise worth a warning.
-    """
+    """A message for each type whose `adj_t` and `edge_index` list different edges."""
     clashes = {}
     for edge_type in graph.adjacencies:
         if edge_type not in graph.edge_indices:
@@ -120,31 +117,24 @@ def _check_claimed_order(graph: GraphView, sorted_graph: SortedGraph, edge_type:
         )
 
 
-def check_inputs(graph: GraphView, inputs: Inputs, draws_all: bool, drops_last: bool) -> None:
-    """Raises for seeds that cannot be sampled.
+def check_inputs(graph: GraphView, inputs: Inputs, reads_all: bool) -> None:
+    """Raises for seeds that cannot be sampled, or that would get another's time or label.
 
-    Unless an epoch `draws_all` of them, a seed is checked only when it is drawn. With `drops_last`,
-    too few times or labels may be harmless, as the last seeds may never be drawn.
+    Unless an epoch `reads_all` of them, too few times or labels may be harmless.
     """
     for _, ids in inputs.ends():
         if ids.ndim != 1:
             raise ValueError(f"The seeds have shape {list(ids.shape)}, but must be a list of ids")
     inputs.check_time_shape()
-    seeds = inputs.ends()[0][1]
-    if seeds.is_floating_point() and looks_like_mask(graph, inputs):
-        raise TypeError(f"input_nodes is a mask of dtype {seeds.dtype}. Pass its .bool()")
-    if not draws_all:
-        return
-    inputs.check_range(graph.node_counts)
+    seed_type, seeds = inputs.ends()[0]
+    if isinstance(inputs, NodeInputs) and looks_like_mask(seeds, graph.node_counts.get(seed_type)):
+        raise ValueError(
+            "input_nodes is a mask, which PyG's loader has read as nodes 0 and 1 many times over. "
+            "Pass a tensor of dtype bool"
+        )
     for name, values in inputs.extras().items():
-        if len(values) < len(seeds) and not drops_last:
-            raise ValueError(f"{name} has {len(values)} entries for {len(seeds)} seeds")
-
-
-def looks_like_mask(graph: GraphView, inputs: Inputs) -> bool:
-    """Whether the seed nodes are a zero or a one for every node: a mask that is not boolean."""
-    if not isinstance(inputs, NodeInputs):
-        return False
-    ids = inputs.nodes
-    has_entry_per_node = len(ids) > 2 and len(ids) == graph.node_counts.get(inputs.input_type)
-    return has_entry_per_node and bool(((ids == 0) | (ids == 1)).all())
+        if len(values) > len(seeds) or (len(values) < len(seeds) and reads_all):
+            raise ValueError(
+                f"{name} has {len(values)} entries for {len(seeds)} seeds. "
+                "Select it as you did the seeds"
+            )

@@ -59,7 +59,11 @@ def _slices(
             torch.randperm(count, generator=generator, device="cpu")
     for start in range(0, count - size + 1 if drop_last else count, size):
         end = min(start + size, count)
-        yield np.arange(start, end) if shuffled is None else shuffled[start:end].copy()
+        yield (
+            np.arange(start, end, dtype=np.int64)
+            if shuffled is None
+            else shuffled[start:end].copy()
+        )
 
 
 def _as_arrays(batches: Iterator[Any]) -> Iterator[np.ndarray]:

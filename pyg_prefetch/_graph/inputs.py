@@ -203,19 +203,83 @@ def read_inputs(given: Any, negatives: NegativeSampling | None = None) -> Inputs
 
 
 def with_flat_columns(given: Any) -> Any:
-    """PyG's sampler input, or a copy in which seeds and times of shape [n, 1] have shape [n].
+    """PyG's sampler input, or a copy with flat seeds and times, and ids that torch can index by.
 
-    Such columns are what `mask.nonzero()` gives.
+    Columns of shape [n, 1] are what `mask.nonzero()` gives.
     """
-    flat = {}
-    for name in ("node", "time"):
-        values = getattr(given, name, None)
-        if isinstance(values, Tensor) and values.shape[1:] == (1,):
-            flat[name] = values.flatten()
-    if flat:
+    changes = {}
+    for name in ("node", "row", "col", "time"):
+        original = values = getattr(given, name, None)
+        if isinstance(values, Tensor):
+            values = values.flatten() if values.shape[1:] == (1,) else values
+            values = values if name == "time" else _as_ids(values)
+        if values is not original:
+            changes[name] = values
+    if changes:
         given = copy.copy(given)
-        vars(given).update(flat)
+        vars(given).update(changes)
     return given
+
+
+def _as_ids(ids: Tensor) -> Tensor:
+    """`ids` as int32 or int64, unless some are not whole numbers, which is refused later."""
+    if ids.dtype in (torch.int32, torch.int64, torch.bool):
+        return ids
+    is_whole = not ids.is_floating_point() or bool((ids == ids.long()).all())
+    return ids.long() if is_whole else ids
+
+
+def looks_like_mask(ids: Tensor, node_count: int | None) -> bool:
+    """Whether there is a zero or a one for every node."""
+    return len(ids) > 2 and len(ids) == node_count and bool(((ids == 0) | (ids == 1)).all())
+
+
+def seed_nodes(name: str, given: Any, node_count: int) -> Tensor:
+    """The argument `name`, which gives seed nodes in any usual form, as ids or a boolean mask."""
+    seeds = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
+    seeds = seeds.flatten() if seeds.shape[1:] == (1,) else seeds
+    if seeds.ndim != 1:
+        raise ValueError(f"{name} has shape {list(seeds.shape)}, but must be ids or a mask")
+    if seeds.dtype == torch.bool:
+        if len(seeds) != node_count:
+            raise ValueError(f"{name} is a mask of {len(seeds)} entries for {node_count} nodes")
+        return seeds
+    ids = _as_ids(seeds)
+    if not looks_like_mask(ids, node_count):
+        return ids
+    if seeds.is_floating_point():
+        raise TypeError(
+            f"{name} is a mask of {seeds.dtype}, but ids must be integers. Pass its .bool()"
+        )
+    return ids.bool()
+
+
+def read_input_nodes(graph: GraphView, given: Any) -> Any:
+    """A checked `input_nodes` in the form that PyG's constructor reads rightly."""
+    node_type, seeds = None, given
+    if graph.is_hetero:
+        node_type, seeds = (given, None) if isinstance(given, str) else given
+    if seeds is None:
+        return given
+    seeds = seed_nodes("input_nodes", seeds, graph.node_counts[node_type])
+    return seeds if node_type is None else (node_type, seeds)
+
+
+def labels_beside_negatives(labels: Tensor, shifted: Tensor) -> Tensor:
+    """The labels of links that get binary negatives, which are labelled zero.
+
+    If `labels` began at zero, PyG has `shifted` them up by one. That is right only for classes.
+    """
+    if labels.shape[1:].numel() > 1:  # rows of flags or values, which differ from a row of zeros
+        return labels
+    values = labels.detach().double()
+    is_class = (values == values.round()).all() and torch.equal(shifted.double(), values + 1)
+    if (values == 0).any() and not is_class:
+        raise ValueError(
+            "edge_label has zeros, which is the label of neg_sampling's negatives, and is no list "
+            "of classes that could be raised by one. Shift it yourself, or leave neg_sampling out"
+        )
+    return shifted
 
 
 def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeType, int]) -> None:

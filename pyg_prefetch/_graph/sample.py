@@ -21,6 +21,25 @@ class SampleSpec(NamedTuple):
     time_window: int | float | None = None  # how much older than its seed a neighbour may be
 
 
+class Removal(NamedTuple):
+    """From which edge types `exclude_seed_edges` removes a batch's scored pairs."""
+
+    forward: tuple[EdgeType, ...]  # those that lose the edges from a pair's source to its target
+    backward: tuple[EdgeType, ...]  # those that lose the edges from its target to its source
+    only_edges: bool  # whether a pair counts only if it is an edge of the links' own type
+
+    @property
+    def edge_types(self) -> set[EdgeType]:
+        return {*self.forward, *self.backward}
+
+    def as_edges(self, edge_type: EdgeType, pairs: np.ndarray) -> np.ndarray:
+        """`pairs`, whose first rows are sources and targets, as the edges that one type loses."""
+        parts = [pairs if edge_type in self.forward else pairs[:, :0]]
+        if edge_type in self.backward:
+            parts.append(pairs[[1, 0, *range(2, len(pairs))]])
+        return np.ascontiguousarray(np.concatenate(parts, axis=1))
+
+
 class ScoredPairs(NamedTuple):
     """The links and negatives of one batch, for a link loader with `exclude_seed_edges`.
 
@@ -28,7 +47,7 @@ class ScoredPairs(NamedTuple):
     """
 
     link_type: EdgeType
-    edge_types: tuple[EdgeType, ...]  # those from which they are removed
+    removal: Removal
     # The rows are the sources' ids, the targets' ids, and their entries in `batch` or else zeros.
     pairs: np.ndarray
     # Each link's time, as an int64 of the same order. An edge whose own time is earlier stays.

@@ -69,7 +69,7 @@ def read_ordered_topology(graph: GraphView, is_reversed: bool = False) -> Topolo
     edge_index = torch.stack([sources[order].long(), targets[order].long()])
     ordered = view_of(Data(edge_index=edge_index, num_nodes=graph.node_counts[None]))
     topology = read_topology(ordered, is_sorted=True)
-    topology.orders = {None: order}
+    topology.orders, topology.is_reversed = {None: order}, is_reversed
     return topology
 
 

@@ -85,7 +85,8 @@ def checked_window(window: object, is_temporal: bool) -> int | float:
 def _widened(times: Tensor) -> np.ndarray:
     """A flat copy on the host, as float64 or int64."""
     dtype = torch.float64 if times.is_floating_point() else torch.int64
-    return times.detach().flatten().to("cpu", dtype, copy=True).numpy()
+    # In two steps, as MPS loses the values in a copy that also widens them.
+    return times.detach().cpu().flatten().to(dtype, copy=True).numpy()
 
 
 def _to_floats(values: np.ndarray, round_toward: float) -> np.ndarray:

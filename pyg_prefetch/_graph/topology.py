@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._kernels.columns import RELATION_COLUMNS
 from .._keys import EdgeType, NodeType, StoreKey, end_types, of_type
-from .._transfer.memory import prefer_huge_pages
+from .._transfer.memory import address_of, prefer_huge_pages
 from .interning import interned, is_interned
 from .sample import Sample
 from .times import ordinals
@@ -54,6 +54,8 @@ class Topology:
     Pickles hold its attributes by name, so renaming one needs a step in `__setstate__`.
     """
 
+    is_reversed = False  # whether it holds every edge turned round, to lead along out-edges
+
     def __init__(self, graph: SortedGraph) -> None:
         self.num_nodes = graph.node_counts
         self.node_types, self.edge_types = list(graph.node_counts), list(graph.csc)
@@ -61,8 +63,11 @@ class Topology:
         self.bases = np.cumsum([0, *graph.node_counts.values()], dtype=np.int64)
         colptr_dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
         self.dtype = graph.id_dtype or colptr_dtype
-        self.csc = {key: self._checked(key, *pair) for key, pair in graph.csc.items()}
-        self.orders = {key: order.long().contiguous() for key, order in graph.orders.items()}
+        self.csc = {
+            key: self._checked(key, colptr.cpu(), row.cpu())
+            for key, (colptr, row) in graph.csc.items()
+        }
+        self.orders = {key: order.cpu().long().contiguous() for key, order in graph.orders.items()}
 
         all_times = [*graph.node_times.values(), *graph.edge_times.values()]
         self.is_temporal = bool(all_times)
@@ -73,7 +78,9 @@ class Topology:
         # An edge's time is its own, or that of its source.
         self.times = {key: ordinals(times, floats) for key, times in graph.edge_times.items()}
         # Two rows for each weighted type: the weights, and their running sum within each target.
-        self.weights = {key: weights.detach().flatten() for key, weights in graph.weights.items()}
+        self.weights = {
+            key: weights.detach().cpu().flatten() for key, weights in graph.weights.items()
+        }
         for edge_type in self.csc:
             self._prepare_times_and_weights(edge_type)
             for part in (self.times, self.weights):
@@ -182,16 +189,21 @@ class Topology:
     def _relation(self, edge_type: EdgeType) -> list[int]:
         """One row of `relations`, in the order of the columns in `_kernels/columns.py`."""
         colptr, row = self.csc[edge_type]
-        times = self.times[edge_type].data_ptr() if edge_type in self.times else 0
-        weights = self.weights[edge_type].data_ptr() if edge_type in self.weights else 0
+        times = address_of(self.times[edge_type]) if edge_type in self.times else 0
+        weights = address_of(self.weights[edge_type]) if edge_type in self.weights else 0
         ends = map(self.node_types.index, end_types(edge_type))
-        return [colptr.data_ptr(), row.data_ptr(), row.itemsize, len(row), times, weights, *ends]
+        return [address_of(colptr), address_of(row), row.itemsize, len(row), times, weights, *ends]
 
     def edge_permutation(self) -> Tensor | dict[EdgeType, Tensor | None] | None:
         """`orders` in the form of the `edge_permutation` of PyG's samplers."""
         if None in self.num_nodes:
             return self.orders.get(None)
         return {edge_type: self.orders.get(edge_type) for edge_type in self.edge_types}
+
+    @property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        """The number of edges of each type."""
+        return {edge_type: len(row) for edge_type, (_, row) in self.csc.items()}
 
     def tensors(self) -> list[Tensor]:
         """All the tensors that sampling reads.

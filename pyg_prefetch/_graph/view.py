@@ -5,7 +5,7 @@ The rest of the package asks a `GraphView`, and does not know which of them it i
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -34,6 +34,10 @@ from .interning import interned
 from .sample import Sample
 from .topology import Csc, TensorsByType, count_of
 
+# The dtypes of ids that PyG's sorting refuses, and one that holds their values.
+_ODD_IDS = dict.fromkeys((torch.int8, torch.uint8, torch.int16), torch.int32)
+_ODD_IDS |= dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64)
+
 
 class Contents(NamedTuple):
     """What a graph holds besides its edges."""
@@ -49,7 +53,6 @@ class GraphView(ABC):
     """
 
     is_hetero: bool
-    is_batch = False  # whether it is a `Batch` of several graphs
     is_behind_user_code = False  # whether reading its features calls the user's code
 
     # Why the graph path cannot make its batches, why they have to be whole on the host before
@@ -59,7 +62,7 @@ class GraphView(ABC):
     pad_refusal: Refusal | None = None
 
     def __init__(self, data: object) -> None:
-        self.data = data
+        self.data = self.plain = data  # the second is in the form that PyG's code reads rightly
         self._watched_stamp: list[object] | None = None
 
     def watch(self) -> None:
@@ -94,6 +97,8 @@ class GraphView(ABC):
 
         If not, we have to build the batches, even where that gains no speed.
         """
+        if self.plain is not self.data:
+            return False
         for attribute in self.contents.attributes:
             value = attribute.value
             is_array = isinstance(value, list | tuple | np.ndarray | Tensor)
@@ -175,7 +180,7 @@ class GraphView(ABC):
         return []
 
     def row_counts(self) -> dict[Slot, int]:
-        """The number of rows of every array in memory, to warn of those that do not fit."""
+        """The number of rows of every array in memory, to find those that do not fit."""
         return {}
 
     def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
@@ -183,15 +188,40 @@ class GraphView(ABC):
         return []
 
 
-def view_of(data: object, batch_class: type | None = None) -> GraphView:
-    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need."""
+def view_of(
+    data: object, batch_class: type | None = None, edge_counts: Mapping[EdgeType, int] | None = None
+) -> GraphView:
+    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need.
+
+    A sampler's `edge_counts` tell which attributes are per edge, if the user has deleted the edges.
+    """
     if isinstance(data, Data | HeteroData):
-        return DataView(data)
+        return DataView(data, edge_counts or {})
     try:
         DataType.from_data(data)
     except ValueError as error:
         raise TypeError(f"data is not a graph: {error}") from None
     return StoreView(data, batch_class)
+
+
+def in_plain_form(data: Any) -> Any:
+    """`data`, or a shallow copy without what PyG misreads: pandas, odd ids, being a `Batch`."""
+    plain = data
+    if isinstance(data, Batch):  # its `batch_size` would hide the number of seeds
+        plain = copy.copy(data)
+        graph_class = next(base for base in type(data).__mro__ if not issubclass(base, Batch))
+        object.__setattr__(plain, "__class__", graph_class)
+    for key, store in keyed_stores(data).items():
+        for name, value in contents(store).items():
+            if type(value).__module__.startswith("pandas"):
+                value = np.asarray(value)
+            elif name == "edge_index" and isinstance(value, Tensor) and value.dtype in _ODD_IDS:
+                value = value.to(_ODD_IDS[value.dtype])
+            else:
+                continue
+            plain = copy.copy(data) if plain is data else plain
+            contents(keyed_stores(plain)[key])[name] = value
+    return plain
 
 
 def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
@@ -208,16 +238,18 @@ class DataView(GraphView):
     """A `Data` or a `HeteroData`."""
 
     data: Any
+    plain: Any
 
-    def __init__(self, data: Data | HeteroData) -> None:
+    def __init__(self, data: Data | HeteroData, edge_counts: Mapping[EdgeType, int]) -> None:
         super().__init__(data)
         self.is_hetero = isinstance(data, HeteroData)
-        self.is_batch = isinstance(data, Batch)
-        self._node_stores: dict[NodeType, Any] = keyed_stores(data)
+        self.plain = plain = in_plain_form(data)
+        self._sampled_edge_counts = edge_counts
+        self._node_stores: dict[NodeType, Any] = keyed_stores(plain)
         self._edge_stores: dict[EdgeType, Any] = self._node_stores
         if self.is_hetero:
-            self._node_stores = dict(data.node_items())
-            self._edge_stores = dict(data.edge_items())
+            self._node_stores = dict(plain.node_items())
+            self._edge_stores = dict(plain.edge_items())
         self._frames: list[FrameParts] = []  # filled along with `contents`
         self.path_refusal = self._find_path_refusal()
         if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
@@ -299,7 +331,7 @@ class DataView(GraphView):
     @cached_property
     def contents(self) -> Contents:
         found = Contents([], [])
-        for key, store in keyed_stores(self.data).items():
+        for key, store in keyed_stores(self.plain).items():
             is_sampled = key is not None or not self.is_hetero
             for name, value in contents(store).items():
                 if isinstance(value, ATOMS):
@@ -308,9 +340,9 @@ class DataView(GraphView):
                     continue
                 if name == "adj_t" and key in self.adjacencies:
                     continue
-                level = _level_of(store, name) if is_sampled else "graph"
-                dim = 0 if level == "graph" else self.data.__cat_dim__(name, value, store)
-                attribute = Attribute((key, name), level, value, dim, contents(store))
+                level, dim = self._level_of(key, name) if is_sampled else ("graph", 0)
+                live = contents(keyed_stores(self.data)[key])
+                attribute = Attribute((key, name), level, value, dim, live)
                 if type(value) is TensorFrame and level != "graph":
                     frame = FrameParts(attribute)
                     found.attributes.extend(frame.parts)
@@ -326,18 +358,43 @@ class DataView(GraphView):
         if self.is_hetero or not of_nodes:
             return of_nodes, of_edges
         # The one store of a `Data` holds both, and PyG tells them apart by length and by name.
-        return (of_nodes, {}) if self.data.is_node_attr(name) else ({}, of_edges)
+        return (of_nodes, {}) if self._level_of(None, name)[0] == "node" else ({}, of_edges)
+
+    def _rows_of(self, key: StoreKey, name: str) -> tuple[int, int] | None:
+        """An attribute's number of rows and their dimension, or None if it has no rows."""
+        store = keyed_stores(self.plain)[key]
+        value = contents(store)[name]
+        if isinstance(value, list | tuple | TensorFrame):
+            return len(value), 0
+        if not (isinstance(value, Tensor | np.ndarray) and value.ndim):
+            return None
+        dim = self.data.__cat_dim__(name, value, store)
+        if not isinstance(dim, int):
+            return None
+        counts = self._counts_of(key)
+        if value.shape[dim] not in counts and value.shape[0] > 2 and value.shape[0] in counts:
+            dim = 0  # PyG expects the rows of anything called `..._index` in its last dimension
+        return value.shape[dim], dim
+
+    def _counts_of(self, key: StoreKey) -> tuple[int | None, int | None]:
+        """The numbers of nodes and of edges of one store, as far as it has any."""
+        edges = self.edge_counts.get(key, self._sampled_edge_counts.get(key))
+        return self.node_counts.get(key), edges
+
+    def _level_of(self, key: StoreKey, name: str) -> tuple[Level, int]:
+        """Whether an attribute has a row per node, per edge or neither, and in which dimension."""
+        rows, dim = self._rows_of(key, name) or (-1, 0)
+        nodes, edges = self._counts_of(key)
+        if rows == edges and (rows != nodes or "edge" in name):
+            return "edge", dim
+        return ("node", dim) if rows == nodes else ("graph", 0)
 
     def row_counts(self) -> dict[Slot, int]:
         counts = {}
         for key, store in (self._node_stores | self._edge_stores).items():
-            for name, value in contents(store).items():
-                if type(value) is TensorFrame:
-                    counts[key, name] = len(value)
-                elif isinstance(value, Tensor | np.ndarray) and value.ndim and "adj" not in name:
-                    dim = self.data.__cat_dim__(name, value, store)
-                    if isinstance(dim, int):
-                        counts[key, name] = value.shape[dim]
+            for name in contents(store):
+                if "adj" not in name and (rows := self._rows_of(key, name)):
+                    counts[key, name] = rows[0]
         return counts
 
     def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
@@ -392,7 +449,7 @@ class DataView(GraphView):
         return Data(**edges, num_nodes=targets)
 
     def blank_batch(self) -> BaseData:
-        return copy.copy(self.data)
+        return copy.copy(self.plain)
 
     @cached_property
     def _dense_arrays(self) -> tuple[list[Tensor], list[np.ndarray]]:
@@ -408,13 +465,6 @@ class DataView(GraphView):
         values = chain.from_iterable(map(dict.values, mappings))
         memory = memory_stamp(*self._dense_arrays)
         return [*stores, *names, *map(id, values), *memory, *map(FrameParts.stamp, self._frames)]
-
-
-def _level_of(store: Any, name: str) -> Level:
-    """Whether PyG takes an attribute to have a row per node, a row per edge, or neither."""
-    if store.is_node_attr(name):
-        return "node"
-    return "edge" if store.is_edge_attr(name) else "graph"
 
 
 def _no_edges() -> Tensor:
@@ -560,8 +610,8 @@ class StoreView(GraphView):
         rows, colptrs, orders = self._structure.csc()
         if not self.is_hetero:
             rows, colptrs, orders = {None: rows}, {None: colptrs}, {None: orders}
-        csc = {edge_type: Csc(colptrs[edge_type], rows[edge_type]) for edge_type in rows}
-        return csc, {edge_type: order for edge_type, order in orders.items() if order is not None}
+        csc = {key: Csc(colptrs[key], rows[key]) for key in rows}
+        return csc, {key: order for key, order in orders.items() if order is not None}
 
     def blank_batch(self) -> BaseData:
         blank = (self._batch_class or (HeteroData if self.is_hetero else Data))()

@@ -156,7 +156,7 @@ def _sorted_by_source(edges: Array, node_count: int) -> Array:
     return ordered
 
 
-def _sample_subgraphs(
+def _sample_nodes(
     colptr: Array,
     row: Array,
     seeds: Array,
@@ -166,22 +166,29 @@ def _sample_subgraphs(
     rng_seed: np.uint64,
     ptr: Array,
     roots: Array,
-) -> tuple[Array, Array]:
-    """Returns the nodes of a subgraph for each seed, and a table of their edges.
+) -> Array:
+    """Returns the nodes of a subgraph for each seed.
 
     Subgraph i gets the nodes from `ptr[i]` to `ptr[i + 1]`, with its seed at `roots[i]`.
     """
     nodes = _nodes_around(colptr, row, seeds, depth, fanout, replace, mix(rng_seed), ptr)
     for number in range(len(seeds)):
         roots[number] = upper_bound(nodes, ptr[number], ptr[number + 1], seeds[number]) - 1
-    return nodes, _sorted_by_source(_find_edges(colptr, row, nodes, ptr), len(nodes))
+    return nodes
+
+
+def _edges_within(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
+    """Returns a table of the edges of the subgraphs that `_sample_nodes` has given."""
+    return _sorted_by_source(_find_edges(colptr, row, nodes, ptr), len(nodes))
 
 
 @cache
-def shadow_kernel(row_dtype: str) -> Callable[..., tuple[Array, Array]]:
-    """Returns `_sample_subgraphs`, compiled for a graph whose `row` is "int32" or "int64"."""
-    signature = (
-        f"(int64[::1], {row_dtype}[::1], int64[::1], int64, int64, boolean, uint64, int64[::1],"
-        " int64[::1])"
-    )
-    return kernel(signature, f"ShaDow's subgraphs with {row_dtype} ids")(_sample_subgraphs)
+def shadow_kernel(row_dtype: str) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    """Returns `_sample_nodes` and `_edges_within`, compiled for a `row` of "int32" or "int64".
+
+    They are two because numba turns Ctrl-C into a `SystemError` if a kernel returns a tuple.
+    """
+    graph, purpose = f"int64[::1], {row_dtype}[::1]", f"ShaDow's subgraphs with {row_dtype} ids"
+    of_nodes = f"({graph}, int64[::1], int64, int64, boolean, uint64, int64[::1], int64[::1])"
+    of_edges = f"({graph}, int64[::1], int64[::1])"
+    return kernel(of_nodes, purpose)(_sample_nodes), kernel(of_edges, purpose)(_edges_within)

@@ -70,6 +70,8 @@ def open_epoch(
             if obstacle.is_failure:
                 context.failure = obstacle  # so that later epochs do not try again
         else:
+            if (sampler := getattr(path, "sampler", None)) is not None:
+                sampler.advise()
             return path, RoutedEpoch(epoch, Route(chain, stats, profiler))
 
 

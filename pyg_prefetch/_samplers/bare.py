@@ -36,6 +36,7 @@ class BareLoader:
         """Checks the inputs, and starts PyG's own iteration."""
         sampler = self._node_link_sampler(self._memos)
         sampler.validate()
+        sampler.advise()
         # An assembler holds the features, which the user may want to free between epochs. With a
         # `FeatureStore` it holds none, and making another may mean fetching all the edges.
         if sampler.graph.is_behind_user_code:

@@ -121,6 +121,9 @@ class Sampler(ABC):
         """
         return attributes_stamp(self.loader)
 
+    def advise(self) -> None:  # noqa: B027
+        """Warns, once and when an epoch starts, of a set-up that is right but learns poorly."""
+
     def nodes_per_seed(self) -> float:
         """How many nodes the sampling starts from, for each index in a batch.
 

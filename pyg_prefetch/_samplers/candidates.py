@@ -146,7 +146,7 @@ def _running_sum(name: str, weights: Tensor, order: TimeOrder | None) -> np.ndar
         raise TypeError(f"{name} must hold real numbers, but is {weights.dtype}")
     sums = np.zeros(len(weights) + 1)
     values = sums[1:]
-    torch.from_numpy(values).copy_(weights)
+    torch.from_numpy(values).copy_(weights.cpu())
     if order is not None:
         values[:] = values[order.nodes]
     if not (values >= 0).all():

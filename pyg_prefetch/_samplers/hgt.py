@@ -20,13 +20,18 @@ from .._engines.engine import Engine
 from .._engines.induced import Inducer, new_label_space
 from .._engines.pyg import Output, sample_as_output, to_output
 from .._facts import SamplerFacts
-from .._graph.doubts import Times
-from .._graph.inputs import Inputs, check_seed_arguments, read_inputs, with_flat_columns
+from .._graph.inputs import (
+    Inputs,
+    check_seed_arguments,
+    read_input_nodes,
+    read_inputs,
+    with_flat_columns,
+)
 from .._graph.sample import Sample, Task
 from .._graph.sorting import read_topology
 from .._graph.topology import Topology
 from .._graph.trials import epoch_size
-from .._graph.view import view_of
+from .._graph.view import GraphView, view_of
 from .._kernels.columns import DST_TYPE, SRC_TYPE
 from .._memo import Memos
 from .._refusal import Refusal
@@ -101,7 +106,7 @@ class HgtEngine:
         most_picks = np.zeros_like(most_nodes)
         np.add.at(most_picks, relations[:, SRC_TYPE], most_nodes[relations[:, DST_TYPE]])
         most_candidates = np.minimum(_MOST_EDGES * most_picks, np.diff(topology.bases))
-        candidate_starts = np.concatenate([[0], most_candidates.cumsum()])
+        candidate_starts = np.append(0, most_candidates.cumsum()).astype(np.int64)
         starts = most_nodes.cumsum() - most_nodes
         ends = starts.copy()
         ends[seed_row] += len(seeds)
@@ -208,15 +213,16 @@ class HGTLoader(BareLoader, pyg.HGTLoader):  # type: ignore[misc]
         # Not `super()`, which would reach PyG's `HGTLoader` and so ask for torch-sparse.
         pyg.NodeLoader.__init__(
             self,
-            data,
+            graph.plain,
             HgtNodeSampler(topology, num_samples),
-            input_nodes,
+            read_input_nodes(graph, input_nodes),
             transform=transform,
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
             **kwargs,
         )
-        self.input_data = with_flat_columns(self.input_data)
+        self.data, self.input_data = data, with_flat_columns(self.input_data)
+        BuiltInHgt(self, Memos()).check_arguments()
         # This checks the settings, and compiles now and not in each worker.
         BuiltInHgt(self, Memos()).trial_engine()
 
@@ -274,9 +280,11 @@ class BuiltInHgt(NodeLinkSampler):
         """Whether any round takes nodes. If so, seeds that no edge type leads to get a warning."""
         return bool(self._job().quotas.any())
 
-    def times(self) -> Times:
-        """No times to check for leaks, since HGT does not sample by time."""
-        return Times("", {}, {})
+    def topology(self) -> Topology:
+        return self.base_sampler.topology
+
+    def read_graph(self) -> GraphView:
+        return view_of(self.loader.data, self.loader.custom_cls, self.topology().edge_counts)
 
     def tensors(self) -> list[Tensor]:
         """The seeds and the topology's arrays, which are guarded against pickling while read."""

@@ -5,16 +5,21 @@ away. `true_negatives` redraws the negatives that are real links. Both belong to
 to its sampler, which several loaders may share.
 """
 
-from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from .._compat.callers import warn
 from .._engines.exclusion import types_that_fit
-from .._graph.doubts import is_reverse
-from .._graph.inputs import read_inputs
+from .._graph.doubts import split_negatives
+from .._graph.inputs import LinkInputs, read_inputs
+from .._graph.pairs import finder_of, is_reverse, share_of_edges
+from .._graph.sample import Removal
 from .._graph.topology import Topology
-from .._graph.view import view_of
-from .._keys import EdgeType, are_twins
+from .._graph.view import GraphView, view_of
+from .._keys import EdgeType, are_twins, end_types
 from .._memo import Identity, edit_stamp, memos_of
 from .known_links import KnownLinks
 
@@ -22,33 +27,36 @@ from .known_links import KnownLinks
 class LinkOptions:
     """Marks a loader as having the options. A pickle from an earlier release gets these values."""
 
-    exclude_seed_edges: bool | list[tuple[str, str, str]] = False
-    true_negatives: bool = False
+    exclude_seed_edges: bool | list[tuple[str, str, str]] | None = False
+    true_negatives: bool | None = False
 
 
 class LinkRules(NamedTuple):
     """A loader's options, worked out for its graph and its links."""
 
-    excluded_types: tuple[EdgeType, ...]  # those that lose the pairs that a batch scores
+    removal: Removal | None
     known_links: KnownLinks | None  # what a negative must not be
 
-    def describe(self) -> dict[str, object]:
-        """The options as a saved state records them, so that resuming notices a change.
 
-        An option that is not in use has no entry.
-        """
-        description: dict[str, object] = {}
-        if self.excluded_types == (None,):
-            description["exclude_seed_edges"] = True
-        elif self.excluded_types:
-            description["exclude_seed_edges"] = sorted(map(str, self.excluded_types))
-        if self.known_links is not None:
-            description["true_negatives"] = True
-        return description
+def describe_link_options(loader: Any, topology: Topology) -> dict[str, object]:
+    """The options as a saved state records them: only those that the user has asked for.
+
+    So a state moves between PyG's class and ours.
+    """
+    asked, description = link_options_in_use(loader), dict[str, object]()
+    link_type, given = loader.input_data.input_type, getattr(loader, "exclude_seed_edges", False)
+    if "exclude_seed_edges" in asked:
+        named = [each for each in topology.csc if each == link_type or are_twins(each, link_type)]
+        named = named if given is True else _named_types(given, link_type, topology.edge_types)
+        if named:
+            description["exclude_seed_edges"] = named == [None] or sorted(map(str, named))
+    if "true_negatives" in asked:
+        description["true_negatives"] = True
+    return description
 
 
 def link_options_in_use(loader: object) -> list[str]:
-    """The names of the options that `loader` has switched on."""
+    """The names of the options that the user has switched on."""
     if not isinstance(loader, LinkOptions):
         return []
     _check_types(loader)
@@ -57,13 +65,15 @@ def link_options_in_use(loader: object) -> list[str]:
 
 def _check_types(loader: LinkOptions) -> None:
     """Raises unless both options have values of a type that they accept."""
-    if not isinstance(loader.true_negatives, bool):
-        raise TypeError(f"true_negatives must be True or False, got {loader.true_negatives!r}")
+    if not isinstance(loader.true_negatives, bool | None):
+        raise TypeError(
+            f"true_negatives must be True or False, or None, got {loader.true_negatives!r}"
+        )
     given = loader.exclude_seed_edges
     is_list = isinstance(given, list | tuple) and all(map(_is_edge_type, given))
-    if not (is_list or isinstance(given, bool)):
+    if not (is_list or isinstance(given, bool | None)):
         raise TypeError(
-            "exclude_seed_edges must be True, False or a list of edge types such as "
+            "exclude_seed_edges must be True, False, None or a list of edge types such as "
             f"[('user', 'buys', 'item')], got {given!r}"
         )
 
@@ -85,69 +95,116 @@ def refuse_link_options(loader: Any) -> None:
         )
 
 
-def check_link_options(loader: Any) -> None:
-    """Raises if the options do not fit the loader's graph, and warns if links could still leak."""
-    _check_has_negatives(loader)
-    graph, link_type = view_of(loader.data), loader.input_data.input_type
-    excluded = _excluded_types(loader.exclude_seed_edges, link_type, graph.edge_types)
-    if loader.exclude_seed_edges is not True:
-        return
-    for edge_type in graph.edge_types:
-        if edge_type not in excluded and is_reverse(graph, edge_type, link_type):
-            warn(
-                f"The edges {edge_type} look like the reverse of {link_type}, but "
-                "exclude_seed_edges=True does not cover them, so they give the links away. "
-                f"Pass exclude_seed_edges={[*excluded, edge_type]}"
-            )
+def link_rules_of(loader: Any, topology: Topology) -> LinkRules | None:
+    """The rules for the loader's options as they are now, or None if it has none."""
+    if not isinstance(loader, LinkOptions):
+        return None
+    _check_types(loader)
+    given, negatives = loader.input_data, loader.neg_sampling  # type: ignore[attr-defined]
+    options = repr(loader.exclude_seed_edges), loader.true_negatives, type(negatives)
+    links = Identity(topology, given.row, given.col), edit_stamp(given.row), edit_stamp(given.col)
+    return memos_of(loader).get("rules", (options, links), partial(_make_rules, loader, topology))
 
 
-def _check_has_negatives(loader: Any) -> None:
-    """Raises if `true_negatives=True` is set on a loader that draws no negatives."""
-    if loader.true_negatives and loader.neg_sampling is None:
+def _make_rules(loader: Any, topology: Topology) -> LinkRules:
+    graph, links = view_of(loader.data), read_inputs(loader.input_data, loader.neg_sampling)
+    assert isinstance(links, LinkInputs)
+    if loader.true_negatives and links.negatives is None:
         raise ValueError("true_negatives=True has no negatives to redraw. Pass neg_sampling too")
+    known_links = None
+    we_draw = links.negatives is not None and not links.has_own_negatives
+    if loader.true_negatives or (loader.true_negatives is None and we_draw):
+        edges = graph.edge_indices.get(links.input_type)
+        are_all_edges = edges is not None and all(
+            ids.shape == row.shape and torch.equal(ids, row.cpu())
+            for (_, ids), row in zip(links.ends(), edges, strict=True)
+        )
+        known_links = KnownLinks(topology, links, are_all_edges, loader.num_workers > 0)
+    return LinkRules(_removal(loader.exclude_seed_edges, graph, topology, links), known_links)
 
 
-def _excluded_types(
-    given: bool | list[tuple[str, str, str]], link_type: EdgeType, edge_types: Collection[EdgeType]
-) -> tuple[EdgeType, ...]:
-    """Those of the graph's `edge_types` from which `exclude_seed_edges=given` removes edges.
+def _removal(given: Any, graph: GraphView, topology: Topology, links: LinkInputs) -> Removal | None:
+    """What `exclude_seed_edges=given` removes, if anything."""
+    link_type = links.input_type
+    if not (given or (given is None and are_own_edges(graph, topology, links))):
+        return None
+    if isinstance(given, list | tuple):
+        named = _named_types(given, link_type, topology.edge_types)
+    else:
+        reverses = [each for each in topology.csc if is_reverse(topology, each, link_type)]
+        own = [link_type] if link_type in topology.csc else []
+        if given is None:
+            return Removal(tuple(own), tuple(reverses), only_edges=True)
+        named = [*own, *reverses]
+    ends = end_types(link_type)
+    forward = tuple(each for each in named if end_types(each) == ends)
+    backward = tuple(each for each in named if end_types(each) == ends[::-1])
+    return Removal(forward, backward, only_edges=False) if named else None
 
-    True means the links' own type, and its reverse as `ToUndirected` names it.
-    """
-    if not given:
-        return ()
-    fitting = types_that_fit(link_type, edge_types)
-    if given is True:
-        return tuple(each for each in fitting if each == link_type or are_twins(each, link_type))
+
+def are_own_edges(graph: GraphView, topology: Topology, links: LinkInputs) -> bool:
+    """Whether most of the links are edges of the graph, and so were not held out."""
+    is_counted = links.are_valid(topology.num_nodes) & ~split_negatives(graph, links)
+    ends = (ids.numpy()[is_counted] for _, ids in links.ends())
+    return share_of_edges(topology, links.input_type, *ends) > 0.5
+
+
+def _named_types(given: Any, link_type: EdgeType, edge_types: list[EdgeType]) -> list[EdgeType]:
+    """The edge types in a list that was given as `exclude_seed_edges`, checked."""
     if link_type is None:
         raise ValueError("exclude_seed_edges names edge types, but the graph has none. Pass True")
-    named = [tuple(edge_type) for edge_type in given]
+    named, fitting = [tuple(each) for each in given], types_that_fit(link_type, edge_types)
     for edge_type in named:
         if edge_type not in edge_types:
             raise ValueError(
                 f"exclude_seed_edges names the unknown edge type {edge_type}. "
-                f"The graph has {list(edge_types)}"
+                f"The graph has {edge_types}"
             )
         if edge_type not in fitting:
             raise ValueError(
                 f"exclude_seed_edges names {edge_type}, which cannot hold links between "
                 f"{link_type[0]!r} and {link_type[-1]!r}. Leave it out"
             )
-    return tuple(edge_type for edge_type in fitting if edge_type in named)
+    return [edge_type for edge_type in fitting if edge_type in named]
 
 
-def link_rules_of(loader: Any, topology: Topology) -> LinkRules | None:
-    """The rules for the loader's options as they are now, or None if it uses none."""
-    if not link_options_in_use(loader):
-        return None
-    _check_has_negatives(loader)
-    links = loader.input_data
-    excluded = _excluded_types(loader.exclude_seed_edges, links.input_type, topology.edge_types)
-    if not loader.true_negatives:
-        return LinkRules(excluded, None)
+def warn_if_most_edges_go(
+    topology: Topology, links: LinkInputs, removal: Removal, batches: list[np.ndarray]
+) -> None:
+    """Warns if in these batches the links' sources, or their targets, lose most of their edges.
 
-    def index_links() -> KnownLinks:
-        return KnownLinks(topology, read_inputs(links), has_workers=loader.num_workers > 0)
+    The one edge that each end loses in any batch does not count.
+    """
+    for side, (node_type, _) in enumerate(links.ends()):
+        lost = total = 0
+        for indices in batches:
+            ends = [ids.numpy()[indices].astype(np.int64) for _, ids in links.ends()]
+            nodes, removed = np.unique(ends[side]), 0
+            for edge_type, (colptr, _) in topology.csc.items():
+                if end_types(edge_type)[1] != node_type:
+                    continue
+                total += (colptr.numpy()[nodes + 1] - colptr.numpy()[nodes]).sum()
+                pairs = removal.as_edges(edge_type, np.stack(ends))
+                pairs = pairs[:, np.isin(pairs[1], nodes)]
+                if pairs.size:
+                    positions = finder_of(topology, edge_type).positions(*pairs)
+                    removed += int((np.unique(positions) >= 0).sum())
+            lost, total = (
+                lost + removed - min(removed, len(nodes)),
+                total - min(removed, len(nodes)),
+            )
+        if lost > total / 2:
+            warn(
+                "Leaving a batch's links out removes most edges of their ends, so the model sees "
+                "little of the graph. Pass shuffle=True, a smaller batch_size, or disjoint=True"
+            )
+            return
 
-    stamp = Identity(topology, links.row, links.col), edit_stamp(links.row), edit_stamp(links.col)
-    return LinkRules(excluded, memos_of(loader).get("known links", stamp, index_links))
+
+def name_our_link_loader(graph: GraphView, topology: Topology, links: LinkInputs) -> None:
+    """Warns if PyG's link loader trains link prediction with the answers among its inputs."""
+    if links.negatives is not None and are_own_edges(graph, topology, links):
+        warn(
+            "PyG's link loader leaves the links to predict among their own batch's edges. Import "
+            "LinkNeighborLoader from pyg_prefetch, which leaves them out"
+        )

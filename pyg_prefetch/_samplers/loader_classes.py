@@ -8,12 +8,17 @@ from typing import Any
 from torch import Tensor
 from torch_geometric import loader as pyg
 
-from .._graph.inputs import check_seed_arguments, with_flat_columns
+from .._graph.inputs import (
+    check_seed_arguments,
+    labels_beside_negatives,
+    read_input_nodes,
+    with_flat_columns,
+)
 from .._graph.view import view_of
 from .._memo import Memos
 from .bare import BareLoader
 from .find import find_sampler
-from .link_options import LinkOptions, check_link_options, link_options_in_use, refuse_link_options
+from .link_options import LinkOptions, link_options_in_use, refuse_link_options
 from .neighbor import NeighborSampler, implicit_sampler, sample_links
 from .node_link import NodeLinkSampler, is_unchanged
 
@@ -36,8 +41,8 @@ def _keyword(name: str, default: object, annotation: object) -> inspect.Paramete
 
 _TIME_WINDOW = _keyword("time_window", None, int | float | None)
 _LINK_KEYWORDS = (
-    _keyword("exclude_seed_edges", False, bool | list[tuple[str, str, str]]),
-    _keyword("true_negatives", False, bool),
+    _keyword("exclude_seed_edges", None, bool | list[tuple[str, str, str]] | None),
+    _keyword("true_negatives", None, bool | None),
 )
 
 
@@ -56,7 +61,10 @@ def _with_built_in_sampler(base: Any, *keywords: inspect.Parameter) -> Callable[
         bound = pygs_signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
-        check_seed_arguments(view_of(given["data"]), given)
+        data, graph = given["data"], view_of(given["data"])
+        check_seed_arguments(graph, given)
+        if "input_nodes" in given:
+            given["input_nodes"] = read_input_nodes(graph, given["input_nodes"])
         if given["neighbor_sampler"] is None:
             options = {name: given[name] for name in _SAMPLER_ARGUMENTS}
             if not given.get("directed", True):  # PyG's old way to say it
@@ -65,27 +73,49 @@ def _with_built_in_sampler(base: Any, *keywords: inspect.Parameter) -> Callable[
             options["time_window"] = time_window
             sampler = implicit_sampler(given["data"], given["num_neighbors"], **options)
             given["neighbor_sampler"] = sampler
-        elif time_window is not None:
-            _check_same_window(given["neighbor_sampler"], time_window)
+        else:
+            defaults = {
+                name: pygs_signature.parameters[name].default for name in _SAMPLER_ARGUMENTS
+            }
+            asked = {name: given[name] for name in defaults if given[name] != defaults[name]}
+            _check_sampler_has(given["neighbor_sampler"], asked | {"time_window": time_window})
+
+        given["data"] = graph.plain
         base.__init__(*bound.args, **bound.kwargs)
-        self.input_data = with_flat_columns(self.input_data)
+        self.data, self.input_data = data, with_flat_columns(self.input_data)
+        if given.get("edge_label") is not None and self.neg_sampling is not None:
+            labels = given["edge_label"].cpu()
+            self.input_data.label = labels_beside_negatives(labels, self.input_data.label)
         vars(self).update(ours)
         if link_options_in_use(self):
             _check_link_sampler(self)
-            check_link_options(self)
+        sampler = self._node_link_sampler(Memos())
+        sampler.check_arguments()
+        sampler.facts()  # which checks the link options
 
     parameters = [*named, *keywords, other_keywords]
     init.__signature__ = pygs_signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return init
 
 
-def _check_same_window(sampler: object, time_window: object) -> None:
-    """Raises unless a given `neighbor_sampler` has the loader's `time_window` itself."""
-    if not (isinstance(sampler, NeighborSampler) and sampler.time_window == time_window):
-        raise ValueError(
-            f"time_window={time_window} cannot apply, as the given neighbor_sampler does not have "
-            "it. Pass it to pyg_prefetch.NeighborSampler, or leave neighbor_sampler out"
-        )
+def _check_sampler_has(sampler: object, arguments: dict[str, Any]) -> None:
+    """Raises if the loader was given a sampling argument that its `neighbor_sampler` lacks."""
+    is_ours = isinstance(sampler, NeighborSampler)
+    for name, value in arguments.items():
+        if value is None or name == "is_sorted":
+            continue
+        if name == "time_attr" and not is_ours:
+            is_met = getattr(sampler, "is_temporal", True)
+        elif name == "weight_attr" and not is_ours:
+            is_met = getattr(sampler, "edge_weight", value) is not None
+        else:
+            own = getattr(sampler, name, None if name == "time_window" else value)
+            is_met = getattr(own, "value", own) == getattr(value, "value", value)
+        if not is_met:
+            raise ValueError(
+                f"{name}={value!r} cannot apply, as the given neighbor_sampler does not have it. "
+                "Pass it to pyg_prefetch.NeighborSampler, or leave neighbor_sampler out"
+            )
 
 
 def _check_link_sampler(loader: Any) -> None:
@@ -132,8 +162,8 @@ class LinkNeighborLoader(_BareNeighborLoader, LinkOptions, pyg.LinkNeighborLoade
 
     def collate_fn(self, index: Tensor | list[int]) -> Any:
         """Samples the links at the positions `index`, with the two options that PyG lacks."""
-        if not (self.exclude_seed_edges or self.true_negatives):
+        if not is_unchanged(self.link_sampler, NeighborSampler):
+            refuse_link_options(self)
             return super().collate_fn(index)
-        _check_link_sampler(self)
         out = sample_links(self, index)
         return self.filter_fn(out) if self.filter_per_worker else out

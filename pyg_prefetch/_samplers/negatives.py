@@ -7,7 +7,7 @@ graph, or one of the loader's links. `Candidates` draws by a running sum of the 
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from .._keys import NodeType, end_types
 from .candidates import Candidates, TimeOrder, notice_any_edit, time_order_of
 from .known_links import KnownLinks
 
-_MOST_FOR_MULTINOMIAL = 100_000  # nodes. With more, its float32 sums lose the small weights
+_MOST_FOR_MULTINOMIAL = 100_000  # nodes. It adds their weights up for every batch
 _MOST_REDRAWS = 16
 
 
@@ -90,7 +90,9 @@ class SeededNegatives(NegativeSampling):  # type: ignore[misc]
             return torch.from_numpy(candidates.draw(self.rng, num_samples))
         generator = torch.Generator().manual_seed(int(self.rng.integers(2**32)))
         try:
-            return torch.multinomial(weights, num_samples, replacement=True, generator=generator)
+            return torch.multinomial(
+                weights.double(), num_samples, replacement=True, generator=generator
+            )
         except RuntimeError:
             Candidates(endpoint, num_nodes, weights)  # its error names the weights and their fault
             raise
@@ -224,15 +226,22 @@ def draw_negatives(
         if negatives.is_triplet():  # PyG deals them out in turns if disjoint, and else in runs
             spread = np.tile if disjoint else np.repeat
             nodes["src"] = spread(inputs.sources.numpy(), negatives.amount)
-        _replace_known_links(nodes, ends, known_links)
+        latest = None
+        if inputs.time is not None:  # negative i has the time of link `i % links`
+            latest = limits(inputs.time, topology.has_float_times).numpy()
+            latest = np.resize(latest, len(nodes["dst"]))
+        _replace_known_links(nodes, ends, known_links, latest)
     return _DrawnNegatives(negatives, nodes)
 
 
 def _replace_known_links(
-    nodes: dict[str, np.ndarray], ends: dict[str, _End], known_links: KnownLinks
+    nodes: dict[str, np.ndarray],
+    ends: dict[str, _End],
+    known_links: KnownLinks,
+    latest: np.ndarray | None,
 ) -> None:
     """Replaces, in `nodes`, the negatives that are known links."""
-    left = np.flatnonzero(known_links.contain(nodes["src"], nodes["dst"]))
+    left = np.flatnonzero(known_links.contain(nodes["src"], nodes["dst"], latest))
     for _ in range(_MOST_REDRAWS):
         if not len(left):
             return
@@ -240,20 +249,26 @@ def _replace_known_links(
         for endpoint, end in ends.items():
             drawn[endpoint] = end.redraw(left)
             is_good &= end.exist(drawn[endpoint], left)
-        is_good &= ~known_links.contain(drawn["src"], drawn["dst"])
+        is_good &= ~known_links.contain(
+            drawn["src"], drawn["dst"], None if latest is None else latest[left]
+        )
         for endpoint in ends:
             nodes[endpoint][left[is_good]] = drawn[endpoint][is_good]
         left = left[~is_good]
 
     # These sources are linked to nearly everything, so their targets are drawn among the rest.
+    targets_of = cache(known_links.targets_of)
     for negative in left.tolist():
-        source = int(nodes["src"][negative])
-        target = ends["dst"].draw_other(negative, known_links.targets_of(source))
+        source, limit = (
+            int(nodes["src"][negative]),
+            None if latest is None else int(latest[negative]),
+        )
+        target = ends["dst"].draw_other(negative, targets_of(source, limit))
         if target is not None:
             nodes["dst"][negative] = target
         else:
             known_links.warn_once(
-                f"true_negatives=True found no target that source {source} is not linked to, so "
+                f"true_negatives found no target that source {source} is not linked to, so "
                 "such a source keeps a negative that is a real link. Leave its links out, or let "
                 "more nodes be drawn"
             )

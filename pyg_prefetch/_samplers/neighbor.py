@@ -19,20 +19,28 @@ from .._engines.exclusion import exclusion_kernel
 from .._engines.host import HostEngine, NeighborJob, Scratch
 from .._engines.pyg import Output, by_type, sample_as_output, to_output
 from .._facts import SamplerFacts
-from .._graph.doubts import Times
+from .._graph.doubts import check_one_order, check_pyg_keeps_edge_order, check_times
 from .._graph.inputs import Inputs, LinkInputs, read_inputs
+from .._graph.pairs import finder_of
 from .._graph.sample import SampleSpec, Task
 from .._graph.sorting import read_topology
 from .._graph.times import checked_window
 from .._graph.topology import Topology
 from .._graph.trials import epoch_size, seed_chances
-from .._graph.view import view_of
+from .._graph.view import GraphView, view_of
+from .._memo import memos_of
 from .._refusal import Refusal
 from .._rng import draw_rng_seeds
 from .._transfer import memory
 from .._transfer.memory import Allocate
 from .base import Visits, checksum_of
-from .link_options import LinkRules, link_options_in_use, link_rules_of
+from .link_options import (
+    LinkRules,
+    describe_link_options,
+    link_rules_of,
+    name_our_link_loader,
+    warn_if_most_edges_go,
+)
 from .negatives import prepare_negatives
 from .neighbor_settings import NeighborSettings, fanout_table
 from .node_link import NodeLinkSampler, base_sampler_of, is_unchanged
@@ -62,7 +70,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     """
 
     # The values of attributes that a pickle from an earlier release lacks.
-    disjoint, temporal_strategy, time_attr = False, "uniform", None
+    disjoint, temporal_strategy, time_attr, weight_attr = False, "uniform", None, None
     time_window: int | float | None = None
     _is_implicit = False  # whether we made it, in place of the one that PyG would have made
 
@@ -85,11 +93,13 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             self.time_window = checked_window(time_window, time_attr is not None)
         graph = view_of(data)
         self._topology = read_topology(graph, time_attr, weight_attr, is_sorted, share_memory)
+        check_one_order(graph)
+        check_times(graph, self._topology, time_attr)
         self._scratch: list[Scratch] = []
         self.num_neighbors, self.subgraph_type = num_neighbors, SubgraphType(subgraph_type)
         self.replace, self.disjoint = replace, disjoint or self._topology.is_temporal
         self.temporal_strategy, self.time_attr = temporal_strategy, time_attr
-        self.keep_orig_edges = False
+        self.weight_attr, self.keep_orig_edges = weight_attr, False
         self._engine(self._spec())  # checks the settings, and compiles now and not in each worker
 
     @property
@@ -225,8 +235,10 @@ class BuiltInNeighbors(NodeLinkSampler):
     def facts(self) -> SamplerFacts:
         """Tells the decision what the modes, the fan-outs and the link options allow."""
         device_refusal = self._settings.device_refusal()
-        if options := link_options_in_use(self.loader):
-            device_refusal = Refusal(f"{options[0]} runs on the host engine only")
+        if self._rules is not None and self._rules.removal is not None:
+            cause = "leaving the links out of their batch runs on the host engine only"
+            remedy = "With exclude_seed_edges=False the model sees the edges that it predicts"
+            device_refusal = device_refusal or Refusal(cause, remedy)
         facts = SamplerFacts(
             is_users_choice=not self.base_sampler._is_implicit,
             device_refusal=device_refusal,
@@ -239,11 +251,25 @@ class BuiltInNeighbors(NodeLinkSampler):
         """Checks the inputs, and prepares what the link options and the negatives need."""
         super().validate()
         # What all batches need is made now, and not by each thread or worker.
-        if self._rules is not None and self._rules.excluded_types:
+        if self._rules is not None and self._rules.removal is not None:
             exclusion_kernel(self.base_sampler._spec())
+            finder_of(self.topology(), self.inputs.input_type)
         if isinstance(self.inputs, LinkInputs):
             redraws = self._rules is not None and self._rules.known_links is not None
             prepare_negatives(self.inputs, self.base_sampler._topology, redraws)
+
+    def advise(self) -> None:
+        super().advise()
+        if isinstance(self.inputs, LinkInputs):
+            memos_of(self.loader).get("advice", None, partial(self._advise_on_links, self.inputs))
+
+    def _advise_on_links(self, links: LinkInputs) -> None:
+        topology, rules = self.topology(), self._rules
+        if rules is None:
+            name_our_link_loader(self.graph, topology, links)
+        elif rules.removal is not None and not self.base_sampler._is_disjoint():
+            batches = [task.indices for task in self.trial_tasks(4)]
+            warn_if_most_edges_go(topology, links, rules.removal, batches)
 
     def check_graph(self) -> None:
         """Does nothing, since the sampler checked its graph when it was made."""
@@ -252,16 +278,14 @@ class BuiltInNeighbors(NodeLinkSampler):
         """Whether there is a fan-out. If so, seeds that no edge type leads to get a warning."""
         return bool(self._settings.fanouts)
 
-    def times(self) -> Times:
-        """The graph's attributes that `time_attr` names, to be checked for leaks of the future."""
-        name = self.base_sampler.time_attr
-        if name is None:
-            return Times("", {}, {})
-        of_nodes, of_edges = (
-            {key: times for key, times in found.items() if isinstance(times, Tensor)}
-            for found in self.graph.find(name)
-        )
-        return Times(name, of_nodes, of_edges)
+    def topology(self) -> Topology:
+        return self.base_sampler._topology
+
+    def read_graph(self) -> GraphView:
+        return view_of(self.loader.data, self.loader.custom_cls, self.topology().edge_counts)
+
+    def is_users_choice(self) -> bool:
+        return not self.base_sampler._is_implicit or super().is_users_choice()
 
     def tensors(self) -> list[Tensor]:
         """The seeds and the topology's arrays, which are guarded against pickling while read."""
@@ -288,6 +312,8 @@ class BuiltInNeighbors(NodeLinkSampler):
     def whole_batch_loader(self) -> Iterable[object]:
         """The loader for the ordinary path, or a copy that has this sampler in place of PyG's."""
         self.validate()
+        if not hasattr(self.loader, "_node_link_sampler"):  # so PyG's code reads the graph
+            check_pyg_keeps_edge_order(self.graph)
         return self.loader_with(self.base_sampler)
 
     def valid_seeds(self) -> np.ndarray:
@@ -319,8 +345,7 @@ class BuiltInNeighbors(NodeLinkSampler):
             description["time checksum"] = checksum_of(times)
         if spec.time_window is not None:
             description["time_window"] = spec.time_window
-        if self._rules is not None:
-            description |= self._rules.describe()
+        description |= describe_link_options(self.loader, topology)
         if topology.weights:
             weights = (table[0] for table in topology.weights.values())
             description["weight checksum"] = checksum_of(weights)

@@ -6,12 +6,18 @@ The *hook* is such a loader's `transform_sampler_output`.
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.loader import (
+    HGTLoader,
+    LinkLoader,
+    LinkNeighborLoader,
+    NeighborLoader,
+    NodeLoader,
+)
 
 from .. import _rng
 from .._assembly.layout import ChooseFeature, Layout, NodeLinkLayout
@@ -22,15 +28,23 @@ from .._engines.engine import Engine
 from .._engines.pyg import Output, PygEngine, by_type
 from .._facts import SamplerFacts
 from .._graph import doubts
+from .._graph.edits import EditWatch
 from .._graph.errors import check_inputs
 from .._graph.indices import visits_all
-from .._graph.inputs import Inputs, check_pair_shape, read_inputs, with_flat_columns
+from .._graph.inputs import (
+    Inputs,
+    NodeInputs,
+    check_pair_shape,
+    read_input_nodes,
+    read_inputs,
+    with_flat_columns,
+)
 from .._graph.processes import kept_for_workers
 from .._graph.sample import Task
-from .._graph.topology import MissingCountError
+from .._graph.topology import Topology
 from .._graph.view import GraphView, view_of
 from .._keys import NodeType
-from .._memo import Memos, attributes_stamp, memos_of
+from .._memo import Identity, Memos, attributes_stamp, memos_of
 from .._refusal import Refusal
 from .._transfer import memory
 from .._transfer.memory import Allocate
@@ -63,10 +77,6 @@ class NodeLinkSampler(Sampler):
     def check_graph(self) -> None:
         """Raises for a graph that the sampler would crash on, or give false edges of."""
 
-    @abstractmethod
-    def times(self) -> doubts.Times:
-        """The times by which it samples, if any. Validation warns if they let the future leak."""
-
     def has_hops(self) -> bool:
         """Whether the sampler is known to follow edges from the seeds.
 
@@ -86,7 +96,14 @@ class NodeLinkSampler(Sampler):
 
     def read_graph(self) -> GraphView:
         """A new view of the loader's graph, which knows the loader's `custom_cls`."""
-        return view_of(self.loader.data, self.loader.custom_cls)
+        sampler = self.base_sampler
+        rows: dict[Any, Tensor] = by_type(
+            getattr(sampler, "row_dict", None) or getattr(sampler, "row", None)
+        )
+        counts: dict[Any, int] = {
+            tuple(key.split("__")) if key else None: len(row) for key, row in rows.items()
+        }
+        return view_of(self.loader.data, self.loader.custom_cls, counts)
 
     def with_loader_facts(self, facts: SamplerFacts) -> SamplerFacts:
         """Adds to the algorithm's own `facts` those of the loader around it."""
@@ -113,41 +130,55 @@ class NodeLinkSampler(Sampler):
             return Refusal("the loader has batch_size=None")
         return self.graph.path_refusal
 
+    def topology(self) -> Topology | None:
+        """The sampler's edges as our kernels read them, if they are known."""
+        return None
+
     def validate(self) -> None:
-        """Checks the graph and the seeds, unless this loader has passed before."""
-        self._once(self._check_and_warn)
+        """Checks all that an epoch needs. An index sampler may avoid the seeds out of range."""
+        self.check_arguments()
+        if visits_all(self.loader.batch_sampler):
+            check = partial(self.inputs.check_range, self.graph.node_counts)
+            memos_of(self.loader).get("range", Identity(self.loader.input_data), check)
 
-    def validate_leniently(self, errors: tuple[type[Exception], ...]) -> None:
-        """Validates, but only warns of `errors`, since the user's own code may cope with them."""
+    def advise(self) -> None:
+        if self.has_hops() and (message := doubts.unreached_seeds(self.graph, self.inputs)):
+            memos_of(self.loader).get("unreached seeds", None, partial(warn, message))
 
-        def check() -> None:
-            try:
-                self._check_and_warn()
-            except errors as error:
-                warn(str(error))
+    def check_arguments(self) -> None:
+        """Checks the graph and the seeds. What has passed before is checked only for changes."""
+        loader, graph = self.loader, self.graph
+        stamp = Identity(loader.input_data, base_sampler_of(loader)), id(loader.data)
+        memos_of(loader).get("validation", stamp, self._check_once)
+        if (topology := self.topology()) is not None:
+            self._edit_watch(topology).check(graph)
+        doubts.check_attributes(graph)
 
-        self._once(check)
+    def _edit_watch(self, topology: Topology) -> EditWatch:
+        sampler = self.base_sampler
+        names = {"times": "time_attr", "weights": "weight_attr"}
+        given = {kind: getattr(sampler, name, None) for kind, name in names.items()}
+        watch = partial(EditWatch, self.graph, topology, given, self.is_users_choice())
+        return memos_of(self.loader).get("edit watch", Identity(topology), watch)
 
-    def _once(self, check: Callable[[], None]) -> None:
-        """Runs `check` unless this loader has passed it with the same graph, seeds and sampler."""
-        loader = self.loader
-        stamp = id(loader.data), id(loader.input_data), id(base_sampler_of(loader))
-        memos_of(loader).get("validation", stamp, check)
+    def is_users_choice(self) -> bool:
+        """Whether the user has made the sampler, perhaps of other edges than the graph's."""
+        return not isinstance(self.loader, NeighborLoader | LinkNeighborLoader | HGTLoader)
 
-    def _check_and_warn(self) -> None:
-        """Raises for inputs that are wrong, and then warns of the doubtful ones."""
+    def _check_once(self) -> None:
         graph, inputs, batch_sampler = self.graph, self.inputs, self.loader.batch_sampler
         check_pair_shape(getattr(self.loader, "edge_label_index", None))
-        draws_all = visits_all(batch_sampler)
-        check_inputs(graph, inputs, draws_all, drops_last=draws_all and batch_sampler.drop_last)
+        check_inputs(
+            graph, inputs, reads_all=visits_all(batch_sampler) and not batch_sampler.drop_last
+        )
+        if isinstance(inputs, NodeInputs) and hasattr(self.loader, "input_nodes"):
+            read_input_nodes(graph, self.loader.input_nodes)
         self.check_graph()
-        for message in (
-            *doubts.doubts_about_seeds(graph, inputs, self.has_hops()),
-            *doubts.doubts_about_labels(graph, inputs),
-            *doubts.doubts_about_times(graph, inputs, self.times()),
-            *doubts.doubts_about_graph(graph),
-        ):
-            warn(message)
+        doubts.check_one_order(graph)
+        if (topology := self.topology()) is not None:
+            doubts.check_precision("The seeds' time", inputs.time)
+            doubts.check_times(graph, topology, self._edit_watch(topology).time_attr)
+            doubts.check_negatives(graph, topology, inputs)
 
     def valid_seeds(self) -> np.ndarray:
         """Which seeds are in range, and have their time and label. Trial batches use only those."""
@@ -212,11 +243,8 @@ class NodeLinkSampler(Sampler):
         return self.graph.path_refusal is None or not self.graph.can_pyg_filter()
 
     def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, checked, for the ordinary path, on which it makes its batches itself.
-
-        A missing node count only warns, as the loader's own code may cope.
-        """
-        self.validate_leniently((MissingCountError,))
+        """The loader, checked, for the ordinary path, on which it makes its batches itself."""
+        self.validate()
         return self.loader_with(base_sampler_of(self.loader))
 
     def whole_batch_copy(self) -> Any:
@@ -231,6 +259,8 @@ class NodeLinkSampler(Sampler):
         """
         loader = self.loader
         changes = {"input_data": with_flat_columns(loader.input_data)}
+        if not hasattr(loader, "_node_link_sampler"):  # so PyG's code reads the graph
+            changes["data"] = self.graph.plain
         changes["node_sampler" if isinstance(loader, NodeLoader) else "link_sampler"] = base_sampler
         if all(getattr(loader, name) is value for name, value in changes.items()):
             return loader  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ from .._compat.internals import SAMPLER_METHODS
 from .._engines.host import Scratch
 from .._engines.pyg import Output, by_type
 from .._facts import SamplerFacts
+from .._graph.doubts import check_times
 from .._graph.errors import check_edges, check_new_weights, check_sorted_graph
 from .._graph.sorting import sorted_arrays_in, sorted_graph_in
 from .._graph.topology import Topology
@@ -136,6 +137,7 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         sorted_graph = sorted_graph_in(self, graph)
         check_sorted_graph(graph, sorted_graph)
         topology = Topology(sorted_graph)
+        check_times(graph, topology, arguments["time_attr"])
         self._prepared = _Prepared(self._graph_arrays(), topology)
         # Compiled now, and not in each worker.
         sampling_kernel(bool(self.disjoint), topology.is_temporal, bool(topology.weights))
@@ -237,6 +239,9 @@ class PatchedNeighbors(PygNeighbors):
     def facts(self) -> SamplerFacts:
         """Tells the decision what PyG's sampler would, but has `stats` call it "built-in"."""
         return replace(super().facts(), name="built-in")
+
+    def advise(self) -> None:
+        PygNeighbors.stand_in(self).advise()
 
     def stand_in(self) -> Sampler:
         """A loader that makes its own batches keeps the sampler that its code expects."""

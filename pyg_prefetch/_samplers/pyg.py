@@ -5,19 +5,19 @@ A *back end* is one of those two packages. The built-in sampler may *stand in* f
 departure from plain uniform sampling, such as "disjoint" or "weighted".
 """
 
-from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
 import torch_geometric.typing
-from torch import Tensor
 from torch_geometric import sampler as pyg
 
+from .._compat.callers import warn
 from .._facts import SamplerFacts
-from .._graph.doubts import Times
-from .._graph.errors import check_edges, check_sorted_graph
+from .._graph.doubts import check_attributes
+from .._graph.errors import check_edges, check_inputs, check_sorted_graph
 from .._graph.sorting import sorted_graph_in
-from .._graph.topology import SortedGraph, Topology
+from .._graph.topology import MissingCountError, SortedGraph, Topology, count_of
+from .._keys import end_types
 from .._memo import Identity, memos_of
 from .._refusal import Refusal
 from .base import Sampler, Visits
@@ -58,28 +58,9 @@ class _PygSampler(NodeLinkSampler):
         """Whether any edge is picked by weight, so that the weights have to be valid."""
         return False
 
-    def times(self) -> Times:
-        """The sampler's times, for warnings of leaks, with a guess at their attribute's name."""
-        of_nodes, of_edges = self.sorted_graph.node_times, self.sorted_graph.edge_times
-        names = []
-        for key, times in list((of_nodes | of_edges).items())[:1]:
-            # PyG's sampler keeps the times without their name, and the edges' in another order.
-            names = self.graph.names_where(key, partial(_has_same_range, times))
-        likeliest = max(names, key=lambda name: "time" in name, default="")
-        return Times(likeliest, of_nodes, of_edges)
-
     def describe(self) -> dict[str, object]:
         """Never called, since the decision refuses to resume such a loader."""
         raise NotImplementedError("PyG's samplers draw from RNGs that cannot be saved")
-
-
-def _has_same_range(values: Tensor, other: Tensor) -> bool:
-    """Whether `other` could be `values` in another order."""
-    if (other.numel(), other.dtype) != (values.numel(), values.dtype) or not values.numel():
-        return False
-    return bool(
-        other.min().item() == values.min().item() and other.max().item() == values.max().item()
-    )
 
 
 def _swap_refusal(base_sampler: object) -> Refusal:
@@ -111,12 +92,40 @@ class PygNeighbors(_PygSampler):
             "PyG",
             is_built_in=False,
             has_back_end=bool(pyg_lib_can or torch_sparse_can),
-            swap_refusal=self._settings.refusal(),
+            swap_refusal=self._refusal,
             device_refusal=self._settings.device_refusal(),
             pad_refusal=self._settings.pad_refusal(),
             estimated_batch_bytes=self._settings.estimated_batch_bytes(self),
         )
         return self.with_loader_facts(facts)
+
+    def advise(self) -> None:
+        if self._refusal is None:
+            self.stand_in().advise()
+        elif self._settings.refusal() is None:
+            memos_of(self.loader).get("missing count", None, partial(warn, str(self._refusal)))
+
+    @cached_property
+    def _refusal(self) -> Refusal | None:
+        """Why the built-in sampler cannot stand in."""
+        graph = self.graph
+        counts = {
+            key: n for key, n in graph.node_counts.items() if key not in graph.uncounted_types
+        }
+        try:
+            for edge_type in (
+                (key for key, count in graph.edge_counts.items() if count)
+                if graph.is_hetero and not graph.is_behind_user_code
+                else ()
+            ):
+                count_of(counts, edge_type, end_types(edge_type)[0])
+        except MissingCountError as error:
+            return Refusal(str(error))
+        return self._settings.refusal()
+
+    def check_graph(self) -> None:
+        if self._refusal == self._settings.refusal():  # pyg-lib needs no count of the sources
+            super().check_graph()
 
     def has_hops(self) -> bool:
         """Whether there is a fan-out. If so, seeds that no edge type leads to get a warning."""
@@ -137,6 +146,9 @@ class PygNeighbors(_PygSampler):
         ours.graph, ours.inputs = self.graph, self.inputs
         return ours
 
+    def topology(self) -> Topology | None:
+        return None if self._refusal else self.built_in_topology()
+
     def built_in_topology(self) -> Topology:
         """The sampler's arrays as our kernels read them, kept for as long as the sampler lives."""
         make_topology = partial(Topology, self.sorted_graph)
@@ -148,7 +160,7 @@ class PygNeighbors(_PygSampler):
         The built-in sampler works that out if it has these modes. Otherwise trial batches count.
         """
         # The built-in sampler has the same distribution, and leaves the global RNGs alone.
-        return super().visits() if self._settings.refusal() else self.stand_in().visits()
+        return super().visits() if self._refusal else self.stand_in().visits()
 
 
 class PygHgt(_PygSampler):
@@ -201,12 +213,17 @@ class CustomSampler(NodeLinkSampler):
         return self.with_loader_facts(facts)
 
     def check_graph(self) -> None:
-        """Raises unless every edge joins nodes that exist."""
-        check_edges(self.graph)
+        """Does nothing, since only the sampler knows what its edges mean."""
 
-    def times(self) -> Times:
-        """No times to check for leaks, as we cannot tell which it samples by."""
-        return Times("", {}, {})
+    def validate(self) -> None:
+        self.check_arguments()
+
+    def check_arguments(self) -> None:
+        """Checks what PyG's loader reads. A distributed sampler's stores hold only a part."""
+        refuse_link_options(self.loader)
+        if not self.graph.is_behind_user_code:
+            check_inputs(self.graph, self.inputs, reads_all=False)
+            check_attributes(self.graph)
 
     def can_assemble(self) -> bool:
         """Whether we have to make a bare loader's batches, because PyG's code cannot."""
@@ -215,9 +232,3 @@ class CustomSampler(NodeLinkSampler):
     def describe(self) -> dict[str, object]:
         """Never called, since the decision refuses to resume such a loader."""
         raise NotImplementedError("A custom sampler draws from RNGs that cannot be saved")
-
-    def whole_batch_loader(self) -> Iterable[object]:
-        """The loader for the ordinary path. Checks only warn, as its sampler's rules may differ."""
-        if not self.graph.is_behind_user_code:  # a distributed sampler's stores hold only a part
-            self.validate_leniently((IndexError, TypeError, ValueError))
-        return self.loader_with(self.base_sampler)

@@ -9,7 +9,6 @@ edge is drawn. As in PyG, `sample_coverage` asks for them.
 """
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -25,11 +24,12 @@ from .._assembly.layout import ChooseFeature, Layout
 from .._compat.internals import allocate_for_process
 from .._compat.ranks import rank
 from .._engines.induced import Inducer, new_label_space
+from .._files import replacing
 from .._graph.attribute import Attribute, Values
 from .._graph.sample import Sample, Task
 from .._graph.topology import Topology, check_ids
 from .._graph.view import GraphView, add_store
-from .._memo import Memos
+from .._memo import Memos, content_hash
 from .._rng import draw_rng_seeds
 from .._transfer.memory import Allocate
 from .subgraph import SubgraphLoader, SubgraphSampler, checked_count, topology_of
@@ -87,7 +87,7 @@ def _weight_sums(topology: Topology) -> Tensor | None:
     colptr, row = (array.numpy() for array in topology.csc[None])
     out_degrees = np.diff(colptr)
     in_degrees = np.bincount(row, minlength=len(out_degrees))
-    sums = np.repeat(in_degrees, out_degrees)
+    sums = np.repeat(in_degrees.astype(np.int64), out_degrees)
     sums += out_degrees[row]
     np.cumsum(sums, out=sums)
     return torch.from_numpy(sums) if sums[-1] else None
@@ -144,6 +144,9 @@ class SaintLayout(Layout):
         store.clear()
         store.update(in_pygs_order)
         super().__init__(loader, graph, blank, graph.contents, choose_feature, tensors)
+        devices = [each.device for each in store.values() if isinstance(each, Tensor)]
+        for device in [device for device in devices if device.type != "cpu"][:1]:
+            self.edge_index_devices |= {(None, "node_norm"): device, (None, "edge_norm"): device}
 
     def fields(self, sample: Sample) -> Values:
         """The attributes that come from the sample itself. None leaves one out of the batch."""
@@ -191,6 +194,7 @@ class SaintLoader(SubgraphLoader):
         super().__init__(steps, batch_size=1, **kwargs)
 
         self._rank = 0  # so that ranks which are seeded alike get the same norms
+        self.algorithm().validate()
         self.algorithm().trial_engine()  # checks the settings, and compiles now and not in workers
         if sample_coverage > 0:
             self.node_norm, self.edge_norm = self._saved_or_new_norms()
@@ -231,31 +235,19 @@ class SaintLoader(SubgraphLoader):
         """Draws and makes the bare loader's batch, by the methods that a subclass may override."""
         return self._collate([self[step] for step in steps])
 
-    @property
-    def _filename(self) -> str:
-        """The name of the norms' file. It is PyG's, so each can read what the other has saved."""
-        length = f"_{self.walk_length}" if self._strategy == "walk" else ""
-        return f"{type(self).__name__.lower()}{length}_{self.sample_coverage}.pt"
-
     def _saved_or_new_norms(self) -> tuple[Tensor, Tensor]:
         """`node_norm` and `edge_norm`. With `save_dir`, they are read from there or saved there."""
         if self.save_dir is None:
             return self._compute_norm()
-        path = Path(self.save_dir, self._filename)
+        # Norms cannot be checked, so the file's name stands for all that they depend on.
+        settings = self._batch_size, self.walk_length, self.num_steps, self.sample_coverage
+        digest = content_hash(repr(settings), *self._topology.tensors())
+        path = Path(self.save_dir, f"{type(self).__name__.lower()}_{digest}.pt")
         if path.exists():
-            node_norm, edge_norm = torch.load(path, weights_only=True)
-            if (len(node_norm), len(edge_norm)) != (self.N, self.E):
-                raise ValueError(
-                    f"{path} has the norms of {len(node_norm)} nodes and {len(edge_norm)} edges, "
-                    f"but the graph has {self.N} and {self.E}. Delete it, or pass another save_dir"
-                )
-            return node_norm, edge_norm
-        path.parent.mkdir(parents=True, exist_ok=True)
+            return torch.load(path, weights_only=True)  # type: ignore[no-any-return]
         norms = self._compute_norm()
-        # Another rank may be looking for the file, and must not find half of it.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            torch.save(norms, Path(folder, path.name))
-            Path(folder, path.name).replace(path)
+        with replacing(path) as unfinished:
+            torch.save(norms, unfinished)
         return norms
 
     def _compute_norm(self) -> tuple[Tensor, Tensor]:

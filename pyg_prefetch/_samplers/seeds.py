@@ -16,10 +16,11 @@ from torch_geometric.sampler.neighbor_sampler import edge_sample
 
 from .._engines.pyg import by_type
 from .._graph.inputs import Inputs, LinkInputs, NodeInputs, check_seed_ids
-from .._graph.sample import SampleSpec, ScoredPairs, Seeds, Task
+from .._graph.pairs import finder_of
+from .._graph.sample import Removal, SampleSpec, ScoredPairs, Seeds, Task
 from .._graph.times import earliest, limits, times_of
 from .._graph.topology import Topology
-from .._keys import EdgeType, NodeType, end_types, of_type
+from .._keys import NodeType, end_types, of_type
 from .link_options import LinkRules
 from .negatives import SeededNegatives, draw_negatives
 
@@ -110,23 +111,29 @@ def _link_seeds(
     given = replace(inputs, time=None).to_pyg()
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
 
+    if negatives is not None and negatives.is_triplet():  # PyG cuts its three from one tensor
+        indices = (torch.from_numpy(index.numpy().copy()) for index in metadata[1:4])
+        metadata = (metadata[0], *indices, metadata[4])
     groups = None
     if disjoint:  # PyG would put a pair's ends in different groups if `amount` is not whole
         links, total = len(inputs.sources), sum(len(part) for part in ids.values())
         sources = links if negatives is not None and negatives.is_triplet() else total // 2
-        groups = np.concatenate([np.arange(sources), np.arange(total - sources)]) % links
+        groups = (
+            np.concatenate([np.arange(n, dtype=np.int64) for n in (sources, total - sources)])
+            % links
+        )
         if inputs.time is not None:
             metadata = (*metadata[:-1], inputs.time[torch.from_numpy(groups[:sources])])
     seeds = Seeds(ids, rng_seed, metadata, groups=groups)
-    if rules is not None and rules.excluded_types:
-        return seeds._replace(scored=_scored_pairs(inputs, seeds, topology, rules.excluded_types))
+    if rules is not None and rules.removal is not None:
+        return seeds._replace(scored=_scored_pairs(inputs, seeds, topology, rules.removal))
     return seeds
 
 
 def _scored_pairs(
-    inputs: LinkInputs, seeds: Seeds, topology: Topology, edge_types: tuple[EdgeType, ...]
+    inputs: LinkInputs, seeds: Seeds, topology: Topology, removal: Removal
 ) -> ScoredPairs:
-    """The pairs whose edges `exclude_seed_edges` is to remove from `edge_types`.
+    """The pairs whose edges `exclude_seed_edges` is to remove.
 
     They are read from the very indices by which the model will score them.
     """
@@ -142,7 +149,9 @@ def _scored_pairs(
     pairs[1] = seeds.ids[target_type].numpy()[targets]
     if seeds.groups is not None:
         pairs[2] = seeds.groups[sources]
+    if removal.only_edges:
+        pairs = pairs[:, finder_of(topology, inputs.input_type).positions(*pairs[:2]) >= 0]
     link_times = None
     if inputs.time is not None:
         link_times = earliest(inputs.time, 0, topology.has_float_times)
-    return ScoredPairs(inputs.input_type, edge_types, pairs, link_times)
+    return ScoredPairs(inputs.input_type, removal, pairs, link_times)

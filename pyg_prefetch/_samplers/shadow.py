@@ -14,6 +14,7 @@ from .._assembly.layout import ChooseFeature, Layout
 from .._compat.internals import allocate_for_process
 from .._engines.induced import edge_tensors
 from .._graph.attribute import Values
+from .._graph.inputs import seed_nodes
 from .._graph.sample import Sample, Task
 from .._graph.topology import Topology, check_ids
 from .._graph.trials import epoch_size
@@ -66,7 +67,8 @@ class ShadowEngine:
         colptr, row = topology.csc[None]
         ptr = allocate("ptr", (count + 1,), torch.int64)
         roots = allocate("root_n_id", (count,), torch.int64)
-        nodes, (sources, targets, positions) = self._kernel(
+        find_nodes, find_edges = self._kernel
+        nodes = find_nodes(
             colptr.numpy(),
             row.numpy(),
             seeds.numpy(),
@@ -77,6 +79,7 @@ class ShadowEngine:
             ptr.numpy(),
             roots.numpy(),
         )
+        sources, targets, positions = find_edges(colptr.numpy(), row.numpy(), nodes, ptr.numpy())
         edge_index, edge_ids = edge_tensors(
             None, sources, targets, positions, topology.orders, allocate
         )
@@ -150,6 +153,7 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
         self.node_idx = _seed_ids(node_idx, self._topology.num_nodes[None])
         kwargs.pop("dataset", None)  # Lightning passes it when it rebuilds a loader
         super().__init__(self.node_idx.numpy(force=True).astype(np.int64), **kwargs)
+        self.algorithm().validate()
         self.algorithm().trial_engine()  # checks the settings, and compiles now and not in workers
 
     def algorithm(self) -> "Shadow":
@@ -171,20 +175,11 @@ def _seed_ids(node_idx: object, node_count: int) -> Tensor:
     """The seeds that the argument `node_idx` names, checked."""
     if node_idx is None:
         return torch.arange(node_count, device="cpu")
-    if not isinstance(node_idx, Tensor):
-        raise TypeError(
-            f"node_idx is a {type(node_idx).__name__}, not a tensor. "
-            "Convert it with torch.as_tensor"
-        )
-    if node_idx.shape[1:] not in ((), (1,)):  # a column is what `mask.nonzero()` gives
-        raise ValueError(f"node_idx has shape {list(node_idx.shape)}, but must be ids or a mask")
-    ids = node_idx.flatten()
-    if ids.dtype != torch.bool:
-        check_ids(ids, node_count, "node_idx has")
-        return ids
-    if len(ids) != node_count:
-        raise ValueError(f"node_idx is a mask of {len(ids)} entries for {node_count} nodes")
-    return ids.nonzero().flatten()
+    seeds = seed_nodes("node_idx", node_idx, node_count)
+    if seeds.dtype == torch.bool:
+        return seeds.nonzero().flatten()
+    check_ids(seeds, node_count, "node_idx has")
+    return seeds
 
 
 class Shadow(SubgraphSampler):

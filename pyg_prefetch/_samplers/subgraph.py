@@ -10,19 +10,17 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
 from .._assembly.assembler import Assembler
 from .._assembly.features import light_feature
-from .._compat.callers import warn
 from .._compat.dataloaders import first_overridden
 from .._compat.internals import TORCH_LOADER_METHODS, allocate_for_process
 from .._facts import SamplerFacts
 from .._graph.attribute import Attribute
-from .._graph.doubts import doubts_about_graph
-from .._graph.errors import find_clashes
+from .._graph.doubts import check_attributes, check_one_order
+from .._graph.edits import EditWatch
 from .._graph.sample import Sample
 from .._graph.sorting import read_ordered_topology
 from .._graph.topology import Topology
@@ -59,51 +57,29 @@ def topology_of(data: object, loader_name: str, is_reversed: bool = False) -> To
     graph = view_of(data)
     if not graph.edge_counts:
         raise ValueError(f"{loader_name} needs a graph that has an edge_index or an adj_t")
-    for clash in find_clashes(graph).values():
-        raise ValueError(clash)
+    check_one_order(graph)
     return read_ordered_topology(graph, is_reversed)
 
 
 class SubgraphView(DataView):
-    """A `Data` as PyG's GraphSAINT and ShaDow read it, with attributes that the loader adds.
-
-    They sample only tensors, and only along the first dimension, whatever `__cat_dim__` says.
-    """
+    """A `Data` with the attributes that its loader adds."""
 
     def __init__(self, data: Data, topology: Topology, added: list[Attribute]) -> None:
-        super().__init__(data)
-        self.is_batch = False  # these batches have no `batch_size` that a `Batch` would hide
-        self._topology, self._added = topology, added
+        super().__init__(data, topology.edge_counts)
+        self._added = added
 
     @functools.cached_property
     def contents(self) -> Contents:
         """The attributes that the batches get: the graph's own, and those that the loader adds."""
         attributes, completers = super().contents
-        return Contents([*map(self._with_own_level, attributes), *self._added], completers)
-
-    def _with_own_level(self, attribute: Attribute) -> Attribute:
-        """`attribute`, marked as per node, per edge or per graph by its first dimension."""
-        value, (_, name) = attribute.value, attribute.slot
-        if name not in attribute.store:  # it is a part of a `TensorFrame`
-            return attribute
-        rows = value.shape[0] if isinstance(value, Tensor) and value.ndim else None
-        node_count, edge_count = self._topology.num_nodes[None], len(self._topology.csc[None].row)
-        fits_nodes, fits_edges = rows == node_count, rows == edge_count
-        present_counts = *self.node_counts.values(), *self.edge_counts.values()
-        if rows in present_counts and not (fits_nodes or fits_edges):
-            raise ValueError(
-                f"{name!r} has {rows} rows, but the graph had {node_count} nodes and {edge_count} "
-                "edges when the loader was made. Make a new loader for the changed graph"
-            )
-        if fits_edges and (attribute.level == "edge" or not fits_nodes):
-            return attribute._replace(level="edge", dim=0)
-        return attribute._replace(level="node" if fits_nodes else "graph", dim=0)
+        return Contents([*attributes, *self._added], completers)
 
 
 class SubgraphLoader(DataLoader[Any]):
     """The base of our GraphSAINT and ShaDow loaders. It makes their batches when they are bare."""
 
     data: Any
+    _topology: Topology
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         options.pop("collate_fn", None)  # Lightning passes it when it rebuilds a loader
@@ -151,6 +127,7 @@ class SubgraphLoader(DataLoader[Any]):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state, _topology=Topology.from_state(state["_topology"]))
+        self._topology.is_reversed = hasattr(self, "_strategy")
 
 
 class SubgraphSampler(Sampler):
@@ -206,13 +183,19 @@ class SubgraphSampler(Sampler):
         )
 
     def validate(self) -> None:
-        """Raises for wrong settings, and warns once of what looks like a mistake in the graph."""
+        """Raises for wrong settings, and for a graph that does not fit them or has changed."""
         self.settings()
-        memos_of(self.loader).get("validation", id(self.loader.data), self._warn_of_doubts)
-
-    def _warn_of_doubts(self) -> None:
-        for message in doubts_about_graph(self.graph):
-            warn(message)
+        sampled = {"node": self.topology.num_nodes[None], "edge": self.topology.edge_counts[None]}
+        for (_, name), level, *_ in self.graph.contents.attributes:
+            rows = self.graph.row_counts().get((None, name))
+            if rows is not None and rows != sampled.get(level, rows):
+                raise ValueError(
+                    f"{name!r} has {rows} rows, but the graph had {sampled[level]} {level}s when "
+                    "the loader was made. Make a new loader for the changed graph"
+                )
+        watch = functools.partial(EditWatch, self.graph, self.topology, {}, may_differ=False)
+        memos_of(self.loader).get("edit watch", None, watch).check(self.graph)
+        check_attributes(self.graph)
 
     def describe(self) -> dict[str, object]:
         """What must be equal for a saved epoch position to mean the same batches."""

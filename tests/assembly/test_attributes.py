@@ -171,13 +171,13 @@ def test_bare_loader_sees_that_a_feature_is_now_learned():
 
 def test_stored_times_that_could_be_the_edges():
     remote = stores(graph(200, 200, time=torch.arange(200)), False, ("x", "time"))
-    with pytest.warns(UserWarning, match="as many edges as nodes"):
+    with pytest.raises(ValueError, match="as many edges as nodes"):
         iter(NeighborLoader(remote, [1], torch.arange(200), time_attr="time"))
 
 
 def test_frame_with_a_row_too_few():
     data = Data(tf=frame(199, False), edge_index=graph().edge_index, num_nodes=200)
-    with pytest.warns(UserWarning, match="'tf' has 199 rows"):
+    with pytest.raises(ValueError, match="'tf' has 199 rows"):
         iter(NeighborLoader(data, [1]))
 
 

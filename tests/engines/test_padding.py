@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
-from support import WRITES, graph, hetero_graph, needs_pyg_lib, read, repeatable, same, seeded
-from torch_geometric import loader as pyg
+from support import WRITES, graph, hetero_graph, read, repeatable, same, seeded
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE, HeteroConv, SAGEConv
 from torch_geometric.sampler import NegativeSampling
@@ -319,9 +318,6 @@ def drop_an_edge(out):
         (lambda: LOADERS["node"]([2], subgraph_type="bidirectional"), "no counts per hop"),
         (lambda: LOADERS["node"]([2], transform_sampler_output=drop_an_edge), "counts per hop"),
         (lambda: NeighborLoader(graph(names=["a"] * 200), [2]), "'names' is not a dense array"),
-        pytest.param(
-            lambda: pyg.NeighborLoader(graph(), [2]), "fast_sampling", marks=needs_pyg_lib
-        ),
     ],
 )
 def test_where_it_cannot_apply_the_error_says_why(make, reason):

@@ -26,7 +26,7 @@ from torch_geometric.testing import MyFeatureStore, MyGraphStore
 from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import coalesce, to_edge_index
 
-from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
+from pyg_prefetch import LinkNeighborLoader, NeighborLoader, NeighborSampler, PrefetchLoader
 
 NODE, EDGE = "cell", ("cell", "cell", "cell")  # the node type has its relation's name
 LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
@@ -151,7 +151,7 @@ def test_a_matrix_keeps_its_parallel_edges(layout):
 def test_edge_attributes_follow_a_sparse_tensor_in_pygs_loader_too(is_given):
     data = ToSparseTensor()(graph())
     data.edge_attr = data.adj_t.coo()[1]  # each edge's source
-    sampler = ours.NeighborSampler(data, [-1]) if is_given else None
+    sampler = NeighborSampler(data, [-1]) if is_given else None
     bare = pyg.NeighborLoader(data, [-1], batch_size=50, neighbor_sampler=sampler)
     for batch in PrefetchLoader(bare, "cpu"):
         assert torch.equal(batch.n_id[batch.adj_t.coo()[1]], batch.edge_attr)

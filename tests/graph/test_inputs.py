@@ -1,5 +1,6 @@
 """Graphs as people pass them: the batches of a clean one, or a message that names the cause."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -56,10 +57,14 @@ def told(loader):
     return [str(w.message) for w in caught if "site-packages" not in w.filename]
 
 
+def refused_if(is_wrong, message):
+    return pytest.raises(ValueError, match=message) if is_wrong else contextlib.nullcontext()
+
+
 def test_clean_graphs_get_no_warning(load):
     data = graph(edge_label=torch.ones(1499), scale=torch.ones(3), cube=torch.ones(200, 1499))
     assert told(load(data)) == told(load(hetero_graph(), "paper")) == []
-    assert told(load(data, link=True, batch_size=500)) == []
+    assert told(load(data, link=True, batch_size=500, shuffle=True)) == []
 
 
 class Repeating:
@@ -111,8 +116,8 @@ def test_seed_values_that_were_not_selected_with_the_seeds(load, name):
     data, link = graph(time=torch.arange(200)), name != "input_time"
     seeds = data.edge_index[:, :100] if link else torch.arange(100, 200)
     options = {"link": link} | ({"time_attr": "time"} if "time" in name else {})
-    (message,) = told(load(data, seeds, **options, **{name: data.time}))
-    assert f"{name} has 200 entries for 100 seeds" in message
+    with pytest.raises(ValueError, match=f"{name} has 200 entries for 100 seeds"):
+        list(load(data, seeds, **options, **{name: data.time}))
     with pytest.raises(ValueError, match=f"{name} has 99 entries for 100 seeds"):
         list(load(data, seeds, **options, **{name: data.time[:99]}))
 
@@ -123,8 +128,11 @@ def test_times_too_coarse_to_lower():
         options = {"time_attr": "edge_time", "edge_label_time": data.edge_time.long() - 1}
         return told(ours.LinkNeighborLoader(data, [1], batch_size=500, **options))
 
-    (message,) = warnings_for(torch.float32)
-    assert ("t - 1" in message, warnings_for(torch.float64)) == (True, [])
+    with pytest.raises(ValueError, match=r"t - 1.* int64"):
+        warnings_for(torch.float32)
+    assert warnings_for(torch.float64) == []
+    with pytest.raises(ValueError, match="int64"):
+        ours.NeighborLoader(graph(time=1.7e9 + torch.arange(200.0)), [1], time_attr="time")
 
 
 def test_adj_t_whose_edges_are_not_those_of_the_attributes():
@@ -133,12 +141,14 @@ def test_adj_t_whose_edges_are_not_those_of_the_attributes():
     merged = Data(adj_t=adj_t.coalesce(), edge_time=times, num_nodes=4)
     with pytest.raises(ValueError, match=r"'edge_time' needs .* each of 2 edges"):
         ours.NeighborLoader(merged, [1], time_attr="edge_time")
-    assert "'edge_time' has 3 rows, but there are 2" in told(ours.NeighborLoader(merged, [1]))[0]
+    with pytest.raises(ValueError, match="'edge_time' has 3 rows, but there are 2"):
+        ours.NeighborLoader(merged, [1])
     assert (
         len(list(ours.NeighborLoader(Data(adj_t=adj_t, edge_index=index, num_nodes=4), [1]))) == 4
     )
     both = Data(adj_t=adj_t, edge_index=index.flip(1), edge_time=times, num_nodes=4)
-    assert "adj_t and edge_index" in told(ours.NeighborLoader(both, [1]))[0]
+    with pytest.raises(ValueError, match="adj_t and edge_index"):
+        ours.NeighborLoader(both, [1])
     with pytest.raises(ValueError, match="adj_t and edge_index"):
         ours.NeighborLoader(both, [1], time_attr="edge_time")
 
@@ -153,7 +163,7 @@ def test_sparse_tensor_whose_edges_are_not_those_of_the_weights(load):
 
 def test_what_is_never_read_is_no_error(load):
     pairs, options = graph().edge_index[:, :60], {"link": True, "drop_last": True}
-    assert len(told(load(graph(), pairs, edge_label=torch.ones(55), **options))) == 1
+    assert len(list(load(graph(), pairs, edge_label=torch.ones(55), **options))) == 1
     assert told(ours.NeighborLoader(hetero_graph(), [], "venue")) == []
     if load.way == "PyG":
         loader = pyg.NeighborLoader(graph(w=torch.randn(1500)), [-1], weight_attr="w")
@@ -163,7 +173,8 @@ def test_what_is_never_read_is_no_error(load):
 def test_wrong_length_of_an_attribute_that_was_set_before_the_edges(load):
     data = Data(num_nodes=200)
     data.edge_attr, data.edge_index = torch.ones(1501, 2), graph().edge_index
-    assert "'edge_attr' has 1501 rows" in told(load(data))[0]
+    with pytest.raises(ValueError, match="'edge_attr' has 1501 rows"):
+        list(load(data))
 
 
 def test_false_claim_that_the_times_are_sorted(load):
@@ -180,20 +191,21 @@ def test_seeds_as_a_column(load):
         list(load(graph(), seeds.view(40, 2)))
 
 
-@pytest.mark.filterwarnings("ignore:A batch may have repeated")
 def test_mask_that_is_not_bool(load):
     mask = graph().y > 2
-    assert sum("mask" in message for message in told(load(graph(), mask.long()))) == 1
-    with pytest.raises(TypeError, match="mask"):
-        list(load(graph(), mask.float()))
+    if "our" in load.way:
+        assert same(seeded(load(graph(), mask.long())), seeded(load(graph(), mask)))
+    for wrong in (mask.float(), mask[1:], *([] if "our" in load.way else [mask.long()])):
+        with pytest.raises((TypeError, ValueError), match="mask"):
+            list(load(graph(), wrong))
 
 
 @pytest.mark.parametrize(("name", "rows"), [("x", 200), ("y", 200), ("edge_attr", 1500)])
 def test_attribute_with_a_row_too_few(load, name, rows):
     data = graph(num_nodes=200)
     data[name] = data[name][1:]
-    (message,) = told(load(data))
-    assert f"{name!r} has {rows - 1} rows, but there are {rows}" in message
+    with pytest.raises(ValueError, match=f"{name!r} has {rows - 1} rows, but there are {rows}"):
+        list(load(data))
 
 
 def test_pairs_in_rows(load):
@@ -205,8 +217,7 @@ def test_pairs_in_rows(load):
 
 def test_batch_as_the_graph(load):
     loader = load(Batch.from_data_list([graph(), graph()]))
-    (message,) = told(loader)
-    assert ("is a Batch" in message, next(iter(loader))["batch_size"]) == (True, 50)
+    assert (told(loader), next(iter(loader)).batch_size) == ([], 50)
 
 
 def test_no_edge_type_ends_at_the_seeds(load):
@@ -229,8 +240,8 @@ def test_source_type_without_a_count(load):
 def test_times_that_could_be_the_nodes_or_the_edges(load):
     data = graph(200, 200, time=torch.arange(200))
     data.edge_attr = None
-    (message,) = told(load(data, time_attr="time"))
-    assert "'edge_time'" in message
+    with pytest.raises(ValueError, match="'edge_time'"):
+        list(load(data, time_attr="time"))
 
 
 @pytest.mark.parametrize(
@@ -270,7 +281,7 @@ def test_graph_is_checked_once(load, monkeypatch):
     assert len(calls) == 1
 
 
-def test_custom_sampler_gets_a_warning_for_what_may_mean_something_else_to_it():
+def test_custom_sampler_is_left_what_may_mean_something_else_to_it():
     class Custom(ours.NeighborSampler):
         pass
 
@@ -278,8 +289,7 @@ def test_custom_sampler_gets_a_warning_for_what_may_mean_something_else_to_it():
     loader = pyg.NeighborLoader(data, [1], batch_size=99, neighbor_sampler=Custom(graph(), [1]))
     data.edge_index = data.edge_index[:, :0]
     data.edge_attr, loader.edge_label_index = None, torch.ones(9, 2)
-    (message,) = told(wrapped := PrefetchLoader(loader))
-    assert ("edge_label_index" in message, wrapped.stats.sampler) == (True, "built-in")
+    assert (told(wrapped := PrefetchLoader(loader)), wrapped.stats.sampler) == ([], "built-in")
 
 
 def shop(back):
@@ -305,10 +315,8 @@ def shop(back):
 def test_reverse_edges_without_times(load, back, is_reverse):
     if "our" not in load.way and not WITH_PYG_LIB:
         pytest.skip("PyG's class refuses edge times without pyg-lib")
-    messages = told(load(shop(back), "user", input_time=torch.arange(40), time_attr="when"))
-    assert ["'back'" in message and "'when'" in message for message in messages] == [
-        True
-    ] * is_reverse
+    with refused_if(is_reverse, "'back'.*'when'"):
+        assert not told(load(shop(back), "user", input_time=torch.arange(40), time_attr="when"))
 
 
 @pytest.mark.parametrize("classes", [1, 3])
@@ -318,8 +326,11 @@ def test_negatives_from_both_the_split_and_the_loader(load, classes):
     for has_negatives in (True, False):
         train = RandomLinkSplit(add_negative_train_samples=has_negatives)(data)[0]
         links = {"edge_label": train.edge_label, "neg_sampling": "binary", "batch_size": 999}
-        messages = told(load(train, train.edge_label_index, link=True, **links))
-        assert ["edge_label" in message for message in messages] == [True] * has_negatives
+        for labels in (train.edge_label, None):
+            with refused_if(has_negatives, "add_negative_train_samples=False"):
+                list(
+                    load(train, train.edge_label_index, link=True, **links | {"edge_label": labels})
+                )
 
 
 @pytest.mark.parametrize("name", ["input_time", "edge_label_time"])

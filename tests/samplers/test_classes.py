@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support import WRITES, graph, hetero_graph, read, same, seeded
+from support import WRITES, graph, hetero_graph, read, same, seeded, with_pygs_meaning
 from torch_geometric import loader as pyg
 from torch_geometric.nn import GraphSAGE
 
@@ -19,8 +19,10 @@ CASES = {
     "node": lambda home, **more: home.NeighborLoader(
         graph(), [3, 2], None, None, True, batch_size=50, shuffle=True, **more
     ),
-    "link": lambda home, **more: home.LinkNeighborLoader(
-        hetero_graph(), [2], WRITES, neg_sampling="binary", batch_size=99, **more
+    "link": lambda home, **more: with_pygs_meaning(
+        home.LinkNeighborLoader(
+            hetero_graph(), [2], WRITES, neg_sampling="binary", batch_size=99, **more
+        )
     ),
 }
 

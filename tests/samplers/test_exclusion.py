@@ -88,7 +88,7 @@ def cases(draw):
         sources, edges, _ = stores_of(data, edge_type)
         sources.num_nodes, sources.node_time = 5, numbers(5)
         edges.edge_index, edges.edge_attr = numbers(2, 17).to(dtype), torch.arange(17.0)
-        if edge_type != VIEWS:
+        if "views" not in (edge_type or "  ")[1]:
             edges.edge_time = numbers(17)
     links = numbers(2, 6)
     options = {
@@ -111,6 +111,10 @@ def cases(draw):
     if link_type is None:
         return data, link_type, options, True, [None]
     twins = [KNOWS, REV_KNOWS] if link_type == KNOWS else [BUYS, REV_BUYS]
+    others = [each for each in edge_types if each[::-2] == link_type[::2] and each not in twins]
+    for other in others:  # these must not be mistaken for the links turned round
+        data[other].edge_index[:, :5] = torch.arange(5)
+        data[link_type].edge_index[:, data[link_type].edge_index.diff(dim=0)[0] == 0] = 0
     if draw(st.booleans()):
         return data, link_type, options, True, twins
     fitting = twins if link_type == KNOWS else [*twins, VIEWS]
@@ -118,7 +122,6 @@ def cases(draw):
     return data, link_type, options, named, named
 
 
-@pytest.mark.filterwarnings("ignore:The edges .* reverse", "ignore:The graph has as many")
 @repeatable(200)
 @given(cases(), st.booleans())
 def test_a_batch_loses_exactly_the_edges_of_its_pairs(case, is_wrapped):
@@ -129,7 +132,9 @@ def test_a_batch_loses_exactly_the_edges_of_its_pairs(case, is_wrapped):
         torch.manual_seed(0)
         return list(PrefetchLoader(loader, "cpu", num_threads=3) if is_wrapped else loader)
 
-    for expected, batch in zip(epoch(), epoch(exclude_seed_edges=exclude), strict=True):
+    for expected, batch in zip(
+        epoch(exclude_seed_edges=False), epoch(exclude_seed_edges=exclude), strict=True
+    ):
         for edge_type in covered:
             timed = options.get("time_attr") == "edge_time" and edge_type != VIEWS
             keep = edges_to_keep(expected, link_type, edge_type, timed)
@@ -227,7 +232,8 @@ def test_a_spawned_worker_obeys_them():
 
 def test_a_shared_sampler_is_left_alone():
     strict = with_own_sampler()
-    plain = LinkNeighborLoader(strict.data, [], neighbor_sampler=strict.link_sampler, batch_size=99)
+    options = {"neighbor_sampler": strict.link_sampler, "exclude_seed_edges": False}
+    plain = LinkNeighborLoader(strict.data, [], batch_size=99, **options)
     assert_obeys(strict)
     assert leaks(next(iter(plain))) > 50
 
@@ -274,15 +280,6 @@ def test_a_state_resumes_only_with_the_same_options(device, option):
         PrefetchLoader(loader_of(**{option: False}), device).load_state_dict(state)
 
 
-@pytest.mark.parametrize("option", BOTH)
-def test_stats_say_that_they_need_the_host_engine(gpu, option):
-    loader = loader_of(**dict.fromkeys(BOTH, False) | {option: True})
-    list(wrapped := PrefetchLoader(loader, gpu))
-    assert wrapped.stats.engine == "host"
-    with pytest.raises(ValueError, match=f"{option} runs on the host engine only"):
-        list(PrefetchLoader(loader, gpu, engine="device"))
-
-
 def test_adj_t_loses_the_same_edges():
     data = graph(40, 300).coalesce().sort(sort_by_row=False)
     sparse = Data(x=data.x, adj_t=to_torch_csr_tensor(data.edge_index.flip(0), size=40))
@@ -313,17 +310,6 @@ def test_links_of_a_type_that_the_graph_lacks():
     assert same(
         seeded(LinkNeighborLoader(data, [2], links, exclude_seed_edges=True)), seeded(plain)
     )
-
-
-def test_a_reverse_type_that_is_not_covered_is_warned_of():
-    data, written_by = hetero_graph(), ("paper", "written_by", "author")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        LinkNeighborLoader(data, [2], WRITES, exclude_seed_edges=True)
-        data[written_by].edge_index = data[WRITES].edge_index.flip(0)
-        LinkNeighborLoader(data, [2], WRITES, exclude_seed_edges=[WRITES, written_by])
-    with pytest.warns(UserWarning, match="written_by.* look like the reverse"):
-        LinkNeighborLoader(data, [2], WRITES, exclude_seed_edges=True)
 
 
 @pytest.mark.parametrize(

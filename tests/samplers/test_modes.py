@@ -40,7 +40,8 @@ def timed(hetero, level):
         store.edge_index, store.edge_attr = store.edge_index.unique(dim=1).contiguous(), None
         store.w = torch.rand(store.num_edges, generator=generator)
     stores = data.node_stores if level == "node" else data.edge_stores
-    for store in stores[:-1] if hetero else stores:
+    untimed = data["venue"] if level == "node" and hetero else hetero and stores[2]
+    for store in (each for each in stores if each is not untimed):
         count = store.num_nodes if level == "node" else store.num_edges
         store.time = torch.randperm(count, generator=generator) * (1500 // count)
     return data
@@ -85,7 +86,10 @@ def both(hetero, link, data, fanout, **options):
         if link
         else (NeighborLoader, pyg.NeighborLoader)
     )
-    return [cls(data, fanout, given, batch_size=8, **options) for cls in classes]
+    loaders = [cls(data, fanout, given, batch_size=8, **options) for cls in classes]
+    if link:
+        loaders[0].exclude_seed_edges = loaders[0].true_negatives = False
+    return loaders
 
 
 @needs_pyg_lib
@@ -137,7 +141,7 @@ CLOCKS = {
     "nanoseconds": lambda t: t + NANOSECONDS,
     "half": lambda t: (t / 4 - 1).half(),
     "double": lambda t: t.double() / 3 - 1,
-    "large double": lambda t: t.double() * 256 + NANOSECONDS,
+    "large double": lambda t: t.double() + 1.7e12,
 }
 
 

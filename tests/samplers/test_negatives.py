@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from support import repeatable
+from support import repeatable, with_pygs_meaning
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
@@ -60,7 +60,8 @@ def assert_distributed(values, weights):
 
 def one_link(nodes, negatives, home=LinkNeighborLoader, **options):
     data = Data(edge_index=ONE_LINK, num_nodes=nodes, time=options.pop("times", None))
-    return home(data, [0], ONE_LINK, neg_sampling=negatives, **options)
+    loader = home(data, [0], ONE_LINK, neg_sampling=negatives, **options)
+    return loader if "true_negatives" in options else with_pygs_meaning(loader)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool, torch.float32])

@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 import torch_geometric.typing
-from support import WRITES, graph, hetero_graph, read, run_python, same, seeded
+from support import WRITES, graph, hetero_graph, read, run_python, same, seeded, with_pygs_meaning
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.sampler import BidirectionalNeighborSampler, NeighborSampler, NodeSamplerInput
@@ -52,7 +52,9 @@ def links(**options):
     def build(module):
         data = rich_graph()
         pairs = data.edge_index[:, :60]
-        return module.LinkNeighborLoader(data, [3], pairs, batch_size=20, **options)
+        return with_pygs_meaning(
+            module.LinkNeighborLoader(data, [3], pairs, batch_size=20, **options)
+        )
 
     return build
 

@@ -151,6 +151,7 @@ def with_given_draws(base, draws):
 @pytest.mark.parametrize("coverage", [0, 1])
 def test_batches_and_norms_equal_pygs_for_the_same_nodes(coverage):
     data, draws = unusual_graph(), torch.randint(200, (20, 50))
+    del data.words, data.array  # which PyG passes on whole
     ours, theirs = (
         with_given_draws(module.GraphSAINTNodeSampler, draws)(data, 50, 3, coverage, log=False)
         for module in (pyg_prefetch, pyg)
@@ -176,25 +177,31 @@ def test_wrapped_batches_have_the_norms(device):
         assert torch.equal(batch.edge_norm.cpu(), loader.edge_norm[batch.edge.cpu()])
 
 
-def test_save_dir_keeps_the_norms_under_pygs_name(tmp_path, capsys):
-    options = {"walk_length": 2, "sample_coverage": 3, "save_dir": tmp_path / "new"}
-    first = GraphSAINTRandomWalkSampler(graph(), 20, **options)
-    assert "norms" in capsys.readouterr().err
-    names = [path.name for path in options["save_dir"].iterdir()]
-    assert names == ["graphsaintrandomwalksampler_2_3.pt"]
-    second = GraphSAINTRandomWalkSampler(graph(), 20, **options)
-    assert capsys.readouterr().err == ""
-    assert same([first.node_norm, first.edge_norm], [second.node_norm, second.edge_norm])
-    with pytest.raises(ValueError, match="norms of 200 nodes and 1500 edges, but the graph has 90"):
-        GraphSAINTRandomWalkSampler(graph(90), 20, **options)
+def test_save_dir_keeps_the_norms_of_each_graph_and_setting(tmp_path, capsys):
+    def norms(data=None, batch_size=20, **more):
+        options = {"walk_length": 2, "sample_coverage": 3, "save_dir": tmp_path / "new", **more}
+        loader = GraphSAINTRandomWalkSampler(data or graph(), batch_size, **options)
+        return [loader.node_norm, loader.edge_norm], "norms" in capsys.readouterr().err
+
+    (first, was_computed), (second, was_computed_again) = norms(), norms()
+    assert (was_computed, was_computed_again, same(first, second)) == (True, False, True)
+    for change in (
+        {"data": graph(90)},
+        {"data": graph(seed=1)},
+        {"batch_size": 40},
+        {"walk_length": 1},
+    ):
+        assert [norms(**change)[1], norms(**change)[1]] == [True, False]
 
 
-def test_only_tensors_are_sampled_and_along_their_first_dimension():
+def test_all_that_has_a_row_per_node_is_sampled():
     data = with_ids(unusual_graph())
     data.scalar = torch.tensor(3)
     (batch,) = GraphSAINTNodeSampler(data, 20)
     assert torch.equal(batch.first_index, data.first_index[batch.node])
-    for name in ("name", "year", "words", "array", "scalar"):
+    assert batch.words == [data.words[node] for node in batch.node]
+    assert batch.array.tolist() == data.array[batch.node.numpy()].tolist()
+    for name in ("name", "year", "scalar"):
         assert same(snapshot(batch[name]), snapshot(data[name]))
 
 

@@ -94,7 +94,7 @@ def test_node_that_is_reached_twice_is_expanded_twice(loader_class):
 @needs_torch_sparse
 @pytest.mark.parametrize("form", ["edge_index", "adj_t"])
 def test_batches_equal_pygs_where_nothing_is_drawn(form):
-    data = graph(200, 500, name="cora", year=torch.tensor([2020]), words=list(range(200)))
+    data = graph(200, 500, name="cora", year=torch.tensor([2020]))
     data.edge_index, data.edge_attr = coalesce(data.edge_index, data.edge_attr)
     data.batch, data.num_nodes = torch.zeros(200), 200
     if form == "adj_t":

@@ -256,10 +256,10 @@ def test_edge_out_of_range_is_an_error(case):
 
 
 @each_algorithm
-def test_feature_of_the_wrong_length_gets_a_warning(case):
+def test_feature_of_the_wrong_length_is_an_error(case):
     data = CASES[case][1]()
     data.edge_stores[0].edge_attr = data.edge_stores[0].edge_attr[1:]
-    with pytest.warns(UserWarning, match=r"'edge_attr'.* rows, but there are"):
+    with pytest.raises(ValueError, match=r"'edge_attr'.* rows, but there are"):
         iter(PrefetchLoader(make(case, data), "cpu"))
 
 
@@ -280,7 +280,6 @@ def test_feature_of_the_wrong_length_gets_a_warning(case):
         ("shadow", None, {"node_idx": torch.ones(200)}, TypeError, "ids must be integers"),
         ("shadow", None, {"node_idx": torch.ones(9).bool()}, ValueError, "mask of 9 entries"),
         ("shadow", None, {"node_idx": torch.ones(2, 2).long()}, ValueError, "has shape"),
-        ("shadow", None, {"node_idx": [1, 2]}, TypeError, "node_idx is a list"),
         ("hgt", graph(), {}, TypeError, "needs a HeteroData, not a Data"),
         ("hgt", None, {"input_nodes": "user"}, ValueError, "unknown node type 'user'"),
         ("hgt", None, {"num_samples": {"paper": [1]}}, ValueError, "Give each a list"),

@@ -57,7 +57,9 @@ def test_every_hop_takes_the_edges_in_the_seeds_window(rng_seed, level, window, 
         seed_times, has_links = data.node_time[seeds[0]], False
         loader = NeighborLoader(data, [-1, -1], seeds[0], **options)
     elif has_links:
-        loader = LinkNeighborLoader(data, [-1, -1], seeds, None, seed_times, **options)
+        loader = LinkNeighborLoader(
+            data, [-1, -1], seeds, None, seed_times, exclude_seed_edges=False, **options
+        )
     else:
         loader = NeighborLoader(data, [-1, -1], seeds[0], seed_times, **options)
 
