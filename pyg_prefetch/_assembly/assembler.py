@@ -10,6 +10,7 @@ from moving the graph's tensors while they are read.
 
 from __future__ import annotations  # or a nested function's are evaluated for every batch
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 from .._engines.engine import Engine
 from .._engines.padding import zero_gaps
 from .._features.feature import Rows
+from .._features.late import ReadLate
 from .._graph.attribute import Values, is_kept
 from .._graph.sample import Sample
 from .._keys import Slot
@@ -26,6 +28,7 @@ from .._stats import padding_counts
 from .._transfer.memory import Allocate
 from .._transfer.streams import Parcel, StreamTransfer
 from .._transfer.transfer import Shipment
+from .features import light_feature
 from .layout import Column, Layout
 
 Pad = Callable[[Allocate, Sample], Sample]
@@ -34,12 +37,14 @@ Pad = Callable[[Allocate, Sample], Sample]
 class Draft:
     """One batch in the making, with the layout that was current when it was begun."""
 
-    __slots__ = ("fields", "late", "layout", "rows", "sample", "work")
+    __slots__ = ("fields", "late", "layout", "layout_now", "rows", "sample", "versions", "work")
 
     sample: Sample
     fields: Values
     rows: list[tuple[Column, Rows]]
     late: dict[Slot, Callable[[], object]]  # makes the values that are moved at hand-over
+    versions: dict[Slot, object]  # of the attributes, from before they were read
+    layout_now: Callable[[], Layout]
 
     def __init__(self, layout: Layout, work: object) -> None:
         self.layout = layout
@@ -51,6 +56,9 @@ class Draft:
         Without a `transfer` it is what the bare loader gives. With the one that has sent the
         draft, whatever could not be sent ahead is moved now.
         """
+        layout = self.layout_now()
+        if layout is not self.layout or layout.versions() != self.versions:
+            self._read_edited_again(layout)
         values: Values = {}
         padding = self.sample.padding
         for (attribute, feature), rows in self.rows:
@@ -72,8 +80,31 @@ class Draft:
                 values[slot] = transfer.move_late(values[slot])
         if transfer is None:
             for slot, device in self.layout.edge_index_devices.items():
-                values[slot] = values[slot].to(device)
+                if values.get(slot) is not None:
+                    values[slot] = values[slot].to(device)
         return self.layout.batch(values, self.sample)
+
+    def _read_edited_again(self, layout: Layout) -> None:
+        """Makes late every value that the user has changed since it was read."""
+        now = layout.versions()
+        edited = {slot for slot in now | self.versions if now.get(slot) != self.versions.get(slot)}
+        self.rows = [each for each in self.rows if each[0].attribute.slot not in edited]
+        for slot in edited & (self.layout.constants | self.layout.late_constants).keys():
+            self.late.pop(slot, None)
+            self.fields.pop(slot, None)
+        self.fields |= {
+            slot: value
+            for slot, value in layout.fields(self.sample).items()
+            if slot in edited and slot not in self.fields
+        }
+        for slot in edited & (layout.constants | layout.late_constants).keys() - self.fields.keys():
+            self.late[slot] = partial((layout.constants | layout.late_constants).get, slot)
+        for attribute, _ in layout.columns:
+            ids = layout.ids_of(attribute, self.sample)
+            if attribute.slot in edited and attribute.slot not in self.fields and ids is not None:
+                late = Column(attribute, ReadLate(light_feature(attribute)))
+                self.rows.append((late, Rows([], ids=ids)))
+        self.layout = layout
 
 
 class Assembler:
@@ -88,13 +119,19 @@ class Assembler:
     ) -> None:
         self._make_layout, self._engine = make_layout, engine
         self._allocate, self._pad = allocate, pad
-        self.layout = make_layout()
+        self.layout, self._renewing = make_layout(), threading.Lock()
 
     def begin(self, work: object) -> Draft:
         """Starts a draft. It runs where the user's code does, which may have changed the graph."""
-        if not self.layout.graph.shows(self.layout.loader.data):
-            self.layout = self._make_layout()
-        return Draft(self.layout, work)
+        return Draft(self._layout_now(), work)
+
+    def _layout_now(self) -> Layout:
+        layout = self.layout
+        if layout.graph.shows(layout.loader.data):
+            return layout
+        with self._renewing:  # by the background thread, and by the user's at hand-over
+            self.layout = layout = self._make_layout()
+        return layout
 
     def sample(self, draft: Draft) -> Draft:
         """Has the engine sample the draft's task, from start to finish."""
@@ -119,7 +156,7 @@ class Assembler:
         layout, sample, allocate = draft.layout, draft.sample, self._allocate
         if self._pad is not None:
             sample = self._pad(allocate, sample)
-        draft.late = {}
+        draft.late, draft.versions, draft.layout_now = {}, layout.versions(), self._layout_now
         for adjacency in layout.adjacencies:
             sample = adjacency.sort(sample)
             draft.late[adjacency.edge_type, "adj_t"] = partial(adjacency.of_batch, sample)
@@ -131,13 +168,10 @@ class Assembler:
         with layout.guard.lock():
             for column in layout.columns:
                 slot = column.attribute.slot
-                ids = sample.node_ids if column.attribute.level == "node" else sample.edge_ids
-                if slot in layout.seed_slots and sample.seed_ids is not None:
-                    ids = sample.seed_ids
                 if slot in fields:  # the sample has an attribute of that name, which wins
                     continue
-                if slot[0] in ids:
-                    rows += [(column, column.feature.read(ids[slot[0]], allocate))]
+                if (ids := layout.ids_of(column.attribute, sample)) is not None:
+                    rows.append((column, column.feature.read(ids, allocate)))
                 else:  # the sampler could not say which edges it has taken
                     fields[slot] = None
         draft.sample, draft.fields, draft.rows = sample, fields, rows

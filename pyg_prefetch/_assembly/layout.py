@@ -17,6 +17,7 @@ from .._graph.inputs import Inputs, NodeInputs
 from .._graph.sample import Sample
 from .._graph.view import Contents, GraphView, add_store
 from .._keys import Slot, StoreKey
+from .._memo import edit_stamp
 
 ChooseFeature = Callable[[Attribute], Feature]
 
@@ -76,6 +77,14 @@ class Layout(ABC):
             if isinstance(value, Tensor) and is_dense_array(value):
                 tensors.append(value.detach())
         self.guard = PicklingGuard(tensors)
+        self._watched: list[tuple[Slot, Any, int | None]] = [
+            (
+                slot,
+                value,
+                value.data_ptr() if isinstance(value, Tensor) and is_gatherable(value) else None,
+            )
+            for slot, _, value, _, _ in graph_contents.attributes
+        ]
 
         # A bare loader gives each `edge_index` on the device that the graph has its own on.
         self.edge_index_devices: dict[Slot, torch.device] = {
@@ -83,6 +92,20 @@ class Layout(ABC):
             for edge_type, edge_index in graph.edge_indices.items()
             if not edge_index.is_cpu
         }
+
+    def versions(self) -> dict[Slot, object]:
+        """A value for each attribute, which changes when it is replaced or edited in place."""
+        return {
+            slot: (id(value), address, edit_stamp(value) if address else None)
+            for slot, value, address in self._watched
+        }
+
+    def ids_of(self, attribute: Attribute, sample: Sample) -> Tensor | None:
+        """The rows of `attribute` that a batch has. None if the sampler could not tell."""
+        ids = sample.node_ids if attribute.level == "node" else sample.edge_ids
+        if attribute.slot in self.seed_slots and sample.seed_ids is not None:
+            ids = sample.seed_ids
+        return ids.get(attribute.slot[0])
 
     @abstractmethod
     def fields(self, sample: Sample) -> Values:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._transfer.memory import Allocate
+from .._transfer.memory import Allocate, allocate_pageable
 from .feature import Feature, Rows
 from .host import can_torch_index, raw_dtype
 
@@ -70,6 +70,20 @@ class IndexedFeature(Feature):
         if value.layout in (torch.sparse_csr, torch.sparse_csc):  # which torch cannot index
             return value.to_sparse_coo().index_select(dim, ids).to_sparse(layout=value.layout)
         return value.index_select(dim, ids)
+
+
+class ReadLate(Feature):
+    """Has any feature read at hand-over, because the rows that were read ahead are out of date."""
+
+    is_late = True
+
+    def __init__(self, feature: Feature) -> None:
+        self._feature = feature
+
+    def finish(self, rows: Rows) -> object:
+        assert rows.ids is not None
+        read = self._feature.read(rows.ids.cpu(), allocate_pageable)
+        return self._feature.finish(read) if self._feature.is_late else read.tensors[0]
 
 
 def _csr_rows(matrix: Tensor, ids: Tensor) -> Tensor:
