@@ -187,11 +187,12 @@ def _for_sampling_loader(facts: Facts, sampler: SamplerFacts) -> Decision:
     elif keeps_workers and sampler.is_users_choice:
         refusal = refusal or _SAMPLER_IN_WORKERS
     has_code = sampler.has_transform or sampler.has_hook or facts.graph.is_behind_user_code
+    has_code = sampler.is_given or (has_code and sampler.filters_in_workers)
     if refusal is not None:
         # Read ahead, the loader would give features from before the last step.
         decision = replace(_ordinary_path(facts, refusal), sending_depth=0)
-    elif keeps_workers and sampler.filters_in_workers and has_code and not options.pad:
-        cause = "the loader's workers run its transform, its hook or its FeatureStore"
+    elif keeps_workers and has_code and not options.pad:
+        cause = "the loader's workers run a sampler, transform, hook or FeatureStore of yours"
         decision = _ordinary_path(
             facts, Refusal(cause, "Pass fast_sampling=True to sample on threads")
         )

@@ -44,6 +44,7 @@ class SamplerFacts:
     name: SamplerName = "built-in"
     is_built_in: bool = True  # whether it is ours, unchanged, and so can sample a `Task`
     is_users_choice: bool = False  # whether the user passed it to a loader as an object
+    is_given: bool = False  # the same, for PyG's sampler too
     is_our_class: bool = True  # whether the loader is of one of our classes
     has_back_end: bool = True  # whether it can run with the packages that are installed
     path_refusal: Refusal | None = None  # why the graph path cannot promise the same batches

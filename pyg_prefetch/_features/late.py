@@ -14,6 +14,10 @@ from .host import can_torch_index, raw_dtype
 _INDEXABLE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
+def is_scipy_matrix(value: object) -> bool:
+    return type(value).__module__.startswith("scipy.sparse")
+
+
 class LiveFeature(Feature):
     """A dense tensor that is learned or on a device, so that a training step may change it."""
 
@@ -62,6 +66,8 @@ class IndexedFeature(Feature):
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, np.ndarray):  # of strings, say
             return value.take(ids.numpy(), dim)
+        if is_scipy_matrix(value):
+            return value.tocsr()[ids.numpy()].asformat(value.format)
         ids = ids.to(value.device or "cpu")
         if not isinstance(value, Tensor):
             return value[ids]

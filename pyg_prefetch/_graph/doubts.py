@@ -1,16 +1,19 @@
 """Refuses inputs that would run, but train on the wrong thing. Each error says what to write."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
 from .._keys import end_types, of_type
 from .errors import find_clashes
 from .inputs import Inputs, LinkInputs
-from .pairs import is_reverse, share_of_edges
+from .pairs import are_edges, is_reverse, probes, share_of_edges
 from .topology import Topology
 from .view import GraphView
 
-_PER_NODE = ("x", "y", "pos", "tf")
+_PER_NODE = ("x", "y", "pos", "tf", "label", "labels", "train_mask", "val_mask", "test_mask")
+_OF_SOME = ("index", "idx", "ptr", "edge_label", "_nodes", "_ids")  # in names of lists of ids
 _PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
 
 
@@ -22,7 +25,7 @@ def check_attributes(graph: GraphView) -> None:
     row_counts = graph.row_counts()
     for (key, name), rows in row_counts.items():
         nodes, edges = graph.node_counts.get(key), graph.edge_counts.get(key)
-        lists_ids = any(word in name for word in ("index", "idx", "ptr", "edge_label"))
+        lists_ids = any(word in name for word in _OF_SOME)
         is_per_graph = name == "y" and rows in (1, row_counts.get((key, "ptr"), 0) - 1)
         if rows in (0, nodes, edges) or lists_ids or is_per_graph:
             continue
@@ -81,36 +84,60 @@ def check_times(graph: GraphView, topology: Topology, name: str | None) -> None:
 
 
 def check_precision(subject: str, times: object) -> None:
-    """Raises if a floating time is so large that subtracting one does not change it."""
-    is_floating = isinstance(times, Tensor) and times.is_floating_point()
-    if is_floating and (times.isfinite() & (times - 1 == times)).any():  # type: ignore[attr-defined,operator]
+    """Raises if floating times are so large that subtracting one does not change them.
+
+    One such value on either side stands for "always" or "never".
+    """
+    if not (isinstance(times, Tensor) and times.is_floating_point()):
+        return
+    coarse = times[times.isfinite() & (times - 1 == times)].unique()
+    if (coarse > 0).sum() > 1 or (coarse < 0).sum() > 1:
         raise ValueError(
             f"{subject} has times too large for its floating dtype to tell t from t - 1, so the "
             "future would leak. Keep them as int64 from the start"
         )
 
 
-def split_negatives(graph: GraphView, links: LinkInputs) -> np.ndarray:
-    """Which of the links are labelled as negatives, as `RandomLinkSplit` labels its own.
+def given_labels(loader: Any, graph: GraphView, links: LinkInputs) -> Tensor | None:
+    """The links' labels as the user gave them, or else as the graph has them, if that is known.
 
-    If the loader was given no labels, those are taken that the graph has for the same links.
+    With negatives, PyG's constructor may add one to them, and does not say whether it has.
     """
-    labels = links.label
-    if labels is None:
-        pairs, labels = (
-            _of_type(graph, name, links) for name in ("edge_label_index", "edge_label")
-        )
-        if pairs is None or pairs.ndim != 2 or not np.array_equal(pairs[0].cpu(), links.sources):
-            labels = None
-    if labels is None or labels.numel() != len(links.sources):
-        return np.zeros(len(links.sources), bool)
-    # With binary negatives, PyG has added one to labels that began at zero.
-    is_shifted = links.label is not None and links.negatives is not None
-    labels = labels.detach().cpu().flatten().double().numpy() - is_shifted
-    is_zero = labels == 0
-    # Zero may just be a class or a rating. A split's negatives come last.
-    is_split = np.isin(labels, (0, 1)).all() or is_zero[-is_zero.sum() :].all()
-    return is_zero & is_split & (labels.min(initial=0) == 0) & ~is_zero.all()  # type: ignore[no-any-return]
+    used, stored = links.label, None
+    if used is not None and (links.negatives is None or not (used == 1).any() or used.min() < 1):
+        return used
+    if used is not None and hasattr(loader, "has_raised_labels"):
+        return used - 1 if loader.has_raised_labels else used
+    pairs = _of_type(graph, "edge_label_index", links)
+    if pairs is not None and pairs.ndim == 2 and np.array_equal(pairs[0].cpu(), links.sources):
+        stored = _of_type(graph, "edge_label", links)
+    if used is None or stored is None:
+        return stored
+    stored = stored.cpu()
+    return stored if used.equal((stored + 1).to(used.dtype)) or used.equal(stored) else None
+
+
+def _label_rows(links: LinkInputs, given: Tensor | None) -> np.ndarray:
+    labels = links.label if given is None else given
+    if labels is None or labels.shape[:1] != links.sources.shape or not labels.numel():
+        return np.ones((len(links.sources), 1))
+    return labels.detach().cpu().reshape(len(labels), -1).double().numpy()
+
+
+def are_own_edges(topology: Topology, links: LinkInputs, given: Tensor | None) -> bool:
+    """Whether most of the links are edges, apart from the negatives that a split has added."""
+    chosen = np.flatnonzero(links.are_valid(topology.num_nodes))
+    chosen = chosen[probes(len(chosen))]
+    if not len(chosen):
+        return False
+    is_edge = are_edges(
+        topology, links.input_type, *(ids.numpy()[chosen] for _, ids in links.ends())
+    )
+    # The negatives have whichever label is the most common among those that edges hardly have.
+    label = np.unique(_label_rows(links, given)[chosen], axis=0, return_inverse=True)[1].ravel()
+    counts, edge_counts = np.bincount(label), np.bincount(label, is_edge)
+    negatives = (counts * (edge_counts < counts / 10)).max()
+    return bool(is_edge.sum() > (len(chosen) - negatives) / 2 and negatives < len(chosen))
 
 
 def _of_type(graph: GraphView, name: str, links: LinkInputs) -> Tensor | None:
@@ -120,13 +147,20 @@ def _of_type(graph: GraphView, name: str, links: LinkInputs) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def check_negatives(graph: GraphView, topology: Topology, inputs: Inputs) -> None:
+def check_negatives(topology: Topology, links: LinkInputs, given: Tensor | None) -> None:
     """Raises if the loader adds negatives to links that have some already."""
-    if not isinstance(inputs, LinkInputs) or inputs.negatives is None:
+    labels = _label_rows(links, given)
+    if given is None and labels.min(initial=2) == 1:  # PyG may have added one
+        labels = labels - 1
+    is_zero = (labels == 0).all(axis=1) & links.are_valid(topology.num_nodes)
+    if links.negatives is None or not 0 < is_zero.sum() < len(labels):
         return
-    is_negative = split_negatives(graph, inputs) & inputs.are_valid(topology.num_nodes)
-    ends = (ids.numpy()[is_negative] for _, ids in inputs.ends())
-    if is_negative.any() and share_of_edges(topology, inputs.input_type, *ends) < 0.5:
+    ends = (ids.numpy()[is_zero] for _, ids in links.ends())
+    if share_of_edges(topology, links.input_type, *ends) > 0.5:
+        return
+    # Among held-out links, zero may be a class or a rating. A split's negatives come last.
+    looks_split = np.isin(labels, (0, 1)).all() or is_zero[-is_zero.sum() :].all()
+    if (looks_split and given is not None) or are_own_edges(topology, links, given):
         raise ValueError(
             "edge_label has zeros for pairs that are not edges, and neg_sampling would turn those "
             "into positives. Pass add_negative_train_samples=False to RandomLinkSplit, or leave "

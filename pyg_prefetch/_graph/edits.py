@@ -39,12 +39,19 @@ class EditWatch:
             stored = _attributes(graph, key)
             known = names.get(kind)
             candidates = [known] if known and known in stored else list(stored)
-            self._names[key, kind] = [
-                name for name in candidates if self._has_values(key, kind, stored[name], _PROBES)
-            ]
+            equal = [n for n in candidates if self._has_values(key, kind, stored[n], _PROBES)]
+            named = [name for name in candidates if kind.removesuffix("s") in name]
+            self._names[key, kind] = [name for name in equal if name in named] or equal
+            if kind == "times" and named and not (equal or may_differ):
+                raise _changed(f"{named[0]!r}{of_type(key)}")
+        # A sampler may be made of other edges, such as the training edges alone.
+        has_fewer = sum(topology.edge_counts.values()) < sum(_edge_counts(graph).values())
         has_edge_rows = any(each.level == "edge" for each in graph.contents.attributes)
-        if has_edge_rows or not may_differ:
-            self._check_edges(graph, _PROBES)
+        self._watches_edges = True
+        if (changed := self._changed_edges(graph, _PROBES)) is not None:
+            if has_edge_rows or not (may_differ or has_fewer):
+                raise changed
+            self._watches_edges = False
         self._remember(graph)
 
     @property
@@ -58,11 +65,12 @@ class EditWatch:
         is_alive = all(reference() is not None for reference in self._references)
         if is_alive and self._stamp == _stamp_of(self._watched(graph)):
             return
-        self._check_edges(graph, None)
+        if self._watches_edges and (changed := self._changed_edges(graph, None)) is not None:
+            raise changed
         for (key, kind), names in self._names.items():
             stored = _attributes(graph, key)
             left = [stored[name] for name in names if name in stored]
-            if left and not any(self._has_values(key, kind, values, None) for values in left):
+            if not all(self._has_values(key, kind, values, None) for values in left):
                 raise _changed(f"{names[0]!r}{of_type(key)}")
         self._remember(graph)
 
@@ -81,11 +89,12 @@ class EditWatch:
         watched = self._watched(graph)
         self._references, self._stamp = list(map(weakref.ref, watched)), _stamp_of(watched)
 
-    def _check_edges(self, graph: GraphView, probes: int | None) -> None:
-        for edge_type in {} if graph.is_behind_user_code else graph.edge_counts:
+    def _changed_edges(self, graph: GraphView, probes: int | None) -> ValueError | None:
+        for edge_type in _edge_counts(graph):
             if not self._has_edges(edge_type, *graph.edges(edge_type), probes):
                 name = "adj_t" if edge_type in graph.adjacencies else "edge_index"
-                raise _changed(f"{name}{of_type(edge_type)}")
+                return _changed(f"{name}{of_type(edge_type)}")
+        return None
 
     def _has_edges(
         self, edge_type: EdgeType, sources: Tensor, targets: Tensor, probes: int | None
@@ -140,6 +149,10 @@ class EditWatch:
 def _attributes(graph: GraphView, key: StoreKey) -> dict[str, Any]:
     stores = {} if graph.is_behind_user_code else keyed_stores(graph.data)
     return contents(stores[key]) if key in stores else {}
+
+
+def _edge_counts(graph: GraphView) -> dict[EdgeType, int]:
+    return {} if graph.is_behind_user_code else graph.edge_counts
 
 
 def _stamp_of(values: list[Any]) -> list[object]:

@@ -282,6 +282,19 @@ def labels_beside_negatives(labels: Tensor, shifted: Tensor) -> Tensor:
     return shifted
 
 
+def check_label_shift(labels: Tensor, used: Tensor) -> None:
+    """Raises if PyG's constructor has corrupted `labels` in making the `used` ones."""
+    if (
+        used.shape == labels.shape
+        and labels_beside_negatives(labels, used) is not used
+        and (used == labels + 1).all()
+    ):
+        raise ValueError(
+            "PyG's link loader has added one to the rows of edge_label, which corrupts them. "
+            "Import LinkNeighborLoader from pyg_prefetch"
+        )
+
+
 def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeType, int]) -> None:
     """Raises unless the ids in `ends` are those of nodes of their types."""
     for node_type, ids in ends:

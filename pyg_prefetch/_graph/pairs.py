@@ -46,15 +46,21 @@ def finder_of(topology: Topology, edge_type: EdgeType) -> EdgeFinder:
     return memos_of(topology).get(f"finder of {edge_type}", None, make)
 
 
+def are_edges(
+    topology: Topology, edge_type: EdgeType, sources: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
+    """Which of a few pairs are edges of `edge_type`."""
+    return EdgeFinder(topology, edge_type, indexes_hubs=False).positions(sources, targets) >= 0
+
+
 def share_of_edges(
     topology: Topology, edge_type: EdgeType, sources: np.ndarray, targets: np.ndarray
 ) -> float:
     """Estimates which share of the given pairs are edges of `edge_type`."""
-    probes = _probes(len(sources))
-    if not len(probes):
+    chosen = probes(len(sources))
+    if not len(chosen):
         return 0.0
-    finder = EdgeFinder(topology, edge_type, indexes_hubs=False)
-    return float((finder.positions(sources[probes], targets[probes]) >= 0).mean())
+    return float(are_edges(topology, edge_type, sources[chosen], targets[chosen]).mean())
 
 
 def is_reverse(topology: Topology, edge_type: EdgeType, other: EdgeType) -> bool:
@@ -76,14 +82,14 @@ def _mirrored_share(topology: Topology, part: EdgeType, whole: EdgeType) -> floa
     if part not in topology.csc:
         return 0.0
     colptr, row = (array.numpy() for array in topology.csc[part])
-    positions = _probes(len(row))
+    positions = probes(len(row))
     sources, targets = row[positions], colptr.searchsorted(positions, "right") - 1
     if part == whole:  # a loop is its own mirror image, in a directed graph too
         sources, targets = sources[sources != targets], targets[sources != targets]
     return share_of_edges(topology, whole, targets, sources)
 
 
-def _probes(count: int) -> np.ndarray:
+def probes(count: int) -> np.ndarray:
     """Positions below `count`: all of them, or the same random few every time."""
     if count <= _PROBES:
         return np.arange(count)

@@ -23,6 +23,7 @@ from torch_geometric.typing import TensorFrame
 
 from .._compat.internals import contents, keyed_stores
 from .._features.host import is_dense_array
+from .._features.late import is_scipy_matrix
 from .._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
 from .._memo import memory_stamp
 from .._refusal import Refusal
@@ -366,6 +367,8 @@ class DataView(GraphView):
         value = contents(store)[name]
         if isinstance(value, list | tuple | TensorFrame):
             return len(value), 0
+        if is_scipy_matrix(value) and "adj" not in name:
+            return value.shape[0], 0
         if not (isinstance(value, Tensor | np.ndarray) and value.ndim):
             return None
         dim = self.data.__cat_dim__(name, value, store)

@@ -5,7 +5,7 @@ import torch
 
 from .._compat.callers import warn
 from .._graph.inputs import LinkInputs
-from .._graph.pairs import finder_of
+from .._graph.pairs import finder_of, is_reverse
 from .._graph.topology import Topology
 from .._keys import end_types
 
@@ -39,6 +39,7 @@ class KnownLinks:
             codes.append(self._codes(*ends)[is_needed])
         self._links = np.concatenate(codes)
         self._links.sort()
+        self._is_undirected = is_reverse(topology, self._type, self._type)
 
         self._has_warned = torch.zeros(1, dtype=torch.bool, device="cpu")
         if has_workers:  # so that only one of them warns
@@ -60,8 +61,9 @@ class KnownLinks:
             times = self._topology.times[self._type].numpy()
             found[found] = times[positions[found]] <= limits[found]
         if len(self._links):
-            codes = self._codes(sources, targets)
-            found |= self._links.take(self._links.searchsorted(codes), mode="clip") == codes
+            for ends in [(sources, targets), (targets, sources)][: 1 + self._is_undirected]:
+                codes = self._codes(*ends)
+                found |= self._links.take(self._links.searchsorted(codes), mode="clip") == codes
         return found
 
     def targets_of(self, source: int, limit: int | None) -> np.ndarray:

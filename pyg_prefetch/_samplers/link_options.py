@@ -13,10 +13,11 @@ import torch
 
 from .._compat.callers import warn
 from .._engines.exclusion import types_that_fit
-from .._graph.doubts import split_negatives
+from .._graph.doubts import are_own_edges, given_labels
 from .._graph.inputs import LinkInputs, read_inputs
-from .._graph.pairs import finder_of, is_reverse, share_of_edges
+from .._graph.pairs import finder_of, is_reverse
 from .._graph.sample import Removal
+from .._graph.sorting import read_topology
 from .._graph.topology import Topology
 from .._graph.view import GraphView, view_of
 from .._keys import EdgeType, are_twins, end_types
@@ -120,13 +121,15 @@ def _make_rules(loader: Any, topology: Topology) -> LinkRules:
             for (_, ids), row in zip(links.ends(), edges, strict=True)
         )
         known_links = KnownLinks(topology, links, are_all_edges, loader.num_workers > 0)
-    return LinkRules(_removal(loader.exclude_seed_edges, graph, topology, links), known_links)
+    return LinkRules(_removal(loader, graph, topology, links), known_links)
 
 
-def _removal(given: Any, graph: GraphView, topology: Topology, links: LinkInputs) -> Removal | None:
-    """What `exclude_seed_edges=given` removes, if anything."""
-    link_type = links.input_type
-    if not (given or (given is None and are_own_edges(graph, topology, links))):
+def _removal(
+    loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
+) -> Removal | None:
+    """What the loader's `exclude_seed_edges` removes, if anything."""
+    link_type, given = links.input_type, loader.exclude_seed_edges
+    if not (given or (given is None and _predicts_own_edges(loader, graph, topology, links))):
         return None
     if isinstance(given, list | tuple):
         named = _named_types(given, link_type, topology.edge_types)
@@ -142,11 +145,23 @@ def _removal(given: Any, graph: GraphView, topology: Topology, links: LinkInputs
     return Removal(forward, backward, only_edges=False) if named else None
 
 
-def are_own_edges(graph: GraphView, topology: Topology, links: LinkInputs) -> bool:
-    """Whether most of the links are edges of the graph, and so were not held out."""
-    is_counted = links.are_valid(topology.num_nodes) & ~split_negatives(graph, links)
-    ends = (ids.numpy()[is_counted] for _, ids in links.ends())
-    return share_of_edges(topology, links.input_type, *ends) > 0.5
+def _predicts_own_edges(
+    loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
+) -> bool:
+    return are_own_edges(topology, links, given_labels(loader, graph, links))
+
+
+def refuse_leak(loader: Any) -> None:
+    """Raises if the links are the graph's edges, and the user's sampler would leave them in."""
+    graph, links = view_of(loader.data), read_inputs(loader.input_data)
+    if loader.exclude_seed_edges is not None or graph.is_behind_user_code:
+        return
+    assert isinstance(links, LinkInputs)
+    if _predicts_own_edges(loader, graph, read_topology(graph), links):
+        raise ValueError(
+            "The links are edges of the graph, and the given neighbor_sampler would leave them in "
+            "their own batch. Leave neighbor_sampler out, or pass exclude_seed_edges=False"
+        )
 
 
 def _named_types(given: Any, link_type: EdgeType, edge_types: list[EdgeType]) -> list[EdgeType]:
@@ -201,9 +216,11 @@ def warn_if_most_edges_go(
             return
 
 
-def name_our_link_loader(graph: GraphView, topology: Topology, links: LinkInputs) -> None:
+def name_our_link_loader(
+    loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
+) -> None:
     """Warns if PyG's link loader trains link prediction with the answers among its inputs."""
-    if links.negatives is not None and are_own_edges(graph, topology, links):
+    if links.negatives is not None and _predicts_own_edges(loader, graph, topology, links):
         warn(
             "PyG's link loader leaves the links to predict among their own batch's edges. Import "
             "LinkNeighborLoader from pyg_prefetch, which leaves them out"

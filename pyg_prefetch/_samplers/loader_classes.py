@@ -18,7 +18,7 @@ from .._graph.view import view_of
 from .._memo import Memos
 from .bare import BareLoader
 from .find import find_sampler
-from .link_options import LinkOptions, link_options_in_use, refuse_link_options
+from .link_options import LinkOptions, link_options_in_use, refuse_leak, refuse_link_options
 from .neighbor import NeighborSampler, implicit_sampler, sample_links
 from .node_link import NodeLinkSampler, is_unchanged
 
@@ -86,6 +86,7 @@ def _with_built_in_sampler(base: Any, *keywords: inspect.Parameter) -> Callable[
         if given.get("edge_label") is not None and self.neg_sampling is not None:
             labels = given["edge_label"].cpu()
             self.input_data.label = labels_beside_negatives(labels, self.input_data.label)
+            self.has_raised_labels = bool((self.input_data.label == labels + 1).all())
         vars(self).update(ours)
         if link_options_in_use(self):
             _check_link_sampler(self)
@@ -164,6 +165,7 @@ class LinkNeighborLoader(_BareNeighborLoader, LinkOptions, pyg.LinkNeighborLoade
         """Samples the links at the positions `index`, with the two options that PyG lacks."""
         if not is_unchanged(self.link_sampler, NeighborSampler):
             refuse_link_options(self)
+            self._memos.get("leak", self.exclude_seed_edges, lambda: refuse_leak(self))
             return super().collate_fn(index)
         out = sample_links(self, index)
         return self.filter_fn(out) if self.filter_per_worker else out

@@ -169,6 +169,12 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             time_window=window,
         )
 
+    def __getattr__(self, name: str) -> Any:
+        """An attribute of PyG's sampler that this one replaces, which a loader's code may read."""
+        if name.startswith("_") or "_replaces" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._replaces, name)
+
     def __getstate__(self) -> dict[str, Any]:
         # With the topology as a dict, a pickle names no class that is private.
         return {**vars(self), "_topology": self._topology.__getstate__(), "_scratch": []}
@@ -207,6 +213,7 @@ def copy_of_pyg(theirs: object, topology: Topology, scratch: list[Scratch]) -> N
     """A built-in sampler with the present settings of PyG's sampler `theirs`, to replace it."""
     sampler = NeighborSampler.__new__(NeighborSampler)
     sampler._topology, sampler._scratch, sampler._is_implicit = topology, scratch, True
+    vars(sampler)["_replaces"] = theirs
     for name in _SHARED_SETTINGS:
         setattr(sampler, name, getattr(theirs, name))
     return sampler
@@ -266,7 +273,7 @@ class BuiltInNeighbors(NodeLinkSampler):
     def _advise_on_links(self, links: LinkInputs) -> None:
         topology, rules = self.topology(), self._rules
         if rules is None:
-            name_our_link_loader(self.graph, topology, links)
+            name_our_link_loader(self.loader, self.graph, topology, links)
         elif rules.removal is not None and not self.base_sampler._is_disjoint():
             batches = [task.indices for task in self.trial_tasks(4)]
             warn_if_most_edges_go(topology, links, rules.removal, batches)

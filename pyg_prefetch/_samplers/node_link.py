@@ -33,7 +33,9 @@ from .._graph.errors import check_inputs
 from .._graph.indices import visits_all
 from .._graph.inputs import (
     Inputs,
+    LinkInputs,
     NodeInputs,
+    check_label_shift,
     check_pair_shape,
     read_input_nodes,
     read_inputs,
@@ -112,6 +114,7 @@ class NodeLinkSampler(Sampler):
             facts,
             path_refusal=self._path_refusal(facts),
             is_our_class=hasattr(loader, "_node_link_sampler"),
+            is_given=self.is_users_choice(),
             has_transform=loader.transform is not None,
             has_hook=loader.transform_sampler_output is not None,
             has_own_negatives=self.inputs.has_own_negatives,
@@ -178,7 +181,12 @@ class NodeLinkSampler(Sampler):
         if (topology := self.topology()) is not None:
             doubts.check_precision("The seeds' time", inputs.time)
             doubts.check_times(graph, topology, self._edit_watch(topology).time_attr)
-            doubts.check_negatives(graph, topology, inputs)
+        if isinstance(inputs, LinkInputs) and inputs.negatives is not None:
+            given = doubts.given_labels(self.loader, graph, inputs)
+            if topology is not None:
+                doubts.check_negatives(topology, inputs, given)
+            if given is not None and inputs.label is not None:
+                check_label_shift(given.cpu(), inputs.label)
 
     def valid_seeds(self) -> np.ndarray:
         """Which seeds are in range, and have their time and label. Trial batches use only those."""

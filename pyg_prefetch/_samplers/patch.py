@@ -9,6 +9,7 @@ belongs to the instance's class, it survives a copy, a pickle, a spawned worker 
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,8 @@ from .._compat.internals import SAMPLER_METHODS
 from .._engines.host import Scratch
 from .._engines.pyg import Output, by_type
 from .._facts import SamplerFacts
-from .._graph.doubts import check_times
+from .._graph.doubts import check_attributes, check_times
+from .._graph.edits import EditWatch
 from .._graph.errors import check_edges, check_new_weights, check_sorted_graph
 from .._graph.sorting import sorted_arrays_in, sorted_graph_in
 from .._graph.topology import Topology
@@ -47,6 +49,9 @@ _ARRAY_NAMES = (
 
 # The `__init__` of the patch that is in force, if one is.
 _active_inits: list[Callable[..., None]] = []
+# For each patched sampler, its graph and what notices changes in it.
+_watches: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], EditWatch]]
+_watches = weakref.WeakKeyDictionary()
 
 
 def patch_pyg() -> AbstractContextManager[object]:
@@ -138,6 +143,10 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         check_sorted_graph(graph, sorted_graph)
         topology = Topology(sorted_graph)
         check_times(graph, topology, arguments["time_attr"])
+        check_attributes(graph)
+        if not graph.is_behind_user_code:
+            watch = EditWatch(graph, topology, {"times": arguments["time_attr"]}, may_differ=False)
+            _watches[self] = weakref.ref(graph.data), watch
         self._prepared = _Prepared(self._graph_arrays(), topology)
         # Compiled now, and not in each worker.
         sampling_kernel(bool(self.disjoint), topology.is_temporal, bool(topology.weights))
@@ -171,6 +180,9 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
 
     def _stand_in(self) -> NeighborSampler:
         """A built-in sampler with the settings that this one has now."""
+        data, watch = _watches.get(self, (None, None))
+        if data is not None and watch is not None and data() is not None:
+            watch.check(view_of(data()))
         prepared = self._current()
         return copy_of_pyg(self, prepared.topology, prepared.scratch)
 

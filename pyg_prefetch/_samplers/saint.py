@@ -21,6 +21,7 @@ from torch_geometric.data import Data
 from tqdm import tqdm
 
 from .._assembly.layout import ChooseFeature, Layout
+from .._compat.callers import warn
 from .._compat.internals import allocate_for_process
 from .._compat.ranks import rank
 from .._engines.induced import Inducer, new_label_space
@@ -244,7 +245,11 @@ class SaintLoader(SubgraphLoader):
         digest = content_hash(repr(settings), *self._topology.tensors())
         path = Path(self.save_dir, f"{type(self).__name__.lower()}_{digest}.pt")
         if path.exists():
-            return torch.load(path, weights_only=True)  # type: ignore[no-any-return]
+            try:
+                return torch.load(path, weights_only=True)  # type: ignore[no-any-return]
+            except Exception as error:
+                warn(f"{path} cannot be read, so the norms are computed afresh: {error!r}")
+                return self._compute_norm()
         norms = self._compute_norm()
         with replacing(path) as unfinished:
             torch.save(norms, unfinished)

@@ -1,6 +1,5 @@
 """ShaDow: a batch joins one small subgraph for each seed, induced by a few hops around it."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -148,7 +147,7 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
         **kwargs: Any,
     ) -> None:
         self._topology = topology_of(data, type(self).__name__)
-        self.data = copy.copy(data)
+        self.data = data
         self.depth, self.num_neighbors, self.replace = depth, num_neighbors, replace
         self.node_idx = _seed_ids(node_idx, self._topology.num_nodes[None])
         kwargs.pop("dataset", None)  # Lightning passes it when it rebuilds a loader

@@ -122,6 +122,41 @@ def test_an_equal_copy_of_the_edges_is_no_change(kind):
     assert same(seeded(loader), expected)
 
 
+def test_a_patched_loader_notices_too():
+    with ours.patch_pyg():
+        loader = LOADERS["PyG's"](graph())
+    EDITS["sorted"](loader.data)
+    with pytest.raises(ValueError, match="new loader"):
+        list(loader)
+
+
+@needs_pyg_lib
+def test_times_that_changed_before_the_loader_was_wrapped():
+    loader = LOADERS["PyG's"](graph(time=torch.arange(200)), time_attr="time")
+    loader.data.time = loader.data.time.flip(0)
+    with pytest.raises(ValueError, match="'time'"):
+        list(PrefetchLoader(loader, "cpu"))
+
+
+@needs_pyg_lib
+def test_edited_weights_are_noticed_beside_an_equal_attribute():
+    data = graph(w=torch.ones(1500), other=torch.ones(1500))
+    list(wrapped := PrefetchLoader(LOADERS["PyG's"](data, weight_attr="w"), "cpu"))
+    data.w[:100] = 0
+    with pytest.raises(ValueError, match="'w'"):
+        list(wrapped)
+
+
+@pytest.mark.parametrize("kind", ["neighbor", "PyG's"])
+def test_a_sampler_may_have_only_the_training_edges(kind):
+    data = graph().update({"edge_attr": None})
+    sampler = ours.NeighborSampler(data.edge_subgraph(torch.arange(100)), [3])
+    wrapped = PrefetchLoader(LOADERS[kind](data, neighbor_sampler=sampler), "cpu")
+    for _ in range(2):
+        assert all(batch.e_id.max() < 100 for batch in wrapped)
+        data.apply(torch.clone)
+
+
 def test_deleted_edges_are_no_change():
     loader = LOADERS["neighbor"](graph())
     expected = [batch.edge_attr for batch in seeded_batches(loader)]
@@ -132,3 +167,10 @@ def test_deleted_edges_are_no_change():
 def seeded_batches(loader):
     torch.manual_seed(0)
     return list(PrefetchLoader(loader, "cpu"))
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_the_loader_keeps_the_users_own_graph(kind):
+    loader = LOADERS[kind](data := graph())
+    data.y = torch.full((200,), 7)
+    assert next(iter(PrefetchLoader(loader, "cpu"))).y.unique().tolist() == [7]

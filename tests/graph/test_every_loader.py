@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from support import graph
 from torch_geometric import EdgeIndex
@@ -136,3 +137,18 @@ def test_graphsaint_has_its_norms_where_the_graph_is(gpu):
     loader = ours.GraphSAINTNodeSampler(numbered_graph().to(gpu), 9, 2, 1, log=False)
     batch = next(iter(loader))
     assert batch.node_norm.device == batch.edge_norm.device == batch.x.device == gpu
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind != "cluster"])
+def test_a_scipy_matrix_as_a_feature(kind):
+    data = numbered_graph()
+    data.words = scipy.sparse.eye(NODES).tocoo()
+    nodes, _ = stores(next(iter(LOADERS[kind](data, None))))
+    assert nodes.words.toarray().argmax(axis=1).tolist() == nodes.tag.tolist()
+
+
+def test_one_huge_time_stands_for_always_and_a_list_of_ids_is_no_feature():
+    data = graph(time=torch.arange(200.0), train_nodes=torch.arange(199))
+    data.time[:5] = torch.finfo().min
+    loader = ours.NeighborLoader(data, [-1], input_time=torch.full((200,), 1e9), time_attr="time")
+    assert sum(batch.num_edges for batch in loader) == 1500

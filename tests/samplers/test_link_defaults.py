@@ -199,3 +199,60 @@ def test_pygs_filter_is_not_left_to_misorder_edge_attributes():
     data = ToSparseTensor()(ring(edge_attr=torch.arange(400)))
     with pytest.raises(ValueError, match="'edge_attr' in another order"):
         list(PrefetchLoader(Filtering(data, [2]), "cpu"))
+
+
+def shuffled_split(**options):
+    data = ring()
+    data.edge_label = torch.arange(400) % 2 + options.pop("least_label", 0)
+    train, _, _ = RandomLinkSplit(**options)(data)
+    order = torch.randperm(len(train.edge_label))
+    return train, [-1], train.edge_label_index[:, order], train.edge_label[order]
+
+
+@pytest.mark.parametrize(
+    "relabel", [torch.clone, lambda y: 2 * y.sign() - 1, torch.nn.functional.one_hot]
+)
+def test_a_splits_negatives_may_have_any_label(relabel):
+    *arguments, labels = shuffled_split()
+    for batch in LinkNeighborLoader(*arguments, relabel(labels), batch_size=8):
+        assert not pairs(batch.edge_label_index) & pairs(batch.edge_index)
+
+
+def test_shuffled_negatives_do_not_become_positives():
+    with pytest.raises(ValueError, match="add_negative_train_samples"):
+        LinkNeighborLoader(*shuffled_split(), neg_sampling="binary")
+
+
+def test_held_out_labels_from_one_are_no_negatives():
+    arguments = shuffled_split(least_label=1, neg_sampling_ratio=0, disjoint_train_ratio=0.3)
+    (batch,) = LinkNeighborLoader(*arguments, neg_sampling="binary", batch_size=400)
+    assert batch.edge_label.unique().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("labels", [torch.arange(8) / 8, torch.eye(2).repeat(4, 1)])
+def test_labels_that_pygs_loader_has_corrupted_are_an_error(labels):
+    links = ring().edge_index[:, :8]
+    arguments = ring(edge_label_index=links, edge_label=labels), [2], links, labels
+    with pytest.raises(ValueError, match="edge_label"):
+        list(PrefetchLoader(pyg.LinkNeighborLoader(*arguments, neg_sampling="binary"), "cpu"))
+
+
+def test_a_sampler_that_would_leave_the_links_in_is_an_error():
+    sampler = type("Mine", (NeighborSampler,), {})(ring(), [2])
+    with pytest.raises(ValueError, match="exclude_seed_edges=False"):
+        list(LinkNeighborLoader(ring(), [2], neighbor_sampler=sampler))
+
+
+def test_no_negative_is_a_link_turned_round_in_an_undirected_graph():
+    links = torch.tensor([[0, 1, 2], [3, 4, 5]])
+    negatives = NegativeSampling("binary", 100)
+    (batch,) = LinkNeighborLoader(ring(6, 1), [0], links, neg_sampling=negatives, batch_size=3)
+    assert not pairs(batch.n_id[batch.edge_label_index[:, 3:]]) & pairs(links.flip(0))
+
+
+def test_a_subclass_of_pygs_loader_can_still_read_its_sampler():
+    class Counting(pyg.NeighborLoader):
+        def filter_fn(self, out):
+            return self.node_sampler.num_nodes, self.node_sampler.is_temporal
+
+    assert next(iter(PrefetchLoader(Counting(ring(), [2]), "cpu"))) == (100, False)

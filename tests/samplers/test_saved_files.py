@@ -48,3 +48,10 @@ def test_a_partition_of_the_same_graph_is_reused(tmp_path, monkeypatch):
     expected = edges_of_parts(graph(), tmp_path)
     monkeypatch.delattr("pymetis.part_graph")
     assert edges_of_parts(graph(), tmp_path) == expected
+
+
+def test_norms_that_cannot_be_read_are_computed_afresh(tmp_path):
+    expected = norms(graph(), 10, tmp_path, seed=0)
+    next(tmp_path.iterdir()).write_bytes(b"")
+    with pytest.warns(UserWarning, match="cannot be read"):
+        assert torch.equal(norms(graph(), 10, tmp_path, seed=0), expected)
