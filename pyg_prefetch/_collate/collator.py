@@ -14,6 +14,7 @@ from .._transfer.memory import allocate_pageable
 from .comparison import check_against_pyg
 from .from_graphs import select_from_graphs
 from .join import join_selection
+from .narrow_ids import WideningCollater
 from .schema import (
     AnyGraph,
     CannotJoinError,
@@ -44,7 +45,7 @@ class GraphCollator:
     """
 
     def __init__(self, collate_fn: Collater, has_workers: bool) -> None:
-        self.collate_fn = collate_fn
+        self.collate_fn = WideningCollater(collate_fn)
         self.follow_batch = set(collate_fn.follow_batch or ())
         self.exclude_keys = set(collate_fn.exclude_keys or ())
         self._has_workers = has_workers  # whether the bare loader would join in worker processes

@@ -27,8 +27,8 @@ def have_equal_contents(a: Any, b: Any) -> bool:
     """Whether two values hold equal tensors, arrays, numbers and strings.
 
     `pack` uses this to notice a random transform, or a private attribute that it would lose. A
-    false alarm would warn about or refuse a good data set. So two objects of the same class count
-    as equal if we have no sure way to compare that class.
+    false alarm would refuse a good data set. So two objects of the same class count as
+    equal if we have no sure way to compare that class.
     """
     if type(a) is not type(b):
         return False

@@ -4,10 +4,37 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset
-from torch_geometric.data import InMemoryDataset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset
+from torch_geometric.data import InMemoryDataset, OnDiskDataset
 
 from .._compat import internals
+from .._compat.dataloaders import altered_copy
+
+
+def with_own_items(dataset: Any) -> Any:
+    """Returns `dataset`, or a copy that is read item by item if it would give the wrong graphs.
+
+    `OnDiskDataset.__getitems__` ignores slicing and shuffling: asked for item 0 of `dataset[6:]`,
+    it gives the file's first graph. Wrappers such as `Subset` pass the call on. Indexing is right.
+    """
+    can_be_indexed = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
+    if not (can_be_indexed and getattr(dataset, "__getitems__", None)):
+        return dataset
+    if any(map(_is_slice_on_disk, _datasets_within(dataset))):
+        return altered_copy(dataset, __getitems__=None)
+    return dataset
+
+
+def _is_slice_on_disk(dataset: Any) -> bool:
+    return (
+        isinstance(dataset, OnDiskDataset)
+        and type(dataset).__getitems__ is OnDiskDataset.__getitems__
+        and not _is_whole(dataset.indices(), dataset.len())
+    )
+
+
+def _is_whole(indices: object, length: int) -> bool:
+    return isinstance(indices, range) and indices == range(length)
 
 
 def read_items(dataset: Any, indices: Any) -> Any:
@@ -27,7 +54,8 @@ def without_filling_caches(dataset: object) -> Iterator[None]:
     """
     with ExitStack() as stack:
         for inner in _datasets_within(dataset):
-            if isinstance(inner, InMemoryDataset):
+            # Without slices, a subclass keeps its graphs in its own way, perhaps in that cache.
+            if isinstance(inner, InMemoryDataset) and getattr(inner, "slices", None) is not None:
                 stack.enter_context(internals.without_caching_graphs(inner))
         yield
 
@@ -38,8 +66,9 @@ def _datasets_within(dataset: object) -> list[object]:
     while pending:
         outer = pending.pop()
         candidates = list(getattr(outer, "__dict__", {}).values())
-        if isinstance(outer, ConcatDataset):
-            candidates += outer.datasets
+        if isinstance(outer, (ConcatDataset, StackDataset)):
+            parts = outer.datasets
+            candidates += parts.values() if isinstance(parts, dict) else parts
         for candidate in candidates:
             if isinstance(candidate, Dataset) and id(candidate) not in found:
                 found[id(candidate)] = candidate

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._compat import internals
 from .._transfer.memory import Allocate
+from .narrow_ids import NARROW_DTYPES, with_true_ids
 from .schema import AnyGraph, AttributeRule
 from .selection import LONG_PIECE, ListedPieces, Selection, StoredPieces
 
@@ -28,6 +29,7 @@ def join_selection(selection: Selection, allocate: Allocate) -> AnyGraph:
     slice_dict: dict[Any, Any] = {}
     inc_dict: dict[Any, Any] = {}
     stated_node_counts = {}
+    has_narrow_ids = False
     no_offsets = torch.from_numpy(np.zeros(selection.num_graphs, np.int64))
     slices_by_sizes: dict[int, Tensor] = {}  # attributes often share one array of sizes
 
@@ -53,8 +55,10 @@ def join_selection(selection: Selection, allocate: Allocate) -> AnyGraph:
             else:
                 value = _join_listed(rule, pieces, offsets, allocate)
             if selection.keeps_dtypes and rule.dtype and torch.can_cast(value.dtype, rule.dtype):
-                value = value.to(rule.dtype)
+                value = _narrowed_if_it_fits(value, rule.dtype)
             store[name] = value
+            if offsets is not None and value.dtype in NARROW_DTYPES:
+                has_narrow_ids = True
 
             sizes_id = id(pieces.sizes)
             if sizes_id not in slices_by_sizes:
@@ -70,7 +74,14 @@ def join_selection(selection: Selection, allocate: Allocate) -> AnyGraph:
     for key, node_counts in selection.node_counts.items():
         contents[key]["batch"], contents[key]["ptr"] = batch_and_ptr(node_counts)
     internals.describe_batch(batch, selection.num_graphs, slice_dict, inc_dict, stated_node_counts)
-    return batch
+    return with_true_ids(batch) if has_narrow_ids else batch
+
+
+def _narrowed_if_it_fits(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `value` as `dtype`, unless that would make an integer wrap round."""
+    narrowed = value.to(dtype)
+    may_wrap = dtype in NARROW_DTYPES and narrowed is not value
+    return value if may_wrap and not torch.equal(narrowed.to(value.dtype), value) else narrowed
 
 
 def running_totals(sizes: np.ndarray) -> np.ndarray:
@@ -128,6 +139,8 @@ def _join_listed(
         return joined
     if rule.method == "stack":
         values = [value.unsqueeze(0) for value in values]
+    # If the graphs' dtypes differ, no id may wrap round in one that the batch does not have.
+    values = [v.to(joined.dtype) if v.dtype in NARROW_DTYPES else v for v in values]
     return _add_offsets_one_by_one(values, offsets, dim)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,10 @@ from tqdm import tqdm
 
 from .. import _rng
 from .._compat import internals
-from .._compat.callers import warn
 from .._keys import slot_name
 from .._options import check_count
 from .comparison import have_equal_contents
-from .items import read_items, without_filling_caches
+from .items import read_items, with_own_items, without_filling_caches
 from .packer import Packer
 from .schema import AnyGraph
 
@@ -28,27 +28,41 @@ _LEAST_CHUNKS_PER_WORKER = 32  # so that large graphs are shared out evenly, a f
 _ITEMS_READ_AGAIN = 16  # enough to notice a transform that changes only every other graph
 _SECOND_READ_RNG_SEED = 0x5EC0D  # any that the user is unlikely to have chosen
 
+_REMEDY_FOR_RANDOM = (
+    "pack keeps one version of each graph, so a random augmentation would be frozen. Pack the data "
+    "set without it, and then set it as the result's transform, or apply it to the whole batch. "
+    "If one draw is what you want, pass allow_random=True"
+)
 
-def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDataset:
+
+def pack(
+    dataset: Any, *, num_workers: int = 0, log: bool = True, allow_random: bool = False
+) -> InMemoryDataset:
     """Reads every graph of `dataset` once, with its transform, and stores them all in memory.
 
-    A `PrefetchLoader` cuts batches straight out of the result, without an object per graph. A few
-    items are read a second time, to warn if a random augmentation would be frozen.
+    A `PrefetchLoader` cuts batches straight out of the result, without an object per graph.
 
     Args:
         dataset: Any data set or iterable of `Data` or `HeteroData` with the same attributes.
         num_workers: Processes that read the items. With 0, this process reads them.
         log: Whether to show a progress bar.
+        allow_random: Whether to keep one draw of a data set that gives random graphs.
 
     Returns:
         An `InMemoryDataset` with no transform.
+
+    Raises:
+        ValueError: If the graphs differ in their attributes, or one has an id outside itself.
+            Without `allow_random`, also if reading draws from a global RNG, or if one of a few
+            items that are read again comes out differently.
     """
     _check_arguments(dataset, num_workers)
+    dataset = with_own_items(dataset)
     length = len(dataset) if _is_indexed(dataset) else None
     progress = tqdm(desc="Packing", total=length, disable=not log)
     with progress, without_filling_caches(dataset):
         packer = None
-        for chunk in _packed_chunks(dataset, int(num_workers)):
+        for chunk in _packed_chunks(dataset, int(num_workers), allow_random):
             if packer is None:
                 packer = chunk
             else:
@@ -57,8 +71,8 @@ def pack(dataset: Any, *, num_workers: int = 0, log: bool = True) -> InMemoryDat
         if packer is None:
             raise ValueError("pack needs at least one graph, but the data set is empty")
         packed = packer.take_dataset()
-        if _is_indexed(dataset):
-            _warn_if_random(dataset, packed)
+        if _is_indexed(dataset) and not allow_random:
+            _check_second_read(dataset, packed)
     return packed
 
 
@@ -80,16 +94,17 @@ def _is_indexed(dataset: object) -> bool:
     return has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 
-def _packed_chunks(dataset: Any, num_workers: int) -> Iterator[Packer]:
+def _packed_chunks(dataset: Any, num_workers: int, allow_random: bool) -> Iterator[Packer]:
     """Yields the data set's items in order, a few hundred at a time, and packed."""
     if not _is_indexed(dataset):
         items = iter(dataset)
         for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
-            chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
+            with _refusing_draws(allow_random):
+                chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
             if chunk is None:
                 return
             yield chunk
-    chunks = _Chunks(dataset, num_workers)
+    chunks = _Chunks(dataset, num_workers, allow_random)
     if num_workers == 0:
         yield from map(chunks.__getitem__, range(len(chunks)))
         return
@@ -122,8 +137,8 @@ def _pickled(chunk: Any) -> bytes:
 class _Chunks(Dataset[Packer]):
     """A data set whose items are packed runs of another's items, for workers to make."""
 
-    def __init__(self, dataset: Any, num_workers: int) -> None:
-        self._dataset, self._length = dataset, len(dataset)
+    def __init__(self, dataset: Any, num_workers: int, allow_random: bool) -> None:
+        self._dataset, self._length, self._allow_random = dataset, len(dataset), allow_random
         even_share = self._length // (_LEAST_CHUNKS_PER_WORKER * max(1, num_workers))
         self._chunk_size = max(1, min(even_share, _MOST_ITEMS_PER_CHUNK))
 
@@ -133,11 +148,12 @@ class _Chunks(Dataset[Packer]):
     def __getitem__(self, number: int) -> Packer:
         start = number * self._chunk_size
         indices = list(range(start, min(start + self._chunk_size, self._length)))
-        if getattr(self._dataset, "__getitems__", None):
-            items = self._dataset.__getitems__(indices)
-        else:  # one at a time, as the data set may reuse a buffer for the next
-            items = (self._read_item(index) for index in indices)
-        chunk = _pack_items(start, items)
+        with _refusing_draws(self._allow_random):
+            if getattr(self._dataset, "__getitems__", None):
+                items = self._dataset.__getitems__(indices)
+            else:  # one at a time, as the data set may reuse a buffer for the next
+                items = (self._read_item(index) for index in indices)
+            chunk = _pack_items(start, items)
         if chunk is None or chunk.count != len(indices):
             raise ValueError(
                 f"pack asked __getitems__ for the {len(indices)} items from {start} on, but got "
@@ -170,8 +186,17 @@ def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:
     return packer
 
 
-def _warn_if_random(dataset: Any, packed: InMemoryDataset) -> None:
-    """Reads a few items again, from RNGs of their own, and warns if one differs from `packed`."""
+@contextmanager
+def _refusing_draws(allow_random: bool) -> Iterator[None]:
+    """Raises `ValueError` if the block moves a global RNG of its process, unless allowed to."""
+    before = _rng.capture()
+    yield
+    if not (allow_random or _rng.is_same(before, _rng.capture())):
+        raise ValueError(f"Reading the data set draws random numbers. {_REMEDY_FOR_RANDOM}")
+
+
+def _check_second_read(dataset: Any, packed: InMemoryDataset) -> None:
+    """Reads a few items again, and raises if one differs, as a generator of its own may cause."""
     indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
     private = _rng.PrivateGenerators(_rng.seeded(_SECOND_READ_RNG_SEED))
     for index in indices:
@@ -179,12 +204,10 @@ def _warn_if_random(dataset: Any, packed: InMemoryDataset) -> None:
             (again,) = read_items(dataset, [index])
             difference = _first_difference(packed[index], again)
         if difference:
-            warn(
-                f"Reading item {index} twice gave different graphs, in {difference}. pack keeps "
-                "the first, so a random augmentation would be frozen. Pack the data set without "
-                "it, and then set it as the result's transform, or apply it to the whole batch"
+            raise ValueError(
+                f"Reading item {index} twice gave different graphs, in {difference}. "
+                f"{_REMEDY_FOR_RANDOM}"
             )
-            return
 
 
 def _first_difference(packed: AnyGraph, again: AnyGraph) -> str:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, InMemoryDataset
 from torch_geometric.data.separate import separate
+from torch_geometric.data.storage import N_KEYS, NodeStorage
 
 from .._compat import internals
 from .._features.host import raw_dtype
 from .._keys import Slot, StoreKey, slot_name
 from .comparison import have_equal_contents
+from .id_ranges import check_id_ranges
 from .join import running_totals
 from .schema import AnyGraph, JoinMethod, is_ordinary_tensor, is_single_graph, tensor_method
 
@@ -54,8 +56,7 @@ class PackedAttribute:
         """Copies the `value` that item `index` has. The data set may then reuse its memory."""
         _, name = self.slot
         if not is_ordinary_tensor(value):
-            # As a tensor, PyG would shift an attribute that is named like `batch_id`.
-            is_number = isinstance(value, (int, float)) and "batch" not in name
+            is_number = isinstance(value, (int, float)) and _is_harmless_as_tensor(store, name)
             self._require(ValueForm("numbers" if is_number else "list"), index)
             self.objects.append(_copy_of(value))
             self.sizes.append(1)
@@ -155,6 +156,7 @@ class Packer:
                 )
         for (key, name), attribute in self.attributes.items():
             attribute.append(index, graph, stores[key], internals.contents(stores[key])[name])
+        check_id_ranges(index, graph)
         self.count += 1
 
     def extend(self, later: "Packer") -> None:
@@ -220,6 +222,21 @@ class Packer:
             dataset.data = separate(self.graph_class, storage, 0, slices, decrement=False)
             dataset.slices = None
         return dataset
+
+
+def _is_harmless_as_tensor(store: Any, name: str) -> bool:
+    """Whether a Python number may be stored as a tensor, with no change to the graph's batches.
+
+    PyG would shift a tensor that is named like `batch_id`. And for want of a better source, it
+    would take the length of one that is named like `target_node` for the number of nodes.
+    """
+    values = internals.contents(store)
+    if "batch" in name:
+        return False
+    if not isinstance(store, NodeStorage) or "num_nodes" in values:
+        return True
+    has_better_source = any(isinstance(values.get(source), Tensor) for source in N_KEYS)
+    return name not in N_KEYS and ("node" not in name or has_better_source)
 
 
 def _copy_of(value: Any) -> Any:

@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch
 
 from .._compat import internals
 from .._keys import Slot
 from .join import batch_and_ptr
 from .lengths import NODES, Lengths, bounds_in
+from .narrow_ids import NARROW_DTYPES
 from .schema import AnyGraph
 from .survey import FORMLESS, SizeSurvey, TensorForm, check_can_be_padded
 
@@ -58,7 +60,7 @@ class BatchPadder:
         The records that `to_data_list` needs are extended to the added graphs.
         """
         if not isinstance(batch, Batch):
-            check_can_be_padded(batch)
+            check_can_be_padded([batch])
         real_graphs, real_bounds = batch.num_graphs, bounds_in(batch)
         plan = self._survey.plan_for(batch, real_bounds)
         real_totals = [int(real_bounds[members[0]][-1]) for members in plan.lengths.members]
@@ -81,8 +83,10 @@ class BatchPadder:
             elif type(values[name]) is list:
                 values[name] = values[name] + [None] * (total - real)
             else:
-                form = plan.forms[slot]
-                values[name] = _padded_tensor(values[name], form, total - real, index_range)
+                value, form = values[name], plan.forms[slot]
+                values[name] = _padded_tensor(value, form, total - real, index_range)
+                if isinstance(value, (EdgeIndex, Index)):
+                    values[name] = _with_class_of(value, values[name], slot_bounds, index_range)
             _pad_records(batch, slot, values, slot_bounds, index_range)
             if name in _MASK_NAMES:
                 values[_MASK_NAMES[name]] = _mask(real, total)
@@ -136,12 +140,18 @@ def _padded_tensor(
     value: Tensor, form: TensorForm, count: int, index_range: _IndexRange | None
 ) -> Tensor:
     """Returns `value` with `count` more entries: zeros, or indices spread evenly over a range."""
+    if isinstance(value, (EdgeIndex, Index)):
+        value = value.as_tensor()
     # If every graph had `torch.tensor([])`, the batch does not show the shape of an entry.
     shape = list(form.shape if value.shape == FORMLESS else value.shape)
     shape[form.dim] = count
     if index_range is None:
         filler = value.new_zeros(shape)
     else:
+        # The padded total decides, so that batches of one shape also have one dtype.
+        last_id = np.max(index_range.start + index_range.size) - 1
+        if value.dtype in NARROW_DTYPES and last_id > torch.iinfo(value.dtype).max:
+            value = value.long()
         along_dim = [1] * len(shape)
         along_dim[form.dim] = count
         entry_numbers = np.arange(count).reshape(along_dim)
@@ -149,6 +159,36 @@ def _padded_tensor(
         ids[...] = index_range.start + entry_numbers * index_range.size // max(1, count)
         filler = torch.from_numpy(ids).to(value.device, value.dtype)
     return torch.cat([value, filler], form.dim)
+
+
+def _with_class_of(
+    real: Any, padded: Tensor, bounds: np.ndarray, index_range: _IndexRange | None
+) -> Tensor:
+    """Makes `padded` an `EdgeIndex` or `Index` like `real`, with all that is still true of it.
+
+    Padding ids ascend from the end of the real ones, so they keep any order. Within one set of
+    nodes, padding edges are self-loops, so they keep a graph undirected.
+    """
+    is_shifted = index_range is not None
+    start, size = index_range or (np.array(0), np.array(1))
+    result: Tensor
+    if isinstance(real, Index):
+        first, end = start.item(), (start + size).item()
+        dim_size = None if real.dim_size is None else max(real.dim_size, end)
+        result = Index(padded, dim_size=dim_size, is_sorted=real.is_sorted and is_shifted)
+        internals.extend_index_records(real, result, bounds, first)
+        return result
+
+    firsts, ends = (np.broadcast_to(a, (2, 1)).ravel().tolist() for a in (start, start + size))
+    sizes = zip(real.sparse_size(), ends, strict=True)
+    result = EdgeIndex(
+        padded,
+        sparse_size=tuple(None if own is None else max(own, end) for own, end in sizes),
+        sort_order=real.sort_order if is_shifted else None,
+        is_undirected=real.is_undirected and firsts[0] == firsts[1] and ends[0] == ends[1],
+    )
+    internals.extend_index_records(real, result, bounds, tuple(firsts))
+    return result
 
 
 def _pad_nodes(store: Any, bounds: np.ndarray) -> None:

@@ -22,11 +22,12 @@ from .._transfer.memory import Allocate
 from .collator import GraphCollator, ReadyBatch, describe_failure
 from .from_storage import StoredGraphs
 from .indices import IndexBatch, IndexBatches
-from .items import read_items
+from .items import read_items, with_own_items
 from .join import join_selection
 from .pad import BatchPadder
 from .schema import AnyGraph
 from .selection import Selection, make_thread_safe
+from .survey import check_can_be_padded
 from .trials import open_storage, try_listed_items
 
 
@@ -34,7 +35,7 @@ class CollateStages:
     """The set-up and the stages of one epoch."""
 
     _collator: GraphCollator
-    _padder: BatchPadder
+    _padder: BatchPadder | None = None
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class CollateStages:
     ) -> None:
         self._loader, self._facts, self._memos, self._indices = loader, facts, memos, indices
         self._allocate, self._stats = allocate, stats
+        self._dataset = with_own_items(loader.dataset)
         self._stored: StoredGraphs | None = None  # if batches are selected from storage
 
     def set_up(self) -> None:
@@ -88,7 +90,7 @@ class CollateStages:
                 return self._collator.complete(stored.select(positions), stored.first_graph)
             except Exception as error:  # the data set gives these items, or raises its own error
                 self._stats.reason = f"some items were read one by one: {describe_failure(error)}"
-        return read_items(self._loader.dataset, indices.as_given)
+        return read_items(self._dataset, indices.as_given)
 
     def select(self, items: Any) -> Selection | ReadyBatch:
         """Selects a batch from the items that were read, or has PyG join them if we cannot."""
@@ -96,6 +98,8 @@ class CollateStages:
             return items
         selected = self._collator.select(items)
         if isinstance(selected, ReadyBatch) and selected.why_left_to_pyg:
+            if self._padder is not None:  # the graphs that we join ourselves are all alike
+                check_can_be_padded(items)
             self._stats.reason = f"PyG joined at least one batch: {selected.why_left_to_pyg}"
         return selected
 
@@ -121,6 +125,7 @@ class CollateStages:
 
     def pad(self, batch: AnyGraph) -> object:
         """Pads a batch to fixed shapes, and counts the padding in `stats`."""
+        assert self._padder is not None
         report = self._padder.pad(batch)
         add(self._stats, padding_counts(report.shape_id, report.padding, report.entries))
         return batch

@@ -17,8 +17,9 @@ from .. import _rng
 from .._compat import internals
 from .._compat.dataloaders import length_of
 from .._keys import Slot, slot_name
-from .items import read_items, without_filling_caches
+from .items import read_items, with_own_items, without_filling_caches
 from .lengths import Lengths, Measurement, find_lengths, lengths_pointing_into, measure_batch
+from .narrow_ids import WideningCollater
 from .schema import AnyGraph, is_single_graph
 from .totals import TotalsLadder
 
@@ -83,14 +84,14 @@ class SizeSurvey:
         """
         loader = self._loader
         self._measurements, self._forms, self._plan = [], {}, None
+        dataset, collate = with_own_items(loader.dataset), WideningCollater(loader.collate_fn)
         private = _rng.PrivateGenerators(_rng.seeded(0))
         with private.as_globals(), without_filling_caches(loader.dataset):
             for indices in _trial_indices(loader):
-                items = read_items(loader.dataset, indices)
-                for item in items:
-                    check_can_be_padded(item)
+                items = read_items(dataset, indices)
+                check_can_be_padded(items)
                 # A graph's `__inc__` shows only in the graph after it, so one more is appended.
-                self._measure(loader.collate_fn([*items, items[0]]), len(items))
+                self._measure(collate([*items, items[0]]), len(items))
         if self._measurements:
             self._plan = self._make_plan()
 
@@ -127,12 +128,29 @@ class SizeSurvey:
         return PaddingPlan(lengths, ladder, self._forms)
 
 
-def check_can_be_padded(item: object) -> None:
-    """Raises `ValueError` unless a data set's item is a single graph."""
-    if not is_single_graph(item):
+def check_can_be_padded(items: Any) -> None:
+    """Raises `ValueError` unless a batch's items are single graphs with the same types.
+
+    PyG drops a node or edge type that the first graph lacks. If a later graph lacks it, the edges
+    of the graphs after that one point to the wrong nodes.
+    """
+    for item in items:
+        if not is_single_graph(item):
+            raise ValueError(
+                f"pad=True cannot apply: the data set's items are of type {type(item).__name__}, "
+                "and only single graphs are padded. Put all of an item's values into one Data or "
+                "HeteroData"
+            )
+    types = [
+        {key for key, store in internals.keyed_stores(item).items() if key and len(store)}
+        for item in items
+    ]
+    if odd_types := set.union(*types) - set.intersection(*types):
+        names = ", ".join(sorted(map(repr, odd_types)))
         raise ValueError(
-            f"pad=True cannot apply: the data set's items are of type {type(item).__name__}, and "
-            "only single graphs are padded. Put all of an item's values into one Data or HeteroData"
+            f"pad=True cannot apply: only some graphs have {names}. Give every graph each node and "
+            "edge type, with empty tensors where it has none, such as "
+            "edge_index=torch.empty(2, 0, dtype=torch.long)"
         )
 
 
@@ -142,7 +160,8 @@ def _check_same_attributes(these: set[Slot], those: set[Slot]) -> None:
         names = ", ".join(sorted(slot_name(slot) for slot in these ^ those))
         raise ValueError(
             f"pad=True cannot apply: only some graphs have {names}, so batches cannot have one "
-            "shape. Give it to every graph, or pass it in the loader's exclude_keys"
+            "shape. Give it to every graph, as an empty tensor if need be, or pass it in the "
+            "loader's exclude_keys"
         )
 
 

@@ -123,9 +123,10 @@ def batch_records(batch: Any, key: Any) -> tuple[dict[Any, Any], dict[Any, Any]]
     """Returns a `Batch`'s records for the store `key`: two dicts by attribute name, not copies.
 
     The first says where each graph lies in an attribute, and the second what was added to it.
+    Both are empty for a `Batch` that was not joined from graphs.
     """
     state = keyed_stores(batch)[None].__dict__
-    slices, offsets = state["_slice_dict"], state["_inc_dict"]
+    slices, offsets = state.get("_slice_dict", {}), state.get("_inc_dict", {})
     if key is None:
         return slices, offsets
     return slices.get(key, {}), offsets.get(key, {})
@@ -233,6 +234,24 @@ def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
     index: Tensor = cls(state["_data"])
     vars(index).update(state)
     return index
+
+
+def extend_index_records(real: Any, padded: Any, bounds: Any, real_size: Any) -> None:
+    """Gives a padded `EdgeIndex` or `Index` the records from which each graph gets its own size.
+
+    Those of `real` are extended to the added graphs, which lie at `bounds`. As PyG records a size
+    with the graph's offset in it, an added graph without nodes has `real_size`.
+    """
+    records = real._cat_metadata
+    if records is None:
+        return
+    added = len(bounds) - 1 - len(records.nnz)
+    extended = {"nnz": (bounds[1:] - bounds[:-1]).tolist()}
+    for name in set(records._fields) - {"nnz"}:
+        last = getattr(padded, f"_{name}")
+        others = real_size if name.endswith("size") else last
+        extended[name] = [*getattr(records, name), *[others] * (added - 1), last]
+    padded._cat_metadata = records._replace(**extended)
 
 
 def coo_parts(tensor: Tensor) -> list[Tensor]:

@@ -2,12 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from .._compat.dataloaders import EpochCounter
+from torch.utils.data import DataLoader
+
+from .._collate.items import with_own_items
+from .._collate.narrow_ids import with_true_ids
+from .._compat.dataloaders import EpochCounter, altered_copy
 from .._decision import Decision
 from .._facts import Facts
-from .._pipeline.stages import Chain, Epoch
+from .._memo import attributes_stamp
+from .._pipeline.stages import Chain, Epoch, Stage
 from .._samplers.base import Sampler
 from .._state import Resumable
 from .._stats import Stats
@@ -43,14 +49,38 @@ class OrdinaryPath(Path):
         if is_read_ahead and self.decision.resume_refusal is None:
             state = OwnState(self.loader, counter)
             epoch.position, epoch.start = state.snapshot, state.snapshot()
-        return epoch, self.from_host_batches(stats)
+        chain = self.from_host_batches(stats)
+        if self.sampler is None and isinstance(iterable, DataLoader):  # it may join small graphs
+            chain.insert(0, Stage("", with_true_ids))
+        return epoch, chain
 
     def _iterable(self) -> Iterable[object]:
-        """What makes the batches: the loader itself, or a copy that has the built-in sampler."""
+        """What makes the batches: the loader itself, or a copy with another sampler or data set."""
         if self.sampler is None:
-            return self.context.loader
+            return self._loader_with_own_items()
         sampler = self.sampler.stand_in() if self.decision.swaps_sampler else self.sampler
         return sampler.whole_batch_loader()
+
+    def _loader_with_own_items(self) -> Iterable[object]:
+        """The loader, or a copy if it would read the wrong rows of an `OnDiskDataset`."""
+        loader: Any = self.loader
+        settings = vars(loader) if isinstance(loader, DataLoader) else {}
+        if settings.get("batch_sampler") is None:  # only batches are read with `__getitems__`
+            return self.context.loader
+        dataset = with_own_items(loader.dataset)
+        if dataset is loader.dataset:
+            return self.context.loader
+        if self.facts.loader.has_state:  # a copy would keep the position from the user's loader
+            raise ValueError(
+                f"{type(loader).__name__} would read the first graphs of the file, and not those "
+                "of the sliced or shuffled OnDiskDataset. Give it "
+                "torch.utils.data.Subset(whole_dataset, indices) instead"
+            )
+        make_copy: Callable[[], Iterable[object]] = partial(altered_copy, loader, dataset=dataset)
+        if loader.persistent_workers:  # they last as long as the copy
+            stamp = attributes_stamp(loader)
+            return self.context.memos.get("loader with own items", stamp, make_copy)
+        return make_copy()
 
     def position_keeper(self) -> Resumable:
         """What saves and loads the epoch position: here, the loader's own `state_dict`."""

@@ -96,7 +96,7 @@ def make_graph(form, extras, n, e):
     index = edges(n, n, e)
     if form == "pairs":
         own = {
-            "other": torch.ones(e),
+            "other": torch.ones(n + e + 1),
             "pair_index": index,
             "pick": torch.tensor([e]),
             "summary": torch.rand(2),

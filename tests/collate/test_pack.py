@@ -13,7 +13,7 @@ import torch
 import torch_geometric.transforms as T
 from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
-from small_graphs import EXTRAS, Graphs, OwnDataset, make_graph, molecules, run, with_noise
+from small_graphs import EXTRAS, Graphs, OwnDataset, Pairs, make_graph, molecules, run, with_noise
 from support import read, repeatable, same
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric import EdgeIndex
@@ -22,7 +22,7 @@ from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader, pack
 
-pytestmark = pytest.mark.filterwarnings("error:Reading item", "ignore:Unable to accurately infer")
+pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 
 
 def quietly(dataset, **options):
@@ -42,7 +42,9 @@ def by_name(batch):
     holder=st.sampled_from([list, OwnDataset, iter]),
 )
 def test_packed_batches_are_the_data_sets(form, extras, sizes, holder):
-    graphs = [make_graph(form, extras, *size) for size in sizes]
+    if {"face", "root_index"} & set(extras):  # so that every id has its node
+        extras = list(dict.fromkeys([*extras, "num_nodes"]))
+    graphs = [make_graph(form, extras, n, e if n else 0) for n, e in sizes]
     packed = quietly(holder(graphs))
     loader = PrefetchLoader(DataLoader(packed, 3), "cpu")
     assert same(list(map(by_name, loader)), list(map(by_name, DataLoader(graphs, 3))))
@@ -82,24 +84,113 @@ def flipped_by_python(graph):
     return graph.clone().apply(torch.neg, "x") if random.random() < 0.5 else graph
 
 
-@pytest.mark.parametrize(
-    ("transform", "name"),
-    [
-        (with_noise, "noise"),
-        (flipped_by_python, "x"),
-        (lambda graph: graph.clone().update({"note": [np.random.rand(2)]}), "note"),
-    ],
-)
-def test_a_random_transform_is_a_warning(transform, name):
+def rarely_changed(graph):
+    return graph.clone().apply(torch.neg, "x") if np.random.rand() < 1e-9 else graph
+
+
+@pytest.mark.parametrize("transform", [with_noise, flipped_by_python, rarely_changed])
+@pytest.mark.parametrize(("holder", "num_workers"), [(list, 0), (list, 1), (iter, 0)])
+def test_a_data_set_that_draws_is_refused(transform, holder, num_workers):
     dataset = OwnDataset(molecules(20), transform)
+    with pytest.raises(ValueError, match=r"draws random numbers.*allow_random=True"):
+        quietly(dataset if holder is list else iter(dataset), num_workers=num_workers)
+
+
+class OwnNoise:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, graph):
+        return graph.clone().update({"note": [self.rng.random(2)]})
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_data_set_with_a_generator_of_its_own_is_refused(num_workers):
+    with pytest.raises(ValueError, match=r"in 'note'.* random .*allow_random=True"):
+        quietly(OwnDataset(molecules(20), OwnNoise()), num_workers=num_workers)
+
+
+def test_allow_random_keeps_one_draw():
+    dataset = OwnDataset(molecules(20), with_noise)
     torch.manual_seed(0), random.seed(0)
-    with pytest.warns(UserWarning, match=f"in '{name}'.*augmentation would be frozen") as caught:
-        quietly(dataset)
-    assert [warning.filename for warning in caught] == [__file__]
+    packed = quietly(dataset, allow_random=True)
     after_packing = torch.rand(1), random.random()
     torch.manual_seed(0), random.seed(0)
-    list(dataset)
+    assert same(read(packed), read(dataset))
     assert after_packing == (torch.rand(1), random.random())
+    assert len(quietly(dataset, allow_random=True, num_workers=1)) == 20
+
+
+def typed(edge_index):
+    graph = HeteroData()
+    graph["a"].x, graph["b"].x = torch.ones(5, 1), torch.ones(3, 1)
+    graph["a", "b"].edge_index = edge_index
+    return graph
+
+
+def three_nodes(**attributes):
+    return Data(x=torch.ones(3, 1), **attributes)
+
+
+@pytest.mark.parametrize("bad_id", [3, -1])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda ids: three_nodes(edge_index=ids), "edge_index"),
+        (lambda ids: three_nodes(edge_index=ids.to(torch.int8)), "edge_index"),
+        (lambda ids: three_nodes(edge_index=EdgeIndex(ids)), "edge_index"),
+        (lambda ids: three_nodes(edge_label_index=ids), "edge_label_index"),
+        (lambda ids: three_nodes(face=ids[[0, 0, 1]]), "face"),
+        (lambda ids: three_nodes(root_index=int(ids[1])), "root_index"),
+        (lambda ids: three_nodes(hop_index=[ids * 0, ids]), "hop_index"),
+        (lambda ids: three_nodes(more={"edge_index": ids}), "edge_index"),
+        (lambda ids: Pairs(x=torch.ones(9, 1), other=torch.ones(3), pick=ids[1]), "pick"),
+        (lambda ids: typed(ids + torch.tensor([[4], [0]])), "edge_index"),
+    ],
+)
+def test_an_id_outside_its_graph_is_refused(make, name, bad_id):
+    good, bad = (make(torch.tensor([[0], [last]])) for last in (2, bad_id))
+    assert len(quietly([good, good])) == 2
+    with pytest.raises(ValueError, match=f"found {bad_id} in .*{name}.* of item 1.* below 3"):
+        quietly([good, bad])
+
+
+def test_edges_need_nodes_but_what_is_not_shifted_may_be_anything():
+    class Global(Data):
+        def __inc__(self, *args):
+            return 0
+
+    edge = torch.tensor([[0], [70]])
+    with pytest.raises(ValueError, match="below 0"):
+        quietly([Data(x=torch.ones(0, 1), edge_index=edge * 0)])
+    assert len(quietly([Global(x=torch.ones(3, 1), edge_index=edge)] * 2)) == 2
+    assert len(quietly([three_nodes(y=torch.tensor([-1]), z=edge, number=70)] * 2)) == 2
+
+
+@pytest.mark.parametrize("name", ["target_node", "node_type", "pos"])
+def test_a_number_does_not_become_the_node_count(name):
+    graphs = [Data(edge_index=torch.tensor([[0, 1], [1, 2]]), **{name: 1}) for _ in range(4)]
+    loader = PrefetchLoader(DataLoader(quietly(graphs), 2), "cpu")
+    assert same(run(loader), run(DataLoader(graphs, 2)))
+    assert quietly([three_nodes(target_node=1)] * 2).target_node.tolist() == [1, 1]
+
+
+class Listed(InMemoryDataset):
+    def __init__(self, graphs):
+        super().__init__()
+        self._data_list = graphs
+
+    def len(self):
+        return len(self._data_list)
+
+    def get(self, index):
+        return self._data_list[index]
+
+
+def test_a_subclass_may_keep_its_graphs_where_pyg_has_its_cache():
+    graphs = molecules()
+    assert same(read(quietly(Listed(graphs))), read(graphs))
+    assert len(list(PrefetchLoader(DataLoader(Listed(graphs), 4), "cpu", pad=True))) == 3
 
 
 def test_empty_attributes_take_the_form_of_the_others():
@@ -146,7 +237,9 @@ def test_a_data_set_may_reuse_one_graph_and_its_buffers():
 
 @pytest.mark.parametrize("mapping", [dict, OrderedDict, partial(defaultdict, list)])
 def test_a_data_set_may_reuse_the_buffers_inside_other_values(mapping):
-    graph = Data(edge_index=EdgeIndex([[0], [0]]), more=mapping(a=[0], b=(torch.zeros(1),)))
+    graph = Data(
+        num_nodes=4, edge_index=EdgeIndex([[0], [0]]), more=mapping(a=[0], b=(torch.zeros(1),))
+    )
 
     def refill(i):
         graph.more["a"][0] = i

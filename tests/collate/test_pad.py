@@ -1,6 +1,8 @@
 """`pad=True` on the collate path: fixed shapes, with the real graphs untouched."""
 
+import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from small_graphs import Graphs, OwnDataset, edges, make_graph, molecules, run, with_noise
 from support import read, repeatable, same
 from torch.utils.data import Subset, SubsetRandomSampler
-from torch_geometric import EdgeIndex
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINEConv, global_add_pool, global_max_pool, global_mean_pool
@@ -167,6 +169,67 @@ def test_batches_that_pyg_joins_are_padded_too():
     loader = padded(graphs)
     assert [b.edge_index.tolist() for b in loader] == [b.edge_index.tolist() for b in expected]
     assert "EdgeIndex" in loader.stats.reason
+
+
+@pytest.mark.parametrize("sort_order", [None, "row", "col"])
+@pytest.mark.parametrize("is_undirected", [False, True])
+def test_index_classes_are_kept_with_what_is_true_of_them(device, sort_order, is_undirected):
+    def graph(n):
+        ends = torch.tensor([[0, n - 1], [n - 1, 0]])
+        ends = ends.flip(0) if sort_order == "col" else ends
+        options = {"sort_order": sort_order, "is_undirected": is_undirected}
+        return Data(
+            x=torch.ones(n, 1),
+            edge_index=EdgeIndex(ends, sparse_size=(n, n), **options),
+            root_index=Index(torch.arange(n - 1), dim_size=n, is_sorted=True),
+        )
+
+    sizes = []
+    for batch in [b.cpu() for b in list(padded([graph(n) for n in range(3, 9)], 4, device))]:
+        index, roots = batch.edge_index.validate(), batch.root_index.validate()
+        assert (index.sort_order, index.is_undirected) == (sort_order, is_undirected)
+        assert index.sparse_size() == (roots.dim_size,) * 2 == (batch.num_nodes,) * 2
+        assert roots.is_sorted
+        for each in batch.to_data_list():
+            assert each.edge_index.validate().sparse_size() == (each.num_nodes,) * 2
+            assert each.root_index.validate().dim_size == each.num_nodes
+        sizes += batch.ptr.diff()[batch.pad_graph_mask].tolist()
+    assert sizes == list(range(3, 9))
+
+
+def test_an_edge_index_between_two_types_gets_the_size_of_each():
+    graphs = molecules(6, "hetero")
+    for graph in graphs:
+        store = graph["a", "b"]
+        store.edge_index = EdgeIndex(store.edge_index, sparse_size=store.size())
+    for batch in padded(graphs):
+        for each in (batch, *batch.to_data_list()):
+            assert each["a", "b"].edge_index.validate().sparse_size() == each["a", "b"].size()
+
+
+@pytest.mark.parametrize("kind", ["c", ("a", "to", "a")], ids=["nodes", "edges"])
+@pytest.mark.parametrize("odd_one", [0, 3, 8, 11])  # no trial batch has graphs 8 to 15
+@pytest.mark.parametrize("others_have_it", [False, True])
+def test_a_type_that_some_graphs_lack_is_refused(kind, odd_one, others_have_it):
+    def graph(count):
+        data = HeteroData()
+        data["a"].x = torch.ones(3, 1)
+        if count is not None:
+            name = "x" if kind == "c" else "edge_index"
+            data[kind][name] = torch.ones(count, 1) if kind == "c" else edges(3, 3, count)
+        return data
+
+    def with_odd_one(nothing):
+        usual, odd = (2, nothing) if others_have_it else (nothing, 2)
+        graphs = [graph(usual)] * 800
+        graphs[odd_one] = graph(odd)
+        return list(itertools.islice(padded(graphs, 8), 2))
+
+    with pytest.raises(ValueError, match=f"only some graphs have .*{re.escape(repr(kind))}.*empty"):
+        with_odd_one(None)
+    mask = "pad_node_mask" if kind == "c" else "pad_edge_mask"
+    real = sum(int(batch[kind][mask].sum()) for batch in with_odd_one(0))
+    assert real == (30 if others_have_it else 2)
 
 
 def test_a_batch_without_any_bond_has_the_same_shapes():
