@@ -86,7 +86,7 @@ class BatchPadder:
                 value, form = values[name], plan.forms[slot]
                 values[name] = _padded_tensor(value, form, total - real, index_range)
                 if isinstance(value, (EdgeIndex, Index)):
-                    values[name] = _with_class_of(value, values[name], slot_bounds, index_range)
+                    values[name] = _with_class_of(value, values[name], index_range)
             _pad_records(batch, slot, values, slot_bounds, index_range)
             if name in _MASK_NAMES:
                 values[_MASK_NAMES[name]] = _mask(real, total)
@@ -161,34 +161,27 @@ def _padded_tensor(
     return torch.cat([value, filler], form.dim)
 
 
-def _with_class_of(
-    real: Any, padded: Tensor, bounds: np.ndarray, index_range: _IndexRange | None
-) -> Tensor:
+def _with_class_of(real: Any, padded: Tensor, index_range: _IndexRange | None) -> Any:
     """Makes `padded` an `EdgeIndex` or `Index` like `real`, with all that is still true of it.
 
     Padding ids ascend from the end of the real ones, so they keep any order. Within one set of
-    nodes, padding edges are self-loops, so they keep a graph undirected.
+    nodes, padding edges are self-loops, so they keep a graph undirected. PyG's record of each
+    graph's own size is left out: `torch.compile` would compile anew whenever that differs.
     """
     is_shifted = index_range is not None
     start, size = index_range or (np.array(0), np.array(1))
-    result: Tensor
     if isinstance(real, Index):
-        first, end = start.item(), (start + size).item()
-        dim_size = None if real.dim_size is None else max(real.dim_size, end)
-        result = Index(padded, dim_size=dim_size, is_sorted=real.is_sorted and is_shifted)
-        internals.extend_index_records(real, result, bounds, first)
-        return result
+        dim_size = None if real.dim_size is None else max(real.dim_size, (start + size).item())
+        return Index(padded, dim_size=dim_size, is_sorted=real.is_sorted and is_shifted)
 
     firsts, ends = (np.broadcast_to(a, (2, 1)).ravel().tolist() for a in (start, start + size))
     sizes = zip(real.sparse_size(), ends, strict=True)
-    result = EdgeIndex(
+    return EdgeIndex(
         padded,
         sparse_size=tuple(None if own is None else max(own, end) for own, end in sizes),
         sort_order=real.sort_order if is_shifted else None,
         is_undirected=real.is_undirected and firsts[0] == firsts[1] and ends[0] == ends[1],
     )
-    internals.extend_index_records(real, result, bounds, tuple(firsts))
-    return result
 
 
 def _pad_nodes(store: Any, bounds: np.ndarray) -> None:

@@ -236,24 +236,6 @@ def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
     return index
 
 
-def extend_index_records(real: Any, padded: Any, bounds: Any, real_size: Any) -> None:
-    """Gives a padded `EdgeIndex` or `Index` the records from which each graph gets its own size.
-
-    Those of `real` are extended to the added graphs, which lie at `bounds`. As PyG records a size
-    with the graph's offset in it, an added graph without nodes has `real_size`.
-    """
-    records = real._cat_metadata
-    if records is None:
-        return
-    added = len(bounds) - 1 - len(records.nnz)
-    extended = {"nnz": (bounds[1:] - bounds[:-1]).tolist()}
-    for name in set(records._fields) - {"nnz"}:
-        last = getattr(padded, f"_{name}")
-        others = real_size if name.endswith("size") else last
-        extended[name] = [*getattr(records, name), *[others] * (added - 1), last]
-    padded._cat_metadata = records._replace(**extended)
-
-
 def coo_parts(tensor: Tensor) -> list[Tensor]:
     """Returns the indices and values of a sparse COO tensor.
 

@@ -190,9 +190,10 @@ def test_index_classes_are_kept_with_what_is_true_of_them(device, sort_order, is
         assert (index.sort_order, index.is_undirected) == (sort_order, is_undirected)
         assert index.sparse_size() == (roots.dim_size,) * 2 == (batch.num_nodes,) * 2
         assert roots.is_sorted
-        for each in batch.to_data_list():
-            assert each.edge_index.validate().sparse_size() == (each.num_nodes,) * 2
-            assert each.root_index.validate().dim_size == each.num_nodes
+        first, second, *_ = batch.to_data_list()
+        for each in (first, second):
+            assert each.edge_index.validate().tolist() == graph(each.num_nodes).edge_index.tolist()
+            assert each.root_index.validate().tolist() == list(range(each.num_nodes - 1))
         sizes += batch.ptr.diff()[batch.pad_graph_mask].tolist()
     assert sizes == list(range(3, 9))
 
@@ -203,8 +204,7 @@ def test_an_edge_index_between_two_types_gets_the_size_of_each():
         store = graph["a", "b"]
         store.edge_index = EdgeIndex(store.edge_index, sparse_size=store.size())
     for batch in padded(graphs):
-        for each in (batch, *batch.to_data_list()):
-            assert each["a", "b"].edge_index.validate().sparse_size() == each["a", "b"].size()
+        assert batch["a", "b"].edge_index.validate().sparse_size() == batch["a", "b"].size()
 
 
 @pytest.mark.parametrize("kind", ["c", ("a", "to", "a")], ids=["nodes", "edges"])
@@ -390,6 +390,21 @@ def test_a_model_that_takes_the_batch_is_traced_once():
     for batch in loader:
         model(batch)
     assert (len(traces), loader.stats.batches) == (1, 7)
+
+
+def test_an_edge_index_object_is_traced_once():
+    graphs = skewed_molecules(64)
+    for graph in graphs:
+        graph.edge_index = EdgeIndex(graph.edge_index, sparse_size=(graph.num_nodes,) * 2)
+    traces = []
+
+    @torch.compile(backend=lambda g, _: traces.append(g) or g, dynamic=False)
+    def messages(x, edge_index):
+        return x.index_select(0, edge_index[0])
+
+    for batch in padded(graphs, 16):
+        messages(batch.x, batch.edge_index)
+    assert len(traces) == 1
 
 
 def with_own_collate_fn():

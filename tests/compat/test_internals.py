@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import graph, hetero_graph, same, snapshot
 from torch.utils.data import DataLoader
-from torch_geometric import EdgeIndex, Index
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, InMemoryDataset, TemporalData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import NeighborSampler
@@ -100,6 +100,7 @@ def test_batch_records_can_be_extended():
     assert [(g.num_nodes, int(g.root_index)) for g in batch.to_data_list()] == [(2, 1), (3, 2)]
     typed = Batch.from_data_list([hetero_graph()] * 2)
     assert internals.batch_records(typed, "paper")[0]["x"].tolist() == [0, 120, 240]
+    assert internals.batch_records(Batch(), None) == ({}, {})
 
 
 def test_steps():
@@ -112,18 +113,6 @@ def test_index_state():
     index = EdgeIndex([[0, 1], [1, 0]], sparse_size=(2, 3), sort_order="row")
     again = internals.rewrap_index(EdgeIndex, vars(index))
     assert (again.tolist(), again.sparse_size()) == ([[0, 1], [1, 0]], (2, 3))
-
-
-def test_index_records_can_be_extended():
-    real = torch.cat([Index([0], dim_size=2), Index([2], dim_size=3)])
-    padded = Index([0, 2, 3], dim_size=5)
-    internals.extend_index_records(real, padded, torch.tensor([0, 1, 2, 2, 3]), 3)
-    assert padded._cat_metadata == ([1, 1, 0, 1], [2, 3, 3, 5], [False] * 4)
-
-    real = torch.cat([EdgeIndex([[0], [1]], sparse_size=(1, 2))], 1)
-    padded = EdgeIndex([[0, 1], [1, 2]], sparse_size=(2, 3))
-    internals.extend_index_records(real, padded, torch.tensor([0, 1, 2]), (1, 2))
-    assert padded._cat_metadata == ([1, 1], [(1, 2), (2, 3)], [None] * 2, [False] * 2)
 
 
 def test_uncoalesced_parts():
