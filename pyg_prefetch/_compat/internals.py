@@ -123,9 +123,10 @@ def batch_records(batch: Any, key: Any) -> tuple[dict[Any, Any], dict[Any, Any]]
     """Returns a `Batch`'s records for the store `key`: two dicts by attribute name, not copies.
 
     The first says where each graph lies in an attribute, and the second what was added to it.
+    Both are empty for a `Batch` that was not joined from graphs.
     """
     state = keyed_stores(batch)[None].__dict__
-    slices, offsets = state["_slice_dict"], state["_inc_dict"]
+    slices, offsets = state.get("_slice_dict", {}), state.get("_inc_dict", {})
     if key is None:
         return slices, offsets
     return slices.get(key, {}), offsets.get(key, {})

@@ -100,6 +100,7 @@ def test_batch_records_can_be_extended():
     assert [(g.num_nodes, int(g.root_index)) for g in batch.to_data_list()] == [(2, 1), (3, 2)]
     typed = Batch.from_data_list([hetero_graph()] * 2)
     assert internals.batch_records(typed, "paper")[0]["x"].tolist() == [0, 120, 240]
+    assert internals.batch_records(Batch(), None) == ({}, {})
 
 
 def test_steps():
