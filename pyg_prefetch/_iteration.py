@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -21,6 +21,7 @@ from ._paths.path import Destination
 from ._pipeline.background import wait_for_background_threads
 from ._pipeline.cores import unbind_thread
 from ._pipeline.pipeline import Item, Pipeline, RoutedEpoch
+from ._state import Loaded, Positions
 from ._stats import Stats, add, start_counts
 from ._transfer.thread_modes import ThreadModes
 from ._transfer.transfer import Transfer
@@ -34,7 +35,8 @@ class Progress:
     """
 
     stats: Stats | None = None
-    position: object = None  # None between epochs
+    positions: Positions = field(default_factory=Positions)
+    has_trainer_loaded: bool = False  # whether its checkpoint had an entry for this loader
 
 
 class Iteration(Iterator[Any]):
@@ -58,7 +60,9 @@ class Iteration(Iterator[Any]):
         epochs = _endless_epochs(first, context, destination) if forever else iter([first])
 
         self._progress, self._stats = progress, first.route.stats
-        progress.stats, progress.position = self._stats, first.epoch.start
+        progress.stats = self._stats
+        if not isinstance(progress.positions.latest, Loaded):  # which lasts until the first batch
+            progress.positions.restart(first.epoch.start)
         self._epoch_began: float | None = None
         self._items: Iterator[Item] | None = None  # None once it is closed
         self._pipeline = Pipeline(path.decision.threads, partial(_enter_thread, transfer), timeout)
@@ -105,10 +109,11 @@ class Iteration(Iterator[Any]):
 
         if item is None:
             if self._items is not None:  # the epoch has ended, and was not cut short by `close`
-                self._progress.position = None
+                self._progress.positions.latest = None
             self.close()
             raise StopIteration
-        self._progress.stats, self._progress.position = stats, item.position
+        self._progress.stats = stats
+        self._progress.positions.advance(item.position)
         batch, item.value = item.value, None
         return batch
 
@@ -133,6 +138,8 @@ def _endless_epochs(
         yield routed
         context.counter.set(context.counter.number + 1)
         _, routed = open_epoch(context, destination, overlaps_previous=True)
+        if epoch.note_next is not None:
+            epoch.note_next(routed.epoch.start)
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:

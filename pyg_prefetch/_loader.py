@@ -1,5 +1,6 @@
 """`PrefetchLoader`, the wrapper that users see."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from . import _state
 from ._compat import checkpoints, frameworks, ranks
 from ._compat.back_ends import add_replacement_hint
 from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
+from ._compat.trainer import TrainerPosition, trainer_position
 from ._features.cache import FeatureCache
 from ._graph.view import features_device
 from ._iteration import Iteration, Progress
@@ -32,6 +34,8 @@ Self = TypeVar("Self", bound="PrefetchLoader")
 
 # The attributes that a copy or a pickle leaves out. `_attach` makes them anew.
 _TRANSIENT = ("_context", "_progress", "_iterations")
+
+_NO_POSITION = "The checkpoint holds no position for it"
 
 
 class PrefetchLoader(Forwarding):
@@ -186,10 +190,41 @@ class PrefetchLoader(Forwarding):
         """Yields batches for ever, epoch after epoch, calling the sampler's `set_epoch`."""
         return self._start(forever=True)
 
-    def _start(self, forever: bool) -> Iteration:
-        """Starts one iteration, and remembers it so that `close` can end it."""
+    def _start(self, forever: bool) -> Iterator[Any]:
+        """Starts one iteration, from the loaded state if there is one."""
         frameworks.warn_if_unsharded(self.loader)
         self._context.memos.drop("call")  # `__call__`'s memo, which may hold outdated features
+        trainer = trainer_position(self)
+        if trainer is not None and trainer.is_restarting:
+            if trainer.reenters_epoch:
+                return iter(())  # it then ends that epoch, and calls `iter` again
+            if not self._progress.has_trainer_loaded:
+                trainer.warn_of_lost_position(_NO_POSITION)
+        loaded = self._progress.positions.latest
+        if isinstance(loaded, _state.Loaded):
+            return self._resume(loaded, forever)
+        return self._open(forever)
+
+    def _resume(self, loaded: _state.Loaded, forever: bool) -> Iteration:
+        """Starts an iteration from `loaded`, which stays unless it proves to be of no use."""
+        if loaded.is_started:  # by an iteration that gave no batch
+            self._load(loaded)
+        loaded.epoch, loaded.is_started = self._context.counter.number, True
+        # A loader with a state of its own may refuse it with any error.
+        is_own = loaded.source.kind == "loader" and loaded.trainer is not None
+        mismatch: type[Exception] = Exception if is_own else _state.ReplayError
+        try:
+            return self._open(forever)
+        except mismatch as error:
+            self._progress.positions.restart(None)
+            if loaded.trainer is None:
+                raise
+            loaded.trainer.warn_of_lost_position(error)
+        checkpoints.drop_refused_state(self.loader)
+        return self._open(forever)
+
+    def _open(self, forever: bool) -> Iteration:
+        """Makes an iteration, and remembers it so that `close` can end it."""
         iteration = Iteration(self._context, self._destination(), self._progress, forever)
         self._iterations.add(iteration)
         return iteration
@@ -245,7 +280,7 @@ class PrefetchLoader(Forwarding):
     def state_dict(self) -> dict[str, Any]:
         """The epoch position after the last batch delivered, for `load_state_dict` to resume at."""
         return checkpoints.state_to_save(
-            self, self.loader, self._resumable, self._progress.position
+            self, self.loader, self._resumable, self._progress.positions
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -253,25 +288,59 @@ class PrefetchLoader(Forwarding):
 
         It ends any iteration under way.
         """
-        source, counter = self._resumable(), self._context.counter
-        if checkpoints.holds_no_position(self, source, state_dict):
+        source, trainer = self._resumable(), trainer_position(self)
+        holds_no_position = checkpoints.holds_no_position(self, source, state_dict)
+        if trainer is None:
+            if not holds_no_position:
+                self._go_to(source, state_dict, None)
             return
-        saved = checkpoints.state_to_load(self, state_dict, counter.number)
+        self._progress.has_trainer_loaded = True
+        if isinstance(source, Refusal):
+            trainer.warn_of_lost_position(f"This loader cannot resume: {source}")
+        elif holds_no_position:
+            trainer.warn_of_lost_position(_NO_POSITION)
+        else:
+            try:
+                self._go_to(source, state_dict, trainer)
+            except Exception as error:  # raising would cost the user the model's checkpoint
+                trainer.warn_of_lost_position(error)
+
+    def _go_to(
+        self,
+        source: _state.Resumable | Refusal,
+        state_dict: Mapping[str, Any],
+        trainer: TrainerPosition | None,
+    ) -> None:
+        """Checks a state and loads it."""
         if isinstance(source, Refusal):
             raise TypeError(f"This loader cannot resume: {source}")
+        epoch = self._context.counter.number if trainer is None else trainer.epoch
+        saved = checkpoints.state_to_load(self, state_dict, epoch)
         _state.check_envelope(source, saved)
+        if trainer is not None:  # the bare loader or an earlier release may have saved it
+            saved = checkpoints.for_trainer(saved, trainer)
         for iteration in self._iterations:
             iteration.close()
-        wait_for_background_threads(self.loader, self._options.lock_timeout)
-        source.load(saved["state"])
-        counter.set(saved["epoch"])
-        self._progress.position = None
+        state = copy.deepcopy(saved["state"])
+        loaded = _state.Loaded(source, saved["epoch"], state, trainer)
+        self._load(loaded)
+        self._progress.positions.restart(loaded)
         checkpoints.after_load(self, saved)
+
+    def _load(self, loaded: _state.Loaded) -> None:
+        wait_for_background_threads(self.loader, self._options.lock_timeout)
+        loaded.source.load(loaded.state)
+        self._context.counter.set(loaded.epoch)
+        self._context.index_batches.must_repeat = loaded.trainer is None
 
     def _resumable(self) -> _state.Resumable | Refusal:
         """What saves and loads this loader's epoch position, or why nothing can."""
         path = choose_path(self._context, self._destination())
-        return path.decision.resume_refusal or path.position_keeper()
+        source = path.decision.resume_refusal or path.position_keeper()
+        index_batches = self._context.index_batches
+        if source is index_batches and index_batches.why_not_resumable:
+            return Refusal(index_batches.why_not_resumable)
+        return source
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

@@ -7,12 +7,15 @@ cannot change. docs/api.md describes the format.
 A *source* is the object that saves and loads the epoch position. Each path has its own.
 """
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Protocol
 
 from ._compat.ranks import rank
+from ._compat.trainer import TrainerPosition
 from ._refusal import Refusal
 
 VERSION = 1
@@ -36,6 +39,47 @@ class Resumable(Protocol):
 
     def load(self, state: Any) -> None:
         """Makes the next epoch go on from `state`, which has passed `check`."""
+
+
+class ReplayError(ValueError):
+    """Raised when an epoch that is being resumed turns out not to be the one that was saved."""
+
+
+@dataclass
+class Loaded:
+    """The epoch position after `load_state_dict`, until the user has a batch that follows it.
+
+    Starting an epoch uses the source's copy of the state up. If Ctrl-C or an error comes before the
+    first batch, this copy is what is saved, or loaded again.
+    """
+
+    source: Resumable
+    epoch: int
+    state: object
+    trainer: TrainerPosition | None  # if Lightning's loaded it, for which resuming never raises
+    is_started: bool = False
+
+
+class Positions:
+    """The epoch position after the last batch delivered, and after the few before it."""
+
+    def __init__(self) -> None:
+        self.latest: object = None  # None between epochs
+        self._recent: deque[object] = deque([None], maxlen=3)  # the Trainer holds up to 2 batches
+
+    def restart(self, position: object) -> None:
+        """Forgets the batches so far, and goes to `position`."""
+        self._recent.clear()
+        self.advance(position)
+
+    def advance(self, position: object) -> None:
+        """Notes the position after one more batch."""
+        self.latest = position
+        self._recent.append(position)
+
+    def before(self, batches: int) -> object:
+        """The position before the last `batches` were delivered, even if the epoch has ended."""
+        return self._recent[max(0, len(self._recent) - 1 - batches)]
 
 
 def envelope(kind: str, epoch: int, state: object) -> dict[str, Any]:
@@ -81,7 +125,7 @@ def check_same_setting(name: str, saved: object, ours: object) -> None:
         )
 
 
-def check_saved_counts(under_way: Mapping[str, Any]) -> None:
+def check_saved_counts(under_way: Mapping[str, Any], path: str = "state.under_way") -> None:
     """Raises unless the numbers in a state's entry for an unfinished epoch are sound.
 
     They are the batches done, the checksum of those batches' indices, and the rank that saved it.
@@ -89,7 +133,7 @@ def check_saved_counts(under_way: Mapping[str, Any]) -> None:
     for name in ("done", "checksum", "rank"):
         value = under_way.get(name)
         if not isinstance(value, Integral) or int(value) < 0:
-            raise ValueError(f"The state is damaged: state.under_way.{name} is {value!r}")
+            raise ValueError(f"The state is damaged: {path}.{name} is {value!r}")
 
 
 def check_skipped_batches(
@@ -103,7 +147,7 @@ def check_skipped_batches(
             "The state does not match this loader: its index sampler does not repeat the "
             f"first {under_way['done']} batches of the saved epoch"
         )
-        raise ValueError(str(Refusal(cause, remedy)))
+        raise ReplayError(str(Refusal(cause, remedy)))
 
 
 @contextmanager

@@ -6,10 +6,12 @@ delivered. Resuming runs the index sampler again from those snapshots and skips 
 so no skipped item is read. A checksum of the skipped indices tells whether they are the same again.
 
 In a saved state, "under_way" is that position, or None between epochs. "now" is a snapshot from
-the moment of saving, and "loader" has the settings that must match on loading.
+the moment of saving, and "loader" has the settings that must match on loading. "ahead" is there
+only if `cycle()` had read into later epochs, and has the position at the start of each.
 """
 
 import copy
+import inspect
 import itertools
 import operator
 import zlib
@@ -20,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _rng
+from .._compat.callers import warn
 from .._compat.dataloaders import (
     EpochCounter,
     has_only_torch_samplers,
@@ -57,6 +60,12 @@ class _EpochStart:
     number: int  # as given to the sampler's `set_epoch`
     at_iter: RngSnapshot
     at_first_batch: RngSnapshot | None = None  # None until the first batch is asked for
+    next: "_EpochStart | None" = None  # the epoch after it, once `cycle()` has drawn that
+
+    def note_next(self, position: object) -> None:
+        """Links the epoch that starts at `position` to this one, unless it took another path."""
+        if isinstance(position, tuple) and isinstance(position[0], _EpochStart):
+            self.next = position[0]
 
 
 # An epoch, the number of its batches so far, and the checksum of their indices.
@@ -85,10 +94,15 @@ class IndexBatches:
         self._loader, self._counter, self._draws = loader, counter, SamplerDraws(loader)
         self.saved: dict[str, Any] | None = None  # a loaded state that the next epoch resumes
         self.why_not_resumable = ""  # set while the loader's epochs take another path
+        self.must_repeat = True  # whether a resumed epoch that goes another way is an error
+        self._ahead: list[dict[str, Any]] = []  # the loaded state's later epochs, yet to be opened
 
     def open(self, in_background: bool) -> Epoch[IndexBatch]:
         """Starts an epoch, with the draws of the bare loader's `iter`, or resumes the saved one."""
         saved, self.saved = self.saved, None
+        if self._ahead and (saved is None or saved["under_way"] is None):
+            drawn = self._ahead.pop(0)
+            saved = {"now": drawn["at_iter"], "under_way": drawn}
         if saved is None:
             cursor, batches = self._begin()
         else:
@@ -101,6 +115,7 @@ class IndexBatches:
             position=cursor.position,
             start=cursor.position(),
             resumed=saved is not None,
+            note_next=cursor.start.note_next,
         )
 
     def _begin(self) -> tuple[_Cursor, Iterator[Any]]:
@@ -113,6 +128,9 @@ class IndexBatches:
 
         def take_snapshot() -> Iterator[Any]:
             start.at_first_batch = self._draws.snapshot()
+            if inspect.isgenerator(batches) and not self._loader.num_workers:
+                # It has not run yet, and Lightning calls `set_epoch` after `iter`.
+                start.number = self._counter.number
             yield from ()
 
         # `chain` calls `iter`, on which a sampler that is its own iterator would start again.
@@ -158,56 +176,53 @@ class IndexBatches:
         # the checksum, or if the replay has left the RNGs as they were at saving.
         has_repeated_later_draws = not _rng.is_same(private.state, after_first_batch)
         nothing_else_drew = cursor.done == 0 or _rng.is_same(private.state, now["global"])
-        return cursor, _drawn_from(private, batches, has_repeated_later_draws or nothing_else_drew)
+        may_draw = has_repeated_later_draws or nothing_else_drew
+        return cursor, _drawn_from(private, batches, may_draw, self.must_repeat)
 
     # The `Resumable` interface
 
     def state(self, position: _Position | None) -> tuple[int, object]:
         """Returns the epoch's number and the state at `position`. None is between two epochs."""
-        self._check_resumable()
         if self.saved is not None:
             return self._counter.number, copy.deepcopy(self.saved)
         state: dict[str, Any] = {"loader": self._settings(), "now": self._draws.snapshot()}
-        if position is None:
-            return self._counter.number, {**state, "under_way": None}
-        start, done, checksum = position
-        state["under_way"] = {
-            "at_iter": start.at_iter,
-            "at_first_batch": start.at_first_batch,
-            "done": done,
-            "checksum": checksum,
-            "rank": rank(),
-        }
-        return start.number, copy.deepcopy(state)
+        number, state["under_way"], ahead = self._counter.number, None, []
+        if position is not None:
+            start = position[0]
+            number, state["under_way"] = start.number, _saved_position(*position)
+            while start.next is not None:
+                start = start.next
+                ahead.append(_saved_position(start))
+        if ahead or self._ahead:
+            state["ahead"] = ahead + self._ahead
+        return number, copy.deepcopy(state)
 
     def check(self, state: Any) -> None:
         """Raises `ValueError` if `state` is damaged or comes from another loader."""
-        self._check_resumable()
         with damaged_if_unreadable("state"):
             described, now, under_way = {**state["loader"]}, state["now"], state["under_way"]
         for name, ours in self._settings().items():
             check_same_setting(name, described.get(name), ours)
         self._draws.check_snapshot(now, "state.now")
-        if under_way is None:
-            return
-        with damaged_if_unreadable("state.under_way"):
-            at_iter, at_first_batch = under_way["at_iter"], under_way["at_first_batch"]
-        self._draws.check_snapshot(at_iter, "state.under_way.at_iter")
+        if under_way is not None:
+            self._check_position(under_way, "state.under_way")
+        with damaged_if_unreadable("state.ahead"):
+            ahead = list(state.get("ahead", ()))
+        for position in ahead:
+            self._check_position(position, "state.ahead")
+
+    def _check_position(self, position: Any, path: str) -> None:
+        with damaged_if_unreadable(path):
+            at_iter, at_first_batch = position["at_iter"], position["at_first_batch"]
+        self._draws.check_snapshot(at_iter, f"{path}.at_iter")
         if at_first_batch is not None:
-            self._draws.check_snapshot(at_first_batch, "state.under_way.at_first_batch")
-        check_saved_counts(under_way)
+            self._draws.check_snapshot(at_first_batch, f"{path}.at_first_batch")
+        check_saved_counts(position, path)
 
     def load(self, state: Any) -> None:
         """Makes the next epoch resume from `state`, which has passed `check`."""
         self.saved = copy.deepcopy(state)
-
-    def _check_resumable(self) -> None:
-        """Raises `TypeError` if set-up has sent the loader's epochs down the ordinary path.
-
-        The indices are then not drawn here, so there is no epoch position to save or load.
-        """
-        if self.why_not_resumable:
-            raise TypeError(f"This loader cannot resume: {self.why_not_resumable}")
+        self._ahead = list(self.saved.get("ahead", ()))
 
     def _settings(self) -> dict[str, object]:
         """Returns the settings that must be the same for a position to mean the same batches."""
@@ -220,6 +235,16 @@ class IndexBatches:
             "sampler": type(loader.sampler).__name__,
             "batch_sampler": type(loader.batch_sampler).__name__,
         }
+
+
+def _saved_position(start: _EpochStart, done: int = 0, checksum: int = 0) -> dict[str, Any]:
+    return {
+        "at_iter": start.at_iter,
+        "at_first_batch": start.at_first_batch,
+        "done": done,
+        "checksum": checksum,
+        "rank": rank(),
+    }
 
 
 def _counted(batches: Iterator[Any], cursor: _Cursor) -> Iterator[IndexBatch]:
@@ -251,11 +276,12 @@ def _skip_delivered(batches: Iterator[Any], cursor: _Cursor, under_way: dict[str
 
 
 def _drawn_from(
-    private: _rng.PrivateGenerators, batches: Iterator[Any], may_draw: bool
+    private: _rng.PrivateGenerators, batches: Iterator[Any], may_draw: bool, must_repeat: bool
 ) -> Iterator[Any]:
     """Yields `batches` with `private` in place of the global RNGs, for a resumed epoch.
 
-    Unless `may_draw`, a draw is an error, as it would not be the one that the saved epoch made.
+    Unless `may_draw`, a draw would not be the one that the saved epoch made. That is an error if
+    the epoch `must_repeat`, and otherwise a warning.
     """
     while True:
         before = private.state
@@ -264,8 +290,12 @@ def _drawn_from(
         if indices is _END:
             return
         if not (may_draw or _rng.is_same(before, private.state)):
-            raise ValueError(
+            message = (
                 "The saved epoch cannot be repeated: the index sampler draws in mid-epoch, "
                 f"from RNGs that other code uses too. {_REMEDY}"
             )
+            if must_repeat:
+                raise ValueError(message)
+            warn(message)
+            may_draw = True
         yield indices

@@ -8,8 +8,10 @@ The user's own call gets the envelope, or an error if the loader cannot resume.
 Frameworks call the same two methods on anything that has them, and an error there would cost the
 user the whole checkpoint. So the answer depends on who is asking:
 
-- Lightning's Trainer sweeps over all its loaders, though nobody asked it to save them. It gets
-  what the bare loader would give it: that loader's own state, or else `{}`, without a warning.
+- Lightning's Trainer saves all its loaders, though nobody asked it to. It gets the envelope, with
+  the position after the last batch that it has trained on, or a whole new epoch if that batch ended
+  one. A loader with a state of its own gives just that, so the checkpoint opens without the
+  wrapper. One that cannot resume gives `{}`. Only loading warns, and it never raises.
 - `fabric.save` and `accelerator.save_state` save a loader because the user said so. They get the
   envelope. If the loader cannot resume, they get `{}` and the user gets a warning.
 - Accelerate's loader, which sits on top of ours, reads one batch ahead. It therefore takes a
@@ -20,6 +22,7 @@ Loading accepts whatever any release has given to a framework: the envelope, the
 own state, or `{}`.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -30,10 +33,14 @@ from .._refusal import Refusal
 from .callers import OURS, frames, module_of, package_of, runs_method_of, warn
 from .dataloaders import has_state
 from .frameworks import ACCELERATE_PACKAGE, LIGHTNING_PACKAGES
+from .trainer import TrainerPosition, trainer_position
 
 # An extra key of a saved state. Fabric's and Accelerate's loaders count epochs themselves, and
 # pass their count to `set_epoch`. Unless it is restored, a resumed epoch has another order.
 FRAMEWORK_EPOCH = "framework_epoch"
+
+# The key with which a StatefulDataLoader's state says that the next `iter` starts a new epoch.
+_FINISHED = "_iterator_finished"
 
 # For each wrapper beneath Accelerate's loader, its position after the batch that the user has.
 _snapshot_positions: WeakKeyDictionary[object, object] = WeakKeyDictionary()
@@ -60,7 +67,7 @@ def state_to_save(
     wrapper: object,
     loader: object,
     find_source: Callable[[], _state.Resumable | Refusal],
-    position: object,
+    positions: _state.Positions,
 ) -> dict[str, Any]:
     """Returns what `wrapper.state_dict()` gives to its present caller.
 
@@ -68,14 +75,22 @@ def state_to_save(
         wrapper: The `PrefetchLoader`.
         loader: The loader that it wraps.
         find_source: Gives what makes the state, or the reason why the loader cannot resume.
-        position: The source's position after the last batch that the wrapper delivered.
+        positions: The source's positions after the last batches that the wrapper delivered.
     """
     asker, through_subclass = _find_request(wrapper)
+    position = positions.latest
     if asker is Asker.ACCELERATE_SNAPSHOT and not has_state(loader):
         _snapshot_positions[wrapper] = position
         return {}
-    if asker is Asker.PREPARED_LOADER:
-        position = _snapshot_positions.get(wrapper, position)
+    if asker is Asker.PREPARED_LOADER and wrapper in _snapshot_positions:
+        position = _snapshot_positions[wrapper]
+        if position is not None and position is positions.latest:
+            position = positions.before(1)  # reading ahead failed, so the user never got that batch
+    trainer = trainer_position(wrapper)
+    if trainer is not None:
+        position = positions.before(trainer.batches_held) if trainer.batches_done else None
+    if isinstance(position, _state.Loaded) and not position.is_started:
+        position = None  # the source still has that state
 
     source = find_source()
     is_unasked = asker in (Asker.TRAINER_SWEEP, Asker.ACCELERATE_SNAPSHOT)
@@ -86,13 +101,15 @@ def state_to_save(
             warn(f"The checkpoint holds no position for this loader, which cannot resume: {source}")
         return {}
 
-    if is_unasked and source.kind == "collate":  # the bare loader has no state to give
+    if asker is Asker.ACCELERATE_SNAPSHOT and source.kind == "collate":
         return {}
-    acts_as_bare_loader = is_unasked and not through_subclass
-    if acts_as_bare_loader and not has_state(loader):
-        return {}
-    saved = _state.envelope(source.kind, *source.state(position))
-    if acts_as_bare_loader and source.kind == "loader":
+    if isinstance(position, _state.Loaded):
+        saved = _state.envelope(position.source.kind, position.epoch, copy.deepcopy(position.state))
+    else:
+        saved = _state.envelope(source.kind, *source.state(position))
+    if trainer is not None:
+        saved = for_trainer(saved, trainer)
+    if is_unasked and not through_subclass and source.kind == "loader":
         own_state: dict[str, Any] = saved["state"]
         # Loading would mistake these two for states of ours, so they stay in the envelope.
         if not (_is_empty(own_state) or _state.is_envelope(own_state)):
@@ -100,6 +117,18 @@ def state_to_save(
     if asker is Asker.FRAMEWORK_CHECKPOINT:
         _save_fabric_epoch(wrapper, saved, position)
     return saved
+
+
+def for_trainer(saved: Mapping[str, Any], trainer: TrainerPosition) -> dict[str, Any]:
+    """Returns the envelope `saved`, set to a whole new epoch unless the Trainer is within one."""
+    if trainer.is_in_mid_epoch:
+        return dict(saved)
+    state = saved["state"]
+    if saved["kind"] != "loader":
+        state = {**state, "under_way": None}
+    elif isinstance(state, Mapping) and _FINISHED in state:
+        state = {**state, _FINISHED: True}
+    return {**saved, "epoch": trainer.epoch, "state": state}
 
 
 def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved: object) -> bool:
@@ -111,6 +140,7 @@ def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved
     asker, through_subclass = _find_request(wrapper)
     if asker is Asker.USER or _state.is_envelope(saved):
         return False
+    # Up to release 0.3.0, the collate path gave the Trainer no state either.
     got_nothing = isinstance(source, Refusal) or source.kind == "collate"
     may_have_added_keys = through_subclass and got_nothing
     return _is_empty(saved) or may_have_added_keys
@@ -119,7 +149,7 @@ def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved
 def state_to_load(wrapper: object, saved: Mapping[str, Any], epoch: int) -> Mapping[str, Any]:
     """Returns `saved`, in an envelope if it is the wrapped loader's own state from a framework.
 
-    Such a state has no epoch number, so it gets `epoch`, the index sampler's present one.
+    Such a state has no epoch number, so it gets `epoch`.
     """
     if _state.is_envelope(saved) or _find_request(wrapper).asker is Asker.USER:
         return saved
@@ -136,6 +166,12 @@ def after_load(wrapper: object, saved: Mapping[str, Any]) -> None:
         fabric_loader = _find_fabric_loader(wrapper)
         if fabric_loader is not None:
             vars(fabric_loader)["_num_iter_calls"] = saved[FRAMEWORK_EPOCH]
+
+
+def drop_refused_state(loader: object) -> None:
+    """Takes from a StatefulDataLoader the state on which its `iter` failed, and would again."""
+    if "next_iter_state" in getattr(loader, "__dict__", ()):
+        vars(loader)["next_iter_state"] = None
 
 
 def _find_request(wrapper: object) -> StateRequest:
@@ -166,8 +202,7 @@ def _save_fabric_epoch(wrapper: object, saved: dict[str, Any], position: object)
     epochs_begun = vars(fabric_loader).get("_num_iter_calls", 0)
     is_under_way = position is not None
     if saved["kind"] == "loader" and isinstance(saved["state"], Mapping):
-        # The wrapped loader keeps its own position. This key is StatefulDataLoader's.
-        is_under_way = not saved["state"].get("_iterator_finished", not is_under_way)
+        is_under_way = not saved["state"].get(_FINISHED, not is_under_way)
     saved[FRAMEWORK_EPOCH] = saved["epoch"] if is_under_way else epochs_begun
 
 

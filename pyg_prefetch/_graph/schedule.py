@@ -242,7 +242,13 @@ class TaskSource:
         return Epoch(map(take_bookmark, bookmarked), "source", position, position(), resumed)
 
     def open_lazily(self, overlaps_previous: bool) -> Epoch[Task]:
-        """An epoch that is drawn by its first `next`, as that of a loader without workers is."""
+        """An epoch that is drawn by its first `next`, as that of a loader without workers is.
+
+        One that was saved under way has been drawn before, so it is repeated and checked at once.
+        """
+        loaded = self._schedule.loaded
+        if loaded is not None and loaded["under_way"]:
+            return self.open(overlaps_previous)
 
         def tasks() -> Iterator[Task]:
             drawn = self.open(overlaps_previous)
@@ -250,8 +256,7 @@ class TaskSource:
             yield from drawn.values
 
         positions: list[Any] = []
-        resumed = self._schedule.loaded is not None
-        return Epoch(tasks(), position=lambda: positions[0](), resumed=resumed)
+        return Epoch(tasks(), position=lambda: positions[0](), resumed=loaded is not None)
 
     def state(self, position: Position | None) -> tuple[int, object]:
         """The epoch's number and the state at `position`, where None is between two epochs."""

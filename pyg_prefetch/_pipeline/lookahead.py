@@ -128,7 +128,12 @@ class Lookahead(Iterator[T]):
         """Ends the iteration, and drops the source and all that is queued."""
         self._source = None
         self._blocker = None
-        self._queue.clear()
+        queue = self._queue
+        if self._depth:
+            # A `fill` on another thread may yet add an entry, which would come out of turn. It
+            # goes to the old queue. At depth 0 it is the very entry that is being waited for.
+            self._queue = deque()
+        queue.clear()
 
 
 def _errors_as_jobs(started: Iterator[T | Job[T] | Gate]) -> Iterator[T | Job[T] | Gate]:

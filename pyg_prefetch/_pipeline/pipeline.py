@@ -107,7 +107,7 @@ class Pipeline:
 
         It reads ahead across the end of an epoch, unless the next one needs other queues.
         """
-        alike = itertools.groupby(epochs, _queue_settings)
+        alike = itertools.groupby(self._until_stopped(epochs), _queue_settings)
         return itertools.chain.from_iterable(
             self._through_legs(group, self.timeout) for _, group in alike
         )
@@ -151,6 +151,11 @@ class Pipeline:
         self._pool.join()
         for queue in self._queues:
             queue.clear()
+
+    def _until_stopped(self, epochs: Iterator[RoutedEpoch]) -> Iterator[RoutedEpoch]:
+        """Opens no more epochs after `stop`, whose emptied queues look like an epoch's end."""
+        while not self._pool.stopped and (epoch := next(epochs, None)) is not None:
+            yield epoch
 
     def _through_legs(self, epochs: Iterator[RoutedEpoch], timeout: Timeout) -> Iterator[Item]:
         """The items of `epochs` after all their legs. It chains one queue for each leg.

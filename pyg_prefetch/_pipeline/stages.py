@@ -18,6 +18,8 @@ class Epoch(Generic[T]):
     position: Callable[[], object] | None = None  # after the latest value
     start: object = None  # before the first
     resumed: bool = False  # whether it goes on from a saved state, and so may have nothing left
+    # `cycle()` calls it with the next epoch's `start`, as soon as reading ahead has opened that.
+    note_next: Callable[[object], None] | None = None
 
 
 class Place(Enum):

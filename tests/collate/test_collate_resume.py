@@ -195,10 +195,8 @@ def test_loaders_that_need_their_workers_name_the_remedy():
         loader.state_dict()
 
 
-def test_the_trainers_checkpoints_hold_no_position():
+def test_the_trainers_checkpoints_without_a_position_load():
     combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader
     loaders = [cls(DataLoader(numbered_graphs(), 4), "cpu") for cls in (PrefetchLoader, Adding)]
-    saved = combined(loaders)._state_dicts()
-    assert saved == [{}, {"note": 3}]
-    combined(loaders)._load_state_dicts(saved)
+    combined(loaders)._load_state_dicts([{}, {"note": 3}])
     assert [len(list(loader)) for loader in loaders] == [4, 4]

@@ -1,4 +1,4 @@
-"""Checkpoints that the user asks Fabric or Accelerate for. The Trainer's are in test_frameworks."""
+"""Checkpoints that the user asks Fabric or Accelerate for. The Trainer's are in test_trainer."""
 
 import gc
 import warnings
@@ -150,6 +150,26 @@ def test_a_loader_that_cannot_resume_warns_once_it_is_saved(tmp_path, framework,
     assert train(run.loader, 1) == [[0, 1], [2, 3]]
 
 
+@pytest.mark.parametrize("resumed_batches", [0, 1])
+def test_a_batch_that_accelerate_held_when_reading_failed_comes_again(tmp_path, resumed_batches):
+    def start(transform=None):
+        return WithAccelerate(PrefetchLoader(nodes(), "cpu", transform=transform), set_up=True)
+
+    def fail_late(batch):
+        if batch.input_id[0] == 6 * (2 + resumed_batches):
+            raise KeyboardInterrupt
+        return batch
+
+    first, second, third = start(), start(fail_late), start()
+    seen = train(first.loader, 1, lambda step: step == 1 and first.save(tmp_path))
+    second.load(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        train(second.loader, 1)
+    second.save(tmp_path)
+    third.load(tmp_path)
+    assert train(third.loader, 1) == seen[1 + resumed_batches :]
+
+
 class Holding:
     """Puts a given state into a checkpoint."""
 
@@ -190,12 +210,12 @@ def test_a_checkpoint_with_a_stateful_loaders_own_state_loads(tmp_path, framewor
     assert train(run.loader, 1) == train(batches, 1)
 
 
-def test_the_trainers_sweep_is_silent_and_saves_no_position():
+def test_the_trainers_sweep_is_silent():
     combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader
     loaders = combined([PrefetchLoader(nodes(), "cpu"), PrefetchLoader([1], "cpu")])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert loaders._state_dicts() == [{}, {}]
+        assert [state.get("kind") for state in loaders._state_dicts()] == ["graph", None]
 
 
 USES = {

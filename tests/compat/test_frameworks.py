@@ -31,10 +31,12 @@ def test_distributed_example(tmp_path):
     assert a["seeds"][0] != a["seeds"][1] != a["seeds"][2]
 
 
-def test_lightning_shards_and_reshuffles(tmp_path):
+def test_lightning_shards_reshuffles_and_resumes(tmp_path):
     pytest.importorskip("lightning")
     first, second = results("lightning_ranks.py", tmp_path)
     assert first.pop("unshardable")["warned"]
+    for rank in (first, second):
+        assert rank.pop("resumed")["epochs"] == [rank["fit, graph, saving"]["epochs"][1][2:]]
     for name, result in first.items():
         assert len(result["epochs"]) == (2 if "fit" in name else 1), name
         for ours, theirs in zip(result["epochs"], second[name]["epochs"], strict=True):

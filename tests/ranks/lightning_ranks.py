@@ -76,6 +76,14 @@ class Hooked(Recorder):
         return nodes(shuffle=True)
 
 
+class Saving(Recorder):
+    """A `Recorder` that saves a checkpoint after the first batch of its second epoch."""
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if (self.current_epoch, index) == (1, 0):
+            self.trainer.save_checkpoint("middle.ckpt")
+
+
 def run(method, model_class=Recorder, *args, **kwargs):
     """Calls the Trainer's `method` on a new model, and returns what the model recorded."""
     model = model_class()
@@ -103,6 +111,8 @@ if __name__ == "__main__":
         "fit, graph, workers": run("fit", Recorder, nodes(num_workers=1, persistent_workers=True)),
         "fit, graph, hook": run("fit", Hooked),
         "fit, graph, LightningNodeData": run("fit", Recorder, datamodule=data),
+        "fit, graph, saving": run("fit", Saving, nodes(shuffle=True)),
+        "resumed": run("fit", Recorder, nodes(shuffle=True), ckpt_path="middle.ckpt"),
         "validate": run("validate", Recorder, nodes()),
         "predict": run("predict", Recorder, nodes()),
         "predict, workers": run("predict", Recorder, plain(num_workers=1)),
