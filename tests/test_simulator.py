@@ -7,6 +7,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
+import numpy as np
 import pytest
 import simacc
 import torch
@@ -325,3 +327,16 @@ class TestBuild:
             before = build.library_path()
             source.write_text(source.read_text() + "\n")
             assert build.library_path() != before, source.name
+
+
+def test_a_host_kernel_cannot_be_given_device_memory(sim):
+    kernel = numba.njit(lambda addresses: 1)
+    on_host, on_device = torch.ones(4), torch.ones(4, device=sim)
+    assert kernel(on_host.data_ptr()) == 1
+    table = np.array([[on_host.data_ptr(), on_device.data_ptr() + 8]])
+    for addresses in (on_device.data_ptr(), table, (0, table)):
+        with pytest.raises(RuntimeError, match="got a device address"):
+            kernel(addresses)
+    table[:] = 0  # or a later kernel could find the address in an uninitialised array
+    with pytest.raises(TypeError, match="to numpy"):
+        on_device.numpy()

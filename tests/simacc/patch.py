@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+from . import addresses
 from .memory import live_bytes
 from .native import DEVICE_COUNT, library, load
 
@@ -32,6 +33,7 @@ def install(device_type="cuda"):
         setattr(torch._C, f"_{device_type}_{name}", function)
     for name, value in module_attributes(device_type).items():
         setattr(module, name, value)
+    addresses.install()
     return module
 
 
@@ -79,6 +81,7 @@ def bindings(device_type):
         "setStream": set_stream,
         "synchronize": synchronize,
         "emptyCache": lambda: None,
+        "getAllocatorBackend": lambda: "native",
     }
 
 
