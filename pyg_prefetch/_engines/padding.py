@@ -23,9 +23,9 @@ from .._graph.sample import Gaps, Padding, Sample
 from .._graph.topology import Topology
 from .._keys import EdgeType, NodeType, StoreKey, end_types
 from .._transfer.memory import Allocate
+from .._transfer.upload import split_copy
 
 _FILLER_IDS = 64  # few enough for their rows to stay cached, and enough to spread their gradients
-_ALIGNMENT = 16  # bytes. Inductor copies inputs that are less aligned
 # The dtypes that `index_fill_` takes on every device.
 _FILLABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool, torch.uint8}
 _FILLABLE |= {torch.int8, torch.int16, torch.int32, torch.int64}
@@ -59,7 +59,7 @@ class ShapePadder:
         self._is_host = device.type == "cpu"
         self._num_nodes = {node_type: sum(sizes) for node_type, sizes in shape.nodes.items()}
         self._num_edges = {edge_type: sum(sizes) for edge_type, sizes in shape.edges.items()}
-        longest = max(_ALIGNMENT, *self._num_nodes.values(), *self._num_edges.values())
+        longest = max(1, *self._num_nodes.values(), *self._num_edges.values())
         counting = np.arange(longest)
         self._counting = self._constant(counting, graph.dtype)
         self._zeros = self._constant(np.zeros(longest), graph.dtype)
@@ -131,7 +131,7 @@ class ShapePadder:
         else:
             for key, hops in edge_hops.items():
                 self._plan_edge_index(recipes, key, sample.edge_index[key], new_positions, hops)
-            made = self._join_on_gpu(recipes)
+            made = _join_on_gpu(recipes)
 
         padding = Padding(shape.size, nodes={}, edges={})
         padded = Sample({}, {}, {}, {}, {}, sample.metadata, {}, {}, padding)
@@ -173,7 +173,7 @@ class ShapePadder:
         real, pieces = ids.numpy() if self._is_host else ids, list[Array]()
         for start, end, _, gap in hops:
             pieces += [real[start:end], filler[:gap]]
-        recipes[name] = ids.dtype, (total,), pieces
+        recipes[name] = ids.dtype, (total,), pieces or [real]  # `torch.cat` needs a tensor
 
     def _plan_gaps(
         self, recipes: _Recipes, name: _Name, hops: list[_Hop], total: int
@@ -184,7 +184,7 @@ class ShapePadder:
         """
         key, level = name
         mask, spans = list[Array](), list[tuple[int, int]]()
-        positions, num_positions = list[Array](), 0
+        positions, num_positions = [self._counting[:0]], 0
         for start, end, new_start, gap in hops:
             mask += [self._trues[: end - start], self._falses[:gap]]
             if gap:
@@ -251,30 +251,19 @@ class ShapePadder:
         shape = 2, self._num_edges[edge_type]
         recipes[edge_type, "edge_index"] = edge_index.dtype, shape, first_row + second_row
 
-    def _join_on_gpu(self, recipes: _Recipes) -> dict[_Name, Tensor]:
-        """Makes all tensors of one dtype with a single `cat`, so they share a storage."""
-        all_pieces: dict[torch.dtype, list[Tensor]] = {}
-        lengths: dict[torch.dtype, int] = {}
-        offsets: dict[_Name, int] = {}
-        for name, (dtype, shape, pieces) in recipes.items():
-            if dtype not in all_pieces:
-                all_pieces[dtype], lengths[dtype] = [], 0
-            length = shape[0] * shape[1] if shape[1:] else shape[0]
-            slack = -length % (_ALIGNMENT // dtype.itemsize)
-            zeros = self._falses if dtype == torch.bool else self._zeros
-            all_pieces[dtype] += [*pieces, zeros[:slack]]
-            offsets[name] = lengths[dtype]
-            lengths[dtype] += length + slack
-        # A narrow graph's edge ids may be wide, while the constants have the graph's dtype.
-        joined = {dtype: torch.cat(pieces).to(dtype) for dtype, pieces in all_pieces.items()}
-        storages = {dtype: tensor.untyped_storage() for dtype, tensor in joined.items()}
 
-        made = {}
-        for name, (dtype, shape, _) in recipes.items():
-            # Views would share a version counter: editing one would break another's backward.
-            empty = joined[dtype].new_empty(0)
-            made[name] = empty.set_(storages[dtype], offsets[name], shape)  # type: ignore[call-overload]
-        return made
+def _join_on_gpu(recipes: _Recipes) -> dict[_Name, Tensor]:
+    """Makes all tensors of one dtype with two operators, each tensor in memory of its own."""
+    by_dtype: dict[torch.dtype, dict[_Name, tuple[int, ...]]] = {}
+    for name, (dtype, shape, _) in recipes.items():
+        by_dtype.setdefault(dtype, {})[name] = shape
+    made: dict[_Name, Tensor] = {}
+    for dtype, shapes in by_dtype.items():
+        pieces = [piece for name in shapes for piece in recipes[name][2]]
+        # A narrow graph's edge ids may be wide, while the constants have the graph's dtype.
+        joined = torch.cat(pieces).to(dtype)
+        made.update(zip(shapes, split_copy(joined, list(shapes.values())), strict=True))
+    return made
 
 
 def _join_on_host(recipes: _Recipes, allocate: Allocate) -> dict[_Name, Tensor]:

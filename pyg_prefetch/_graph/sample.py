@@ -62,9 +62,7 @@ class Gaps(NamedTuple):
 
     mask: Tensor  # true for what is real
     spans: list[tuple[int, int]]  # the start and length of each run of padding
-    # Every position in those spans, if the sample is on a GPU. They share the storage of the
-    # sample's node ids, so `record_stream` on those covers them too.
-    positions: Tensor | None = None
+    positions: Tensor | None = None  # every position in those spans, if the sample is on a GPU
 
 
 class Padding(NamedTuple):

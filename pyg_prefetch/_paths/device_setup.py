@@ -97,7 +97,7 @@ class DeviceSetup:
         """Does the work of `run`, with the engine's stream current. It may raise anything."""
         topology, spec, _ = self._job
         self._refuse_unreadable_arrays()
-        stamp = Identity(topology), self._transfer.device, spec.fanouts.tobytes(), spec.replace
+        stamp = Identity(topology), self._transfer.stream, spec.fanouts.tobytes(), spec.replace
         engine = self._context.memos.get(_ENGINE, stamp, self._make_engine)
 
         choose_feature = partial(self._choose_feature, engine.structure.is_on_host)
@@ -208,7 +208,9 @@ class DeviceSetup:
         for _, source, placement in self._host_arrays():
             needed += source.nbytes if placement is Placement.MIRROR else 0
         # The driver counts torch's cache as taken, but torch gives it back when memory runs short.
-        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        cached = 0
+        if not self._transfer.is_pluggable:  # which keeps no such figures
+            cached = module.memory_reserved(device) - module.memory_allocated(device)
         if needed > _MEMORY_SHARE * (module.mem_get_info(device)[0] + cached):
             cause = (
                 f"it would take {needed / 1e6:.0f} MB, over {_MEMORY_SHARE:.0%} of the free "

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._assembly.assembler import Assembler, Draft, parcel_of
+from .._assembly.constants import clone_constants
 from .._compat.sharing import guard_pickling
 from .._engines.device import DeviceEngine
 from .._graph.attribute import is_kept
@@ -40,7 +41,8 @@ class DeviceGraphPath(GraphPath):
         if decision.background_depth:
             guard_pickling()
         engine, assembler = DeviceSetup(context, sampler, transfer, self.padding()).run()
-        device = DeviceStages(engine, assembler, transfer, stats)
+        has_transform = context.options.transform is not None
+        device = DeviceStages(engine, assembler, transfer, stats, has_transform)
 
         with_seeds = partial(_with_seeds, sampler.neighbor_job().draw_seeds)
         chain: list[Stage | Ahead] = [Stage("", assembler.begin)]
@@ -76,8 +78,14 @@ class DeviceStages:
     """
 
     def __init__(
-        self, engine: DeviceEngine, assembler: Assembler, transfer: StreamTransfer, stats: Stats
+        self,
+        engine: DeviceEngine,
+        assembler: Assembler,
+        transfer: StreamTransfer,
+        stats: Stats,
+        has_transform: bool,
     ) -> None:
+        self._has_transform = has_transform
         self._engine, self._assembler = engine, assembler
         self._transfer, self._stats = transfer, stats
 
@@ -108,6 +116,8 @@ class DeviceStages:
         draft.sample = self._engine.finish(draft.work)
         draft.work = None
         self._assembler.gather(draft)
+        if self._has_transform:
+            clone_constants(transfer, draft)
         made_here = _device_tensors(draft)
         has_fetched = bool(transfer.keep) and self._fetch_kept_ids(draft)
         shipment = transfer.send(parcel_of(transfer, draft))
@@ -155,6 +165,8 @@ def _device_tensors(draft: Draft) -> list[Tensor]:
     """The distinct tensors of a draft that the engine and the features have made on the device."""
     values = [*draft.fields.values(), *draft.sample.node_ids.values()]
     values += draft.sample.edge_ids.values()
+    if (padding := draft.sample.padding) is not None:  # `zero_gaps` reads these at hand-over
+        values += [gaps.positions for gaps in (*padding.nodes.values(), *padding.edges.values())]
     for _, rows in draft.rows:
         values += rows.tensors
     tensors = [value for value in values if type(value) is Tensor and not value.is_cpu]

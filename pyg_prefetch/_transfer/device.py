@@ -114,3 +114,13 @@ def _choose(wanted: DeviceLike) -> torch.device:
             f"device '{device}' does not exist: this process sees {count()} {device.type} device(s)"
         )
     return device
+
+
+def has_pluggable_allocator(module: Any) -> bool:
+    """Whether torch's allocator was replaced, by RMM's for example.
+
+    `record_stream` then does nothing, and `memory_reserved` raises.
+    """
+    return (
+        hasattr(module, "get_allocator_backend") and module.get_allocator_backend() == "pluggable"
+    )

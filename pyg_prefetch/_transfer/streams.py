@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from .._stats import Stats, add
-from .device import DeviceHelper, on_stream, own_stream
+from .cloning import clone_batch
+from .device import DeviceHelper, has_pluggable_allocator, on_stream, own_stream
 from .transfer import Shipment, Transfer
 from .tree import BatchTree, copy_containers, tensors_in
 from .upload import MAX_PACKED_BYTES, upload_all
@@ -50,14 +51,18 @@ class StreamTransfer(Transfer):
     """Moves one iteration's batches to the GPU that is current when it opens.
 
     Copies run on a *side stream* of ours. The *consumer* is the stream of the user's step.
+
+    Only `record_stream` makes it safe to use memory on another stream than the one it was allocated
+    on. A pluggable allocator ignores that call, so with one, the consumer serves as our stream too.
     """
 
     stream: torch.Stream
+    is_pluggable = False  # whether the device's allocator is
     _current: torch.Stream  # the consumer of the hand-over under way
 
     def __init__(self, helper: DeviceHelper, keep: Collection[str], pace: Pace) -> None:
         super().__init__(helper.device, keep)
-        self.module = helper.module
+        self.module, self.needs_one_thread = helper.module, False
         self._helper, self._pace = helper, pace
         # Copied, since another iterator of the same wrapper may write to `pace` meanwhile.
         self._consumer, self._step_done = pace.consumer, pace.step_done
@@ -69,6 +74,9 @@ class StreamTransfer(Transfer):
         self._helper.maybe_init_stream()
         self.stream = self._helper.stream
         self.device = self.stream.device
+        self.is_pluggable = has_pluggable_allocator(self.module)
+        if self.is_pluggable:
+            self.stream = self.current_stream()
 
     def on_engine_stream(self) -> StreamTransfer:
         """A transfer like this one, but on the device engine's stream.
@@ -76,6 +84,8 @@ class StreamTransfer(Transfer):
         That stream has a high priority, and never waits for the step, as the side stream may. The
         two transfers share what they `hold`, so only this one needs closing.
         """
+        if self.is_pluggable:
+            return self
         other = StreamTransfer(self._helper, self.keep, self._pace)
         other.device, other._held = self.device, self._held
         other.stream = own_stream(self.module, self.device, is_urgent=True)
@@ -166,11 +176,15 @@ class StreamTransfer(Transfer):
         """Builds the batch from its copied tensors at hand-over, and moves the learned ones."""
         return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])
 
-    def send(self, parcel: Parcel) -> Shipment:
-        """Queues the copies of a parcel. Our stream must be current, as it is in `on_side`."""
+    def send(self, parcel: Parcel, may_be_refilled: bool = False) -> Shipment:
+        """Queues the copies of a parcel. Our stream must be current, as it is in `on_side`.
+
+        If its tensors `may_be_refilled` once this returns, even pinned ones are first copied.
+        """
         tensors, unpack, shipment = parcel
         pinned: list[Tensor] = []  # those that the copies read where they lie
-        copies, allocations = upload_all(tensors, self.device, pinned.append)
+        hold = None if may_be_refilled else pinned.append
+        copies, allocations = upload_all(tensors, self.device, hold)
         sent = [old.nbytes for old, new in zip(tensors, copies, strict=True) if old is not new]
         shipment.tensors += allocations
         shipment.counts += [("bytes_sent", sum(sent))]
@@ -229,7 +243,13 @@ class StreamTransfer(Transfer):
         `throttle` must have run just before, as that notes which stream is the consumer.
         """
         add(stats, shipment.counts)
-        return self.receive(shipment, self._current)
+        batch = self.receive(shipment, self._current)
+        if not self.is_pluggable or self._current == self.stream:
+            return batch
+        # The user has changed streams since `iter`, and so needs memory from the new one.
+        clone = clone_batch(batch, skip=lambda tensor: tensor.is_cpu)
+        self.stream.wait_stream(self._current)  # before it can reuse the memory of `batch`
+        return clone
 
     def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:
         """Returns a shipment's batch, made safe to use on `stream`, by default the current one.

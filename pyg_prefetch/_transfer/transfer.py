@@ -43,6 +43,8 @@ class Transfer:
 
     def __init__(self, device: torch.device, keep: Collection[str]) -> None:
         self.device, self.keep = device, keep
+        # MPS may abort if two threads run operators, so only the caller's uses such a device.
+        self.needs_one_thread = device.type != "cpu"
 
     def open(self) -> None:
         """Prepares the device for an iteration. Nothing touches it before this."""

@@ -3,17 +3,16 @@
 All copies are queued on the current stream.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
 # Tensors of up to this many bytes are packed into one buffer and sent in one copy. Larger ones go
-# alone, since keeping one packed tensor keeps the whole buffer alive.
+# alone, since a copy of their own costs less than being copied once more on the device.
 MAX_PACKED_BYTES = 64 * 1024
-_PACK_ALIGNMENT = 16  # bytes. torch.compile copies any input that is less aligned
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -37,11 +36,10 @@ def upload_all(
             already pinned is sent from where it lies.
 
     Returns:
-        `tensors` with the copies in place of their originals, and one tensor for each new
-        allocation on the device, on which to call `record_stream`.
+        `tensors` with the copies in place of their originals, and the copies alone, on which to
+        call `record_stream`. Each has a storage of its own.
     """
     moved = list(tensors)
-    owners = []
     small_by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if not tensor.is_cpu or tensor.requires_grad:
@@ -54,43 +52,38 @@ def upload_all(
             moved[index] = tensor.to(device, non_blocking=True)
         else:
             moved[index] = upload(tensor, device)
-        owners.append(moved[index])
 
-    # Each dtype gets its own buffer, because `torch.save` refuses a storage with several dtypes.
-    for dtype, indices in small_by_dtype.items():
-        host, offsets = _pack_into_one([tensors[index] for index in indices], dtype)
-        buffer = host.to(device, non_blocking=True)
-        storage = buffer.untyped_storage()
-        for index, offset in zip(indices, offsets, strict=True):
-            # These are not views of `buffer`. Views share a version counter, so editing one in
-            # place would break the backward pass through another.
-            piece = buffer.new_empty(0)
-            moved[index] = piece.set_(storage, offset, tensors[index].shape)  # type: ignore[call-overload]
-        owners.append(buffer)
-    return moved, owners
+    for indices in small_by_dtype.values():
+        copies = _upload_together([tensors[index] for index in indices], device)
+        for index, copy in zip(indices, copies, strict=True):
+            moved[index] = copy
+    return moved, [new for old, new in zip(tensors, moved, strict=True) if new is not old]
 
 
-@cache
-def _zeros(count: int, dtype: torch.dtype) -> Tensor:
-    """Returns a shared host tensor of zeros, which fills a gap between packed tensors."""
-    return torch.zeros(count, dtype=dtype, device="cpu")
+def _upload_together(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Sends tensors of one dtype to `device` in a single copy."""
+    if len(tensors) == 1:
+        return [upload(tensors[0].contiguous(), device)]
+    flat = [tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors]
+    length = sum([tensor.shape[0] for tensor in flat])
+    pinned = torch.empty(length, dtype=flat[0].dtype, device="cpu", pin_memory=True)
+    joined = torch.cat(flat, out=pinned).to(device, non_blocking=True)
+    return split_copy(joined, [tensor.shape for tensor in tensors])
 
 
-def _pack_into_one(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[int]]:
-    """Joins `tensors` in one pinned buffer, each at an aligned offset, with a single operator.
+def split_copy(joined: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Copies the consecutive parts of a flat tensor into new tensors, with a single operator.
 
-    Returns the buffer, and the offset of each tensor in elements.
+    Views would be cheaper. But `resize_` on one would overwrite the next, and keeping or saving one
+    would keep or save them all.
     """
-    # The lists grow by `+=`, which unlike `append` is not a call.
-    pieces: list[Tensor] = []
-    offsets: list[int] = []
-    length = 0
-    for tensor in tensors:
-        offsets += [length]
-        pieces += [tensor if tensor.ndim == 1 else tensor.flatten()]
-        gap_bytes = -tensor.nbytes % _PACK_ALIGNMENT
-        if gap_bytes:
-            pieces += [_zeros(gap_bytes // dtype.itemsize, dtype)]
-        length += (tensor.nbytes + gap_bytes) // dtype.itemsize
-    buffer = torch.empty(length, dtype=dtype, device="cpu", pin_memory=True)
-    return torch.cat(pieces, out=buffer), offsets
+    parts, sizes, targets = [], [], []
+    for shape in shapes:
+        part = joined.new_empty(shape)
+        parts.append(part)
+        if size := math.prod(shape):
+            sizes.append(size)
+            targets.append(part if part.ndim == 1 else part.view(-1))
+    if targets:
+        torch.split_with_sizes_copy(joined, sizes, out=targets)
+    return parts
