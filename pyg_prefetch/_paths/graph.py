@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .._assembly.assembler import Assembler, Draft, Pad, counts_of_padding, leave_on_host, send
+from .._assembly.constants import clone_constants
 from .._assembly.features import cached_feature, light_feature, uncached_feature
 from .._assembly.layout import ChooseFeature
 from .._compat.internals import allocate_for_process
@@ -29,6 +30,7 @@ from .._samplers.base import Sampler
 from .._samplers.find import find_sampler
 from .._stats import Stats, add
 from .._transfer import memory
+from .._transfer.tree import tensors_in
 from .context import Context
 from .path import Destination, Path
 
@@ -74,6 +76,8 @@ class GraphPath(Path):
         if not decision.making_depth:  # the user's hook may have changed the graph
             chain.append(Stage("", assembler.renew, Place.POOL))
         chain.append(Stage("gathering", assembler.gather, Place.POOL))
+        if self.context.options.transform is not None:
+            chain.append(Stage("", partial(clone_constants, self.transfer), Place.POOL))
         return self.open_tasks(overlaps_previous), chain + self._from_drafts(stats)
 
     def _feature_chooser(self) -> ChooseFeature:
@@ -92,15 +96,25 @@ class GraphPath(Path):
         """
         ahead = Ahead(self.decision.making_depth)
         if not self.decision.is_direct:
-            chain: list[Stage | Ahead] = [ahead, Stage("gathering", partial(_host_batch, stats))]
+            place = Place.HAND_OVER if self._graph_needs_one_thread() else Place.CALLER
+            finish = Stage("gathering", partial(_host_batch, stats), place)
+            chain: list[Stage | Ahead] = [ahead, finish]
             if (transform := self.sampler.transform) is not None:
-                chain.append(Stage("source", transform))
-            return chain + self.from_host_batches(stats)
+                chain.append(Stage("source", transform, place))
+            return chain + self.from_host_batches(stats, source=transform)
         if self.gpu is None:
             ship = Stage("", leave_on_host, Place.POOL)
         else:
             ship = Stage("staging", partial(send, self.gpu), Place.POOL)
         return [ship, ahead, *self.from_shipments(stats)]
+
+    def _graph_needs_one_thread(self) -> bool:
+        """Whether finishing a batch uses a device such as MPS, as part of the graph lies there."""
+        if not self.transfer.needs_one_thread:
+            return False
+        graph = self.sampler.graph
+        values = [*graph.edge_indices.values(), *(each.value for each in graph.contents.attributes)]
+        return not all(tensor.is_cpu for tensor in tensors_in(values))
 
     def open_tasks(self, overlaps_previous: bool) -> Epoch[Any]:
         """Opens an epoch whose values are its tasks."""

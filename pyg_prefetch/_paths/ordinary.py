@@ -43,7 +43,7 @@ class OrdinaryPath(Path):
         if is_read_ahead and self.decision.resume_refusal is None:
             state = OwnState(self.loader, counter)
             epoch.position, epoch.start = state.snapshot, state.snapshot()
-        return epoch, self.from_host_batches(stats)
+        return epoch, self.from_host_batches(stats, source=self.loader)
 
     def _iterable(self) -> Iterable[object]:
         """What makes the batches: the loader itself, or a copy that has the built-in sampler."""

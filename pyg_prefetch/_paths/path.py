@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._decision import WORTH_A_THREAD, Decision
@@ -11,6 +12,7 @@ from .._options import Options
 from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
 from .._state import Resumable
 from .._stats import Stats
+from .._transfer.cloning import clone_batch, makes_fresh_batches
 from .._transfer.memory import Allocate, Recycler
 from .._transfer.streams import Parcel, StreamTransfer
 from .._transfer.transfer import Shipment, Transfer
@@ -61,15 +63,29 @@ class Path(ABC):
         # Blocks for the batches in flight, the one in use, and one that the loop has yet to drop.
         return partial(recycler.allocate, self.decision.depth + 2)
 
-    def from_host_batches(self, stats: Stats) -> list[Stage | Ahead]:
-        """The stages that take a whole host batch to the user."""
-        options = self.context.options
-        stages = _shipping_stages(options, self._destination)
-        if not stages:
-            return []
-        # Serial, because a loader may refill one buffer for every batch.
-        ahead = Ahead(self.decision.sending_depth, serial=True, is_worth_a_thread=_is_heavy)
-        return [*stages, ahead, *self.from_shipments(stats)]
+    def from_host_batches(self, stats: Stats, source: object = None) -> list[Stage | Ahead]:
+        """The stages that take a whole host batch to the user.
+
+        `source` is the user's loader or transform that has made them, and may own their memory.
+        """
+        options, decision = self.context.options, self.decision
+        is_borrowed = source is not None and not makes_fresh_batches(source)
+        is_read_ahead = bool(decision.sending_depth or decision.background_depth)
+        sampler = self.facts.sampler
+        is_stock_sampler = sampler is not None and sampler.path_refusal is None
+        never_refills = is_stock_sampler or type(source) in (list, tuple)
+        may_be_refilled = is_borrowed and is_read_ahead and not never_refills
+        stages: list[Stage | Ahead] = []
+        if is_borrowed:
+            stages += _cloning_stages(options, self._destination, may_be_refilled)
+        shipping = _shipping_stages(options, self._destination, may_be_refilled)
+        if not shipping:
+            return stages
+        stages += shipping
+        if not self.transfer.needs_one_thread:
+            # Serial, because a loader may refill one buffer for every batch.
+            stages.append(Ahead(decision.sending_depth, serial=True, is_worth_a_thread=_is_heavy))
+        return stages + self.from_shipments(stats)
 
     def from_shipments(self, stats: Stats) -> list[Stage]:
         """The stages that take a `Shipment` to the user, through the wrapper's `transform`."""
@@ -78,7 +94,7 @@ class Path(ABC):
 
 def deliver_one(options: Options, destination: Destination, batch: object) -> object:
     """Moves and transforms one host batch at once, for `wrapper(indices)`, outside any epoch."""
-    stages = _shipping_stages(options, destination)
+    stages = _cloning_stages(options, destination) + _shipping_stages(options, destination)
     if not stages:
         return batch
     try:
@@ -89,16 +105,41 @@ def deliver_one(options: Options, destination: Destination, batch: object) -> ob
     return batch
 
 
-def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
+def _cloning_stages(
+    options: Options, destination: Destination, may_be_refilled: bool = False
+) -> list[Stage]:
+    """The stage, if one is needed, that clones what moving a loader's batch would only pass on."""
+    transfer, own_move = destination
+    if not may_be_refilled and options.transform is None:
+        return []
+    is_moved_too_late = may_be_refilled and transfer.needs_one_thread
+    if transfer.device.type == "cpu" or own_move is not None or is_moved_too_late:
+        clone = partial(clone_batch)
+    else:
+        clone = partial(clone_batch, skip=attrgetter("is_cpu"), keep=transfer.keep)
+    return [Stage("staging", clone, Place.CALLER if may_be_refilled else _place_for(transfer))]
+
+
+def _place_for(transfer: Transfer) -> Place:
+    """Where a stage may run that uses the device."""
+    return Place.HAND_OVER if transfer.needs_one_thread else Place.CALLER
+
+
+def _shipping_stages(
+    options: Options, destination: Destination, may_be_refilled: bool = False
+) -> list[Stage]:
     """The stages that make a `Shipment` of a host batch. Empty if the user can have it as it is."""
     transfer, own_move = destination
+    place = _place_for(transfer)
     if own_move is not None:
-        return [Stage("staging", lambda batch: transfer.run_user_code(partial(own_move, batch)))]
+        return [
+            Stage("staging", lambda batch: transfer.run_user_code(partial(own_move, batch)), place)
+        ]
     if isinstance(transfer, StreamTransfer):
-        send = partial(transfer.on_side, transfer.send)
+        send = partial(transfer.on_side, partial(transfer.send, may_be_refilled=may_be_refilled))
         return [Stage("staging", transfer.parcel_of), Stage("staging", send, Place.POOL)]
     if transfer.device.type != "cpu":
-        return [Stage("staging", transfer.move)]
+        return [Stage("staging", transfer.move, place)]
     if options.transform is not None:  # it may assign to the loader's own batch
         return [Stage("", lambda batch: Shipment(partial(copy_containers, batch)))]
     return []
@@ -107,11 +148,12 @@ def _shipping_stages(options: Options, destination: Destination) -> list[Stage]:
 def _receiving_stages(options: Options, transfer: Transfer, stats: Stats) -> list[Stage]:
     """The stages from a `Shipment` to the user: the wait for the GPU, `transform`, hand-over."""
     stages = []
-    if options.transform is not None and options.background:
+    is_in_background = options.background and not transfer.needs_one_thread
+    if options.transform is not None and is_in_background:
         stages.append(Stage("transform", partial(_transform, transfer, options.transform)))
     if isinstance(transfer, StreamTransfer):
         stages.append(Stage("throttle", transfer.throttle, Place.HAND_OVER))
-    if options.transform is not None and not options.background:
+    if options.transform is not None and not is_in_background:
         apply = partial(_transform, transfer, options.transform)
         stages.append(Stage("transform", apply, Place.HAND_OVER))
     return [*stages, Stage("", partial(transfer.hand_over, stats), Place.HAND_OVER)]
