@@ -109,6 +109,8 @@ def _link_seeds(
     node_counts = topology.num_nodes if is_hetero else topology.num_nodes[None]
     given = replace(inputs, time=None).to_pyg()
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
+    if negatives is not None and negatives.is_triplet():  # its three indices are views of one
+        metadata = (metadata[0], *(index.clone() for index in metadata[1:4]), *metadata[4:])
 
     groups = None
     if disjoint:  # PyG would put a pair's ends in different groups if `amount` is not whole
