@@ -74,6 +74,13 @@ def test_nor_with_the_device_engine(gpu, triton, pad):
     assert_own_storage(tensors_of(batch))
 
 
+def test_padding_on_the_device_is_not_freed_while_the_step_reads_it(gpu, triton):
+    bare = NeighborLoader(graph().to(gpu), [2], torch.arange(24), batch_size=4)
+    loader = PrefetchLoader(bare, gpu, engine="device", pad=True)
+    in_padding = [(batch.x.abs().sum(1) * ~batch.pad_node_mask).sum() for batch in loader]
+    assert [float(total) for total in in_padding] == [0] * 6
+
+
 def test_growing_or_saving_one_tensor_leaves_the_others_out(gpu):
     secret = 0x1122334455667788
     ((ids, labels),) = PrefetchLoader([(torch.arange(4), torch.full((4000,), secret))], gpu)
