@@ -49,7 +49,7 @@ class OrdinaryPath(Path):
         if is_read_ahead and self.decision.resume_refusal is None:
             state = OwnState(self.loader, counter)
             epoch.position, epoch.start = state.snapshot, state.snapshot()
-        chain = self.from_host_batches(stats)
+        chain = self.from_host_batches(stats, source=self.loader)
         if self.sampler is None and isinstance(iterable, DataLoader):  # it may join small graphs
             chain.insert(0, Stage("", with_true_ids))
         return epoch, chain

@@ -110,6 +110,8 @@ def _link_seeds(
     node_counts = topology.num_nodes if is_hetero else topology.num_nodes[None]
     given = replace(inputs, time=None).to_pyg()
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
+    if negatives is not None and negatives.is_triplet():  # its three indices are views of one
+        metadata = (metadata[0], *(index.clone() for index in metadata[1:4]), *metadata[4:])
 
     if negatives is not None and negatives.is_triplet():  # PyG cuts its three from one tensor
         indices = (torch.from_numpy(index.numpy().copy()) for index in metadata[1:4])

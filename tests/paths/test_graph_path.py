@@ -497,7 +497,7 @@ def test_features_replaced_in_mid_epoch_are_seen(device, learned):
     for i, batch in enumerate(loader):
         seen.append(batch.x.detach().max())
         data.x = torch.full((200, 1), i + 1.0, requires_grad=learned)
-    assert [int(x) for x in seen] == (list(range(7)) if learned else [0, 0, 0, 1, 2, 3, 4])
+    assert [int(x) for x in seen] == list(range(7))
 
 
 def test_property_setter_takes_the_ordinary_path(device):

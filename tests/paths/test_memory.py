@@ -45,7 +45,7 @@ def test_storage_replaced_in_mid_epoch_is_seen(device, cache):
     for i, batch in enumerate(fast(data, device, depth=1, feature_cache=cache)):
         seen.append(batch.x.max())
         data.x.data = torch.full((200, 4), i + 1.0)
-    assert [int(x) for x in seen] == [0, 0, 1, 2, 3]
+    assert [int(x) for x in seen] == [0, 1, 2, 3, 4]
 
 
 def test_new_storage_at_the_cached_ones_address_is_seen(gpu):
@@ -57,7 +57,7 @@ def test_new_storage_at_the_cached_ones_address_is_seen(gpu):
         if len(seen) == 2:  # as if the allocator had given the block out again
             block.fill(2)
             data.x.data = torch.from_numpy(block)
-    assert [int(x) for x in seen] == [0, 0, 1, 2, 1]
+    assert [int(x) for x in seen] == [0, 1, 2, 1, 1]
 
 
 def test_cached_features_may_outgrow_the_samplers_graph(gpu):
