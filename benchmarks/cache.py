@@ -56,7 +56,7 @@ def host_work(cache: FeatureCache, column: HostFeature, batches: list[torch.Tens
 def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None:
     """Prints the cache's figures for one graph, after those of two simple rankings."""
     bare = NeighborLoader(data, fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
-    uncached = PrefetchLoader(bare, "cpu", fast_sampling=True)
+    uncached = PrefetchLoader(bare, "cpu")
     visits = np.zeros(data.num_nodes)
     for ids in node_ids(uncached, 300):
         visits[ids.numpy()] += 1
@@ -78,7 +78,7 @@ def study(title: str, data: Any, fanout: list[int], seeds: torch.Tensor) -> None
     timers, figures = {}, {}
     for percent in (0, 10, 20, 50, 100):
         cache = FeatureCache(data.x.nbytes * percent // 100)
-        loader = PrefetchLoader(bare, "cpu", fast_sampling=True, feature_cache=cache)
+        loader = PrefetchLoader(bare, "cpu", feature_cache=cache)
         with mock.patch.object(resident, "_allocate_pinned", memory.allocate_pageable):
             contents_of(cache).update(NO_DEVICE)
         loader.close()

@@ -13,7 +13,7 @@ TITLES = {
     "link": "Link prediction, 15,10,5",
 }
 STOCK = ("NeighborLoader", "with 2 workers", "PyG PrefetchLoader")
-OURS = ("ours, keeping pyg-lib", "ours")
+OURS = ("PyG's loader, wrapped", "ours")
 
 
 def main(source: str, target: str) -> None:

@@ -112,7 +112,6 @@ def sampling_contenders(
         rows["stock, workers, features on the GPU"] = lambda: Moved(
             stock(on_gpu, **workers), device
         )
-        rows["ours, keeping pyg-lib"] = lambda: PrefetchLoader(stock(data, few_batches), device)
     return rows | {
         "host engine": lambda: ours(data, "host"),
         "host engine, 20% cached": lambda: ours(data, "host", feature_cache=fifth),

@@ -15,31 +15,57 @@ from torch_geometric.datasets import Planetoid
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NegativeSampling
 from torch_geometric.transforms import RandomLinkSplit
+from torch_geometric.utils import degree
 
 from pyg_prefetch import LinkNeighborLoader, PrefetchLoader
 
 CPU = torch.device("cpu")
 BATCHES_PER_EPOCH = 12
+HUB_EDGES = 1_000_000
+AS_IN_PYG = {"exclude_seed_edges": False, "true_negatives": False}
+SWITCHES = {
+    "plain": AS_IN_PYG,
+    "exclude_seed_edges": {"true_negatives": False},
+    "true_negatives": {"exclude_seed_edges": False},
+    "both defaults": {},
+}
+
+
+def with_hub(data: Data) -> Data:
+    """Returns the graph with `HUB_EDGES` more nodes, each with one edge to node 0."""
+    leaves = data.num_nodes + torch.arange(HUB_EDGES)
+    edge_index = torch.cat([data.edge_index, torch.stack([leaves, 0 * leaves])], dim=1)
+    x = torch.cat([data.x, torch.rand(HUB_EDGES, data.num_features)])
+    return Data(x=x, edge_index=edge_index)
+
+
+def by_degree(data: Data) -> dict[str, NegativeSampling]:
+    """Returns the loader's argument for negatives whose ends are drawn by their degrees."""
+    sources, targets = (degree(ids, data.num_nodes) for ids in data.edge_index)
+    return {"neg_sampling": NegativeSampling("binary", src_weight=sources, dst_weight=targets)}
 
 
 def cost(args: argparse.Namespace) -> None:
-    """Times batches with and without each option, on one thread."""
+    """Times batches with neither default, with each and with both, on one thread."""
     shape = SHAPES["small"]
     data = graphs.homogeneous(shape)
     bare_edges = Data(edge_index=data.edge_index, num_nodes=data.num_nodes)
+    hub = with_hub(data)
     cases = {
         "features": (data, BATCH_SIZE, {}),
+        "features, negatives by degree": (data, BATCH_SIZE, by_degree(data)),
+        "features, hub": (hub, BATCH_SIZE, {}),
+        "features, hub, negatives by degree": (hub, BATCH_SIZE, by_degree(hub)),
         "no features": (bare_edges, BATCH_SIZE, {}),
         "no features, disjoint": (bare_edges, BATCH_SIZE, {"disjoint": True}),
         "no features, bidirectional": (bare_edges, BATCH_SIZE, {"subgraph_type": "bidirectional"}),
         "no features, 64 links": (bare_edges, 64, {}),
     }
     for name, (graph, batch_size, options) in cases.items():
-        links = graph.edge_index[:, pick(shape.edges, BATCHES_PER_EPOCH * BATCH_SIZE)]
+        links = graph.edge_index[:, pick(graph.num_edges, BATCHES_PER_EPOCH * BATCH_SIZE)]
         make = partial(LinkNeighborLoader, graph, shape.fanout, links, neg_sampling="binary")
         timers = {}
-        for option in ("plain", "exclude_seed_edges", "true_negatives"):
-            switch = {} if option == "plain" else {option: True}
+        for option, switch in SWITCHES.items():
             loader = make(batch_size=batch_size, **options, **switch)
             timers[option] = per_batch(PrefetchLoader(loader, CPU, num_threads=0), CPU)
         times = interleave(timers, args.rounds)
@@ -61,7 +87,9 @@ def weights(args: argparse.Namespace) -> None:
     data, timers, shares = Data(edge_index=links, num_nodes=nodes), {}, {}
     for name, negatives_class in (("PyG's draws", Multinomial), ("ours", NegativeSampling)):
         negatives = negatives_class("triplet", dst_weight=degrees)
-        loader = LinkNeighborLoader(data, [0], neg_sampling=negatives, batch_size=BATCH_SIZE)
+        loader = LinkNeighborLoader(
+            data, [0], neg_sampling=negatives, batch_size=BATCH_SIZE, **AS_IN_PYG
+        )
         drawn = torch.cat([batch.n_id[batch.dst_neg_index] for batch in loader])
         shares[name] = (drawn >= nodes // 2).float().mean()
         timers[name] = partial(milliseconds, partial(loader, list(range(BATCH_SIZE))))
@@ -84,6 +112,7 @@ def trained_auc(data: Data, excludes: bool, rng_seed: int, epochs: int) -> float
         train.edge_label_index,
         neg_sampling="binary",
         exclude_seed_edges=excludes,
+        true_negatives=False,
         batch_size=256,
         shuffle=True,
     )

@@ -110,11 +110,10 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
     bare = make_loader(pyg, data)
     ours = make_loader(pyg_prefetch, our_data)
     wrapped = {
+        "PyG's loader, wrapped": PrefetchLoader(make_loader(pyg, our_data), device),
         "ours": PrefetchLoader(ours, device),
         "ours, 1 thread": PrefetchLoader(ours, device, num_threads=1),
     }
-    if case in DEFAULT_CASES:
-        wrapped["ours, keeping pyg-lib"] = PrefetchLoader(make_loader(pyg, our_data), device)
     for loader in wrapped.values():
         next(iter(loader))
     # Fork before anything is timed: after a fork, each page costs a fault when next written.

@@ -34,7 +34,7 @@ def measure(factor: float, contender: str) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of generating and sorting
     before = megabytes("VmRSS")
     if contender == "ours":
-        loader = PrefetchLoader(loader, "cpu", fast_sampling=True)
+        loader = PrefetchLoader(loader, "cpu")
     next(iter(loader))
     seconds = time.perf_counter() - start
     ms = min(per_batch(loader, torch.device("cpu"))() for _ in range(2))

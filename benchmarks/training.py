@@ -43,7 +43,6 @@ def compare(title: str, loader: Any, step: Any, device: torch.device, rounds: in
     timers = {
         "plain .to()": per_batch(loader, device, lambda batch: step(batch.to(device))),
         "default options": timed(PrefetchLoader(loader, device)),
-        "fast_sampling=True": timed(PrefetchLoader(loader, device, fast_sampling=True)),
         "replayed batches (the ceiling)": timed(replayed),
     }
     times = interleave(timers, rounds)
@@ -54,7 +53,7 @@ def report_waiting(name: str, data: Any, device: torch.device) -> None:
     """Prints the share of an epoch spent waiting, if a step takes 1.5 times as long as a load."""
     seeds = pick(data.num_nodes, 100 * BATCH_SIZE)
     bare = NeighborLoader(data, SHAPES[name].fanout, seeds, batch_size=BATCH_SIZE, shuffle=True)
-    loader = PrefetchLoader(bare, device, fast_sampling=True)
+    loader = PrefetchLoader(bare, device)
     load_ms = interleave({"no step": per_batch(loader, device)}, 3)["no step"]
     step_ms = 1.5 * load_ms
 
@@ -62,7 +61,7 @@ def report_waiting(name: str, data: Any, device: torch.device) -> None:
         per_batch(loader, device, lambda _: time.sleep(step_ms / 1e3))()
         return loader.stats.wait_share
 
-    deeper = PrefetchLoader(bare, device, fast_sampling=True, depth=4)
+    deeper = PrefetchLoader(bare, device, depth=4)
     shares = interleave({"default": partial(share, loader), "depth=4": partial(share, deeper)}, 3)
     waited = ", ".join(f"{depth} {value:.1%}" for depth, value in shares.items())
     print(f"\n{name}: share spent waiting with a step that sleeps {step_ms:.1f} ms: {waited}")

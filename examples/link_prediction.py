@@ -15,20 +15,13 @@ from pyg_prefetch import DeviceHelper, LinkNeighborLoader, PrefetchLoader
 LIKES = ("user", "likes", "item")
 
 
-def make_loader(
-    data: HeteroData, device: torch.device, engine: str | None, hides_links: bool
-) -> PrefetchLoader:
+def make_loader(data: HeteroData, device: torch.device, engine: str | None) -> PrefetchLoader:
     if engine == "device":  # it reads the features where they lie
         data = data.to(device, "x")
     pairs = LIKES, data[LIKES].edge_label_index
+    # Links that are edges of the graph are left out of their own batch.
     loader = LinkNeighborLoader(
-        data,
-        [10, 5],
-        pairs,
-        neg_sampling="binary",
-        exclude_seed_edges=hides_links,  # or the model learns to look for the link's own edge
-        batch_size=512,
-        shuffle=True,
+        data, [10, 5], pairs, neg_sampling="binary", batch_size=512, shuffle=True
     )
     return PrefetchLoader(loader, device, engine=engine)
 
@@ -59,8 +52,8 @@ def main() -> None:
     )
     train_data, _, test_data = split(ToUndirected()(data))
     device = DeviceHelper(args.device).device
-    train = make_loader(train_data, device, args.engine, hides_links=not holds_out)
-    test = make_loader(test_data, device, args.engine, hides_links=False)  # they are not edges
+    train = make_loader(train_data, device, args.engine)
+    test = make_loader(test_data, device, args.engine)
     model = to_hetero(GraphSAGE(32, 32, 2), train_data.metadata()).to(train.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 

@@ -17,7 +17,7 @@ def make_loader(data: HeteroData, part: slice) -> PrefetchLoader:
         [10],
         (RATES, edges.edge_index[:, part]),
         edge_label=edges.rating[part],
-        edge_label_time=edges.edge_time[part] - 1,  # or the edge would be among its own inputs
+        edge_label_time=edges.edge_time[part] - 1,  # only strictly earlier ratings are inputs
         time_attr="edge_time",
         temporal_strategy="last",
         batch_size=128,

@@ -338,8 +338,6 @@ def _print_timings(
         return (copy.copy(batch).to(device) for batch in stock)
 
     loaders: dict[str, Iterable[Data]] = {"PyG's PrefetchLoader": pyg.PrefetchLoader(stock, device)}
-    if _pyg_back_end():
-        loaders[f"ours, keeping {_pyg_back_end()}"] = PrefetchLoader(stock, device)
     loaders.update(ours)
     epochs = {"plain loop": plain_loop} | {name: each.__iter__ for name, each in loaders.items()}
     best = dict.fromkeys(epochs, math.inf)

@@ -152,6 +152,18 @@ def test_cache_benchmark_prints_its_hit_rates(monkeypatch, capsys):
     assert float(rates["0"]) == 0 < float(rates["20"]) <= float(rates["100"]) == 100
 
 
+def test_links_benchmark_prints_the_cost_of_both_defaults(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    links = importlib.import_module("links")
+    monkeypatch.setitem(links.SHAPES, "small", links.SHAPES["small"]._make([200, 2000, 2, [2]]))
+    for name, value in {"HUB_EDGES": 300, "BATCH_SIZE": 16, "BATCHES_PER_EPOCH": 1}.items():
+        monkeypatch.setattr(links, name, value)
+    links.cost(types.SimpleNamespace(rounds=1))
+    output = capsys.readouterr().out
+    for case in ("features", "features, negatives by degree", "features, hub"):
+        assert re.search(rf"^{case}: .* both defaults [+-]\d", output, re.M)
+
+
 def test_overhead_benchmark_leaves_its_batch_alone(monkeypatch):
     """It too uses a private name. Every round has to time the same batch."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
