@@ -18,7 +18,7 @@ from ._samplers.shadow import ShaDowKHopSampler
 from ._transfer.containers import register_type
 from ._transfer.device import DeviceHelper
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "ClusterData",
     "DeviceHelper",
