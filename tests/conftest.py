@@ -5,6 +5,7 @@ The simulator cannot be uninstalled, so test_devices.py runs pytest again for ea
 
 import gc
 import importlib.util
+import multiprocessing
 import os
 import threading
 
@@ -22,6 +23,11 @@ def pytest_addoption(parser):
         help="run only the device tests, on the simulator",
     )
     parser.addoption("--cores", type=int, help="choose thread counts as on a machine with so many")
+    parser.addoption(
+        "--start-method",
+        choices=multiprocessing.get_all_start_methods(),
+        help="how workers start by default; Python 3.14 has forkserver",
+    )
 
 
 def simulated(config):
@@ -30,6 +36,11 @@ def simulated(config):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    if method := config.getoption("--start-method"):
+        multiprocessing.set_start_method(method, force=True)
+    if multiprocessing.get_start_method() == "forkserver" and not simulated(config):
+        # Otherwise each worker takes seconds to start. Our own package is still imported afresh.
+        multiprocessing.set_forkserver_preload(["torch_geometric", "numba", "pytest", "hypothesis"])
     if kind := simulated(config):
         os.environ["TRITON_INTERPRET"] = "1"  # before torch imports Triton
         try:

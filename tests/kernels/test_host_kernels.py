@@ -14,6 +14,7 @@ from pyg_prefetch import NeighborLoader
 def test_each_compile_says_what_it_is_for_and_a_cached_one_says_nothing(tmp_path):
     code = """
         import contextlib, sys
+        import torch_geometric  # what torch says about PyG's import is not ours
         with contextlib.redirect_stderr(sys.stdout):
             import pyg_prefetch._kernels.weights, pyg_prefetch._kernels.cache
     """
