@@ -57,6 +57,8 @@ def pack(
             items that are read again comes out differently.
     """
     _check_arguments(dataset, num_workers)
+    if type(dataset) in (list, tuple):  # sending it to workers would cost more than reading it
+        num_workers = 0
     dataset = with_own_items(dataset)
     length = len(dataset) if _is_indexed(dataset) else None
     progress = tqdm(desc="Packing", total=length, disable=not log)

@@ -244,7 +244,7 @@ class BuiltInNeighbors(NodeLinkSampler):
         device_refusal = self._settings.device_refusal()
         if self._rules is not None and self._rules.removal is not None:
             cause = "leaving the links out of their batch runs on the host engine only"
-            remedy = "With exclude_seed_edges=False the model sees the edges that it predicts"
+            remedy = "Hold the links out of the graph, or pass exclude_seed_edges=False"
             device_refusal = device_refusal or Refusal(cause, remedy)
         facts = SamplerFacts(
             is_users_choice=not self.base_sampler._is_implicit,

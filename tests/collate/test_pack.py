@@ -318,9 +318,33 @@ def test_what_cannot_be_kept_is_an_error_that_names_it(make, error, message):
         quietly(make())
 
 
+class MadeInWorker(torch.utils.data.Dataset):
+    def __init__(self, make, length):
+        self.make, self.length = make, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def odd_at_151(index):
+    return Data(x=torch.ones(1), extra=1 if index == 151 else None)
+
+
+def with_parts(index):
+    return Data(x=torch.ones(1), parts=[torch.full((2,), index)])
+
+
+def with_lambda(index):
+    return Data(x=torch.ones(1), rule=lambda: None)
+
+
 def test_errors_with_workers():
     with pytest.raises(ValueError, match=r"item 151 .* has 'extra'"):
-        quietly(with_odd_item(extra=1), num_workers=1)
+        quietly(MadeInWorker(odd_at_151, 200), num_workers=1)
+    assert len(quietly(molecules(200), num_workers=1)) == 200
     with pytest.raises(ValueError, match="Pass num_workers=0"):
         quietly(iter(molecules()), num_workers=1)
     with pytest.raises(ValueError, match="at least 0"):
@@ -328,15 +352,15 @@ def test_errors_with_workers():
 
 
 def test_workers_send_no_tensor_that_holds_a_file_open():
-    graphs = [Data(x=torch.ones(1), parts=[torch.full((2,), i)]) for i in range(4)]
+    graphs = MadeInWorker(with_parts, 4)
     parts = [graph.parts[0] for graph in quietly(graphs, num_workers=1)]
-    assert same(parts, [graph.parts[0] for graph in graphs])
+    assert same(parts, [torch.full((2,), i) for i in range(4)])
     assert not any(part.is_shared() for part in parts)
 
 
 def test_what_a_worker_cannot_send_is_an_error():
     with pytest.raises(TypeError, match=r"items 0 to 0 .*lambda.*Pass num_workers=0"):
-        quietly([Data(x=torch.ones(1), rule=lambda: None)], num_workers=1)
+        quietly(MadeInWorker(with_lambda, 1), num_workers=1)
 
 
 def private_kilobytes(path):
