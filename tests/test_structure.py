@@ -57,7 +57,8 @@ def test_no_module_reads_anothers_private_names(name):
 
 # From the bottom up. A module may import from its own layer, and from those before it.
 LAYERS = [
-    {"_memo", "_refusal", "_keys", "_rng", "_state", "_stats", "_options", "_compat", "_pipeline"},
+    {"_files", "_memo", "_refusal", "_keys", "_rng", "_state", "_stats", "_options"}
+    | {"_compat", "_pipeline"},
     {"_facts", "_decision", "_advice"},
     {"_transfer"},
     {"_kernels"},

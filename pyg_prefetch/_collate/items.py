@@ -26,11 +26,7 @@ def with_own_items(dataset: Any) -> Any:
 
 
 def _is_slice_on_disk(dataset: Any) -> bool:
-    return (
-        isinstance(dataset, OnDiskDataset)
-        and type(dataset).__getitems__ is OnDiskDataset.__getitems__
-        and not _is_whole(dataset.indices(), dataset.len())
-    )
+    return isinstance(dataset, OnDiskDataset) and not _is_whole(dataset.indices(), dataset.len())
 
 
 def _is_whole(indices: object, length: int) -> bool:

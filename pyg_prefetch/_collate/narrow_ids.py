@@ -33,8 +33,20 @@ class WideningCollater(Collater):  # type: ignore[misc]
 
     def __call__(self, items: Any) -> Any:
         if type(items) in (list, tuple) and items and all(map(is_single_graph, items)):
+            _check_same_types(items)
             return with_true_ids(super().__call__(_with_common_dtypes(items)))
         return with_true_ids(super().__call__(items))  # which calls this for the items' parts
+
+
+def _check_same_types(graphs: Sequence[AnyGraph]) -> None:
+    """Raises where PyG would drop a node or edge type, or shift its edges into other graphs."""
+    stores = [internals.keyed_stores(graph) for graph in graphs]
+    for key in {key for each in stores for key, store in each.items() if len(store)}:
+        if any(key not in each for each in stores):
+            raise ValueError(
+                f"A batch cannot be joined, as only some graphs have {key!r}. Give every graph "
+                "each node and edge type, with empty tensors"
+            )
 
 
 def _with_common_dtypes(items: Sequence[AnyGraph]) -> list[AnyGraph]:

@@ -73,7 +73,7 @@ def pack(
         if packer is None:
             raise ValueError("pack needs at least one graph, but the data set is empty")
         packed = packer.take_dataset()
-        if _is_indexed(dataset) and not allow_random:
+        if not (isinstance(dataset, Iterator) or allow_random):
             _check_second_read(dataset, packed)
     return packed
 
@@ -99,7 +99,7 @@ def _is_indexed(dataset: object) -> bool:
 def _packed_chunks(dataset: Any, num_workers: int, allow_random: bool) -> Iterator[Packer]:
     """Yields the data set's items in order, a few hundred at a time, and packed."""
     if not _is_indexed(dataset):
-        items = iter(dataset)
+        items = itertools.chain(dataset)  # which calls `iter` only when its draws are watched
         for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
             with _refusing_draws(allow_random):
                 chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
@@ -199,17 +199,26 @@ def _refusing_draws(allow_random: bool) -> Iterator[None]:
 
 def _check_second_read(dataset: Any, packed: InMemoryDataset) -> None:
     """Reads a few items again, and raises if one differs, as a generator of its own may cause."""
-    indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
+    if _is_indexed(dataset):
+        indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
+        items: Iterator[tuple[int, Any]] = (
+            (index, read_items(dataset, [index])[0]) for index in indices
+        )
+    else:
+        items = _first_items(dataset)
     private = _rng.PrivateGenerators(_rng.seeded(_SECOND_READ_RNG_SEED))
-    for index in indices:
-        with private.as_globals(), without_filling_caches(packed):
-            (again,) = read_items(dataset, [index])
-            difference = _first_difference(packed[index], again)
+    with private.as_globals(), without_filling_caches(packed):
+        differences = [(index, _first_difference(packed[index], again)) for index, again in items]
+    for index, difference in differences:
         if difference:
             raise ValueError(
                 f"Reading item {index} twice gave different graphs, in {difference}. "
                 f"{_REMEDY_FOR_RANDOM}"
             )
+
+
+def _first_items(dataset: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    yield from zip(range(_ITEMS_READ_AGAIN), dataset, strict=False)
 
 
 def _first_difference(packed: AnyGraph, again: AnyGraph) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._keys import end_types, of_type
@@ -12,7 +13,8 @@ from .pairs import are_edges, is_reverse, probes, share_of_edges
 from .topology import Topology
 from .view import GraphView
 
-_PER_NODE = ("x", "y", "pos", "tf", "label", "labels", "train_mask", "val_mask", "test_mask")
+_PER_NODE = ("x", "y", "pos", "tf", "label")
+_MASKS = {"train_mask", "val_mask", "test_mask"}
 _OF_SOME = ("index", "idx", "ptr", "edge_label", "_nodes", "_ids")  # in names of lists of ids
 _PER_EDGE = ("edge_attr", "edge_weight", "edge_type", "edge_time")
 
@@ -26,12 +28,16 @@ def check_attributes(graph: GraphView) -> None:
     for (key, name), rows in row_counts.items():
         nodes, edges = graph.node_counts.get(key), graph.edge_counts.get(key)
         lists_ids = any(word in name for word in _OF_SOME)
-        is_per_graph = name == "y" and rows in (1, row_counts.get((key, "ptr"), 0) - 1)
+        is_per_graph = name in ("y", "label") and rows in (1, row_counts.get((key, "ptr"), 0) - 1)
         if rows in (0, nodes, edges) or lists_ids or is_per_graph:
             continue
         if row_counts.get((key, f"{name}_index")) == rows:  # it says whose rows they are
             continue
-        for unit, count, names in (("nodes", nodes, _PER_NODE), ("edges", edges, _PER_EDGE)):
+        masks = {*graph.names_where(key, lambda value: value.dtype == torch.bool)} & _MASKS
+        for unit, count, names in (
+            ("nodes", nodes, (*_PER_NODE, *masks)),
+            ("edges", edges, _PER_EDGE),
+        ):
             is_near = count is not None and count > 10 and abs(rows - count) <= 1 + count // 1000
             if count is not None and (name in names or is_near):
                 raise ValueError(

@@ -100,7 +100,7 @@ def _nodes_around(
 
 
 @subroutine
-def _find_edges(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
+def _all_edges_within(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
     """Returns a table of the edges within each subgraph, sorted by target."""
     edges, count = np.empty((3, 2 * len(nodes) + 1), np.int64), 0
     id_filter = np.zeros(_FILTER_SIZE, np.uint8)
@@ -179,7 +179,7 @@ def _sample_nodes(
 
 def _edges_within(colptr: Array, row: Array, nodes: Array, ptr: Array) -> Array:
     """Returns a table of the edges of the subgraphs that `_sample_nodes` has given."""
-    return _sorted_by_source(_find_edges(colptr, row, nodes, ptr), len(nodes))
+    return _sorted_by_source(_all_edges_within(colptr, row, nodes, ptr), len(nodes))
 
 
 @cache

@@ -65,7 +65,8 @@ class OrdinaryPath(Path):
         """The loader, or a copy if it would read the wrong rows of an `OnDiskDataset`."""
         loader: Any = self.loader
         settings = vars(loader) if isinstance(loader, DataLoader) else {}
-        if settings.get("batch_sampler") is None:  # only batches are read with `__getitems__`
+        is_wrapper = "loader" in settings  # which sees to its own loader
+        if is_wrapper or settings.get("batch_sampler") is None:
             return self.context.loader
         dataset = with_own_items(loader.dataset)
         if dataset is loader.dataset:

@@ -15,7 +15,7 @@ from .._graph.inputs import (
     with_flat_columns,
 )
 from .._graph.view import view_of
-from .._memo import Memos
+from .._memo import Memos, memos_of
 from .bare import BareLoader
 from .find import find_sampler
 from .link_options import LinkOptions, link_options_in_use, refuse_leak, refuse_link_options
@@ -165,7 +165,7 @@ class LinkNeighborLoader(_BareNeighborLoader, LinkOptions, pyg.LinkNeighborLoade
         """Samples the links at the positions `index`, with the two options that PyG lacks."""
         if not is_unchanged(self.link_sampler, NeighborSampler):
             refuse_link_options(self)
-            self._memos.get("leak", self.exclude_seed_edges, lambda: refuse_leak(self))
+            memos_of(self).get("leak", self.exclude_seed_edges, lambda: refuse_leak(self))
             return super().collate_fn(index)
         out = sample_links(self, index)
         return self.filter_fn(out) if self.filter_per_worker else out

@@ -173,7 +173,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         """An attribute of PyG's sampler that this one replaces, which a loader's code may read."""
         if name.startswith("_") or "_replaces" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._replaces, name)
+        return getattr(vars(self)["_replaces"], name)
 
     def __getstate__(self) -> dict[str, Any]:
         # With the topology as a dict, a pickle names no class that is private.
@@ -213,7 +213,7 @@ def copy_of_pyg(theirs: object, topology: Topology, scratch: list[Scratch]) -> N
     """A built-in sampler with the present settings of PyG's sampler `theirs`, to replace it."""
     sampler = NeighborSampler.__new__(NeighborSampler)
     sampler._topology, sampler._scratch, sampler._is_implicit = topology, scratch, True
-    vars(sampler)["_replaces"] = theirs
+    sampler.__dict__["_replaces"] = theirs
     for name in _SHARED_SETTINGS:
         setattr(sampler, name, getattr(theirs, name))
     return sampler

@@ -24,7 +24,7 @@ from torch.utils.data import (
     random_split,
 )
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader
@@ -575,3 +575,10 @@ def test_objects_are_copied_as_workers_would():
     for batch in PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu"):
         batch.array[3][:] = -1
     assert graphs[3].array.tolist() == [0, 1, 2]
+
+
+def test_a_type_that_some_graphs_lack_is_an_error():
+    graphs = [HeteroData({"a": {"x": torch.ones(2, 1)}}) for _ in range(3)]
+    graphs[1]["a", "to", "a"].edge_index = torch.tensor([[0], [1]])
+    with pytest.raises(ValueError, match="only some graphs have"):
+        list(PrefetchLoader(DataLoader(graphs, 3), "cpu"))

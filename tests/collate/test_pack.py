@@ -386,3 +386,15 @@ def test_a_saved_data_set_is_read_in_place_so_ranks_share_it(device, tmp_path, n
     assert (loader.stats.reason, mapped._data.x.data_ptr()) == ("", address)
     if sys.platform == "linux":
         assert private_kilobytes(path) == [0]
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.rand, lambda n: torch.tensor(np.random.default_rng().random(n))]
+)
+def test_a_random_stream_is_not_frozen(draw):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([Data(x=draw(2)) for _ in range(3)])
+
+    with pytest.raises(ValueError, match="allow_random"):
+        quietly(Stream())

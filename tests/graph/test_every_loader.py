@@ -152,3 +152,9 @@ def test_one_huge_time_stands_for_always_and_a_list_of_ids_is_no_feature():
     data.time[:5] = torch.finfo().min
     loader = ours.NeighborLoader(data, [-1], input_time=torch.full((200,), 1e9), time_attr="time")
     assert sum(batch.num_edges for batch in loader) == 1500
+
+
+def test_what_is_clearly_not_per_node_is_passed_on():
+    data = graph(train_mask=torch.tensor([1, 5]), label=torch.tensor([1]), labels=["cat", "dog"])
+    batch = next(iter(ours.NeighborLoader(data, [2], data.train_mask)))
+    assert (batch.label.tolist(), batch.labels) == ([1], ["cat", "dog"])
