@@ -18,11 +18,11 @@ from timing import interleave, per_batch
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
-from pyg_prefetch._features import resident
-from pyg_prefetch._features.cache import contents_of
-from pyg_prefetch._features.host import HostFeature
+from pyg_prefetch._large_graph.features import resident
+from pyg_prefetch._large_graph.features.cache import contents_of
+from pyg_prefetch._large_graph.features.host import HostFeature
 from pyg_prefetch._paths.context import LoaderClient
-from pyg_prefetch._transfer import memory
+from pyg_prefetch._prefetch import memory
 
 # Takes the place of the transfer through which the cache fills its table.
 NO_DEVICE = SimpleNamespace(

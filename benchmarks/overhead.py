@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data, HeteroData
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._transfer.tree import BatchTree
+from pyg_prefetch._prefetch.tree import BatchTree
 
 
 def microseconds(code: Callable[[], object], calls: int, items: int = 1) -> Callable[[], float]:

@@ -13,18 +13,18 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ._compat.back_ends import add_replacement_hint
-from ._compat.dataloaders import length_of, without_restarting
+from ._back_ends import add_replacement_hint
+from ._dataloaders import length_of, without_restarting
+from ._order.state import Loaded, Positions
 from ._paths.choose import open_epoch
 from ._paths.context import Context
 from ._paths.path import Destination
-from ._pipeline.background import wait_for_background_threads
-from ._pipeline.cores import unbind_thread
-from ._pipeline.pipeline import Item, Pipeline, RoutedEpoch
-from ._state import Loaded, Positions
+from ._prefetch.background import wait_for_background_threads
+from ._prefetch.cores import unbind_thread
+from ._prefetch.pipeline import Item, Pipeline, RoutedEpoch
+from ._prefetch.thread_modes import ThreadModes
+from ._prefetch.transfer import Transfer
 from ._stats import Stats, add, start_counts
-from ._transfer.thread_modes import ThreadModes
-from ._transfer.transfer import Transfer
 
 
 @dataclass

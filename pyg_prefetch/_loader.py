@@ -8,27 +8,29 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from . import _state
-from ._compat import checkpoints, frameworks, ranks
-from ._compat.back_ends import add_replacement_hint
-from ._compat.forwarding import Forwarding, mirror, own_state, record_arguments
-from ._compat.trainer import TrainerPosition, trainer_position
-from ._features.cache import FeatureCache
-from ._graph.view import features_device
+from . import _ranks as ranks
+from ._back_ends import add_replacement_hint
 from ._iteration import Iteration, Progress
+from ._large_graph.features.cache import FeatureCache
+from ._large_graph.find import find_sampler
+from ._large_graph.graph.view import features_device
 from ._memo import Memos, attributes_stamp
 from ._options import Options, key_set
+from ._order import state as _state
 from ._paths.choose import announce, choose_path
 from ._paths.context import Context
 from ._paths.path import Destination, deliver_one
-from ._pipeline.background import wait_for_background_threads
-from ._pipeline.weak import WeakList
+from ._prefetch.background import wait_for_background_threads
+from ._prefetch.device import DeviceHelper, DeviceLike
+from ._prefetch.streams import Pace, StreamTransfer
+from ._prefetch.transfer import Transfer
 from ._refusal import Refusal
-from ._samplers.find import find_sampler
 from ._stats import Stats
-from ._transfer.device import DeviceHelper, DeviceLike
-from ._transfer.streams import Pace, StreamTransfer
-from ._transfer.transfer import Transfer
+from ._weak import WeakList
+from .integrations import _checkpoints as checkpoints
+from .integrations import _frameworks as frameworks
+from .integrations._forwarding import Forwarding, mirror, own_state, record_arguments
+from .integrations._trainer import TrainerPosition, trainer_position
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._compat.internals import version
+from ._internals import version
 
 T = TypeVar("T")
 

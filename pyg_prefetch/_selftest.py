@@ -23,8 +23,8 @@ from torch_geometric.data import Data, HeteroData
 
 from . import DeviceHelper, NeighborLoader, PrefetchLoader, __version__
 from ._keys import StoreKey, end_types
-from ._pipeline.cores import usable_cores
-from ._transfer import device as devices
+from ._prefetch import device as devices
+from ._prefetch.cores import usable_cores
 
 _NODES, _EDGES, _FEATURES, _FANOUT = 100_000, 1_500_000, 64, [10, 10]
 _BATCHES, _BATCH_SIZE, _TIMED_EPOCHS = 24, 512, 4

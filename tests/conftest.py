@@ -124,14 +124,14 @@ def threads_for_tiny_batches(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def cores(request, monkeypatch):
     if count := request.config.getoption("--cores"):
-        monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: count)
+        monkeypatch.setattr("pyg_prefetch._prefetch.cores.usable_cores", lambda: count)
 
 
 @pytest.fixture
 def host_engine_on_the_simulator(request, monkeypatch):
     """For tests of the host engine, and those with too many batches for Triton's interpreter."""
     if simulated(request.config) and "triton" not in request.fixturenames:
-        monkeypatch.setattr("pyg_prefetch._transfer.device.has_triton", lambda: False)
+        monkeypatch.setattr("pyg_prefetch._prefetch.device.has_triton", lambda: False)
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_workers_are_not_advised_for_what_they_do_not_run(device):
 @follows(Remedy.MORE_THREADS)
 @pytest.mark.parametrize("timer", ["sampling", "gathering"])
 def test_more_threads_while_there_are_cores(device, monkeypatch, timer):
-    monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: 4)
+    monkeypatch.setattr("pyg_prefetch._prefetch.cores.usable_cores", lambda: 4)
     few, many = (PrefetchLoader(nodes(), device, num_threads=count) for count in (2, 4))
     assert [Remedy.MORE_THREADS.value in advice(each, timer) for each in (few, many)] == [
         True,

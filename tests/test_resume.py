@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch import _rng as generators
+from pyg_prefetch._order import rng as generators
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 

@@ -7,7 +7,7 @@ from support import Source, graph, numbered
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._pipeline import pipeline
+from pyg_prefetch._prefetch import pipeline
 
 
 class Clock:

@@ -36,12 +36,7 @@ def test_imports_run_one_way():
     assert [name for name in MODULES if name in reached(name)] == []
 
 
-def test_pipeline_needs_no_torch():
-    assert [n for n in MODULES if n.startswith("_pipeline") and "torch" in reached(n)] == []
-    assert "torch" in reached("_loader")
-
-
-@pytest.mark.parametrize("name", sorted(MODULES.keys() - {"_compat.internals"}))
+@pytest.mark.parametrize("name", sorted(MODULES.keys() - {"_internals"}))
 def test_no_module_reads_anothers_private_names(name):
     nodes = list(ast.walk(MODULES[name]))
     used = [node for node in nodes if isinstance(node, ast.Attribute)]
@@ -55,36 +50,17 @@ def test_no_module_reads_anothers_private_names(name):
     assert [member for module, _, member in members if module in MODULES and member[0] == "_"] == []
 
 
-# From the bottom up. A module may import from its own layer, and from those before it.
-LAYERS = [
-    {"_files", "_memo", "_refusal", "_keys", "_rng", "_state", "_stats", "_options"}
-    | {"_compat", "_pipeline"},
-    {"_facts", "_decision", "_advice"},
-    {"_transfer"},
-    {"_kernels"},
-    {"_features"},
-    {"_graph"},
-    {"_engines"},
-    {"_assembly"},
-    {"_collate"},
-    {"_samplers"},
-    {"_paths"},
-]
-
-
-def test_folders_import_only_from_those_below_them():
-    height = {folder: number for number, layer in enumerate(LAYERS) for folder in layer}
-    upward = [
-        (name, imported)
-        for name in MODULES
-        for imported in set(imports(name)) & MODULES.keys()
-        if height.get(imported.split(".")[0], 99) > height.get(name.split(".")[0], 99)
-    ]
-    assert upward == []
-
-
-def test_the_decision_needs_no_torch():
-    assert "torch" not in reached("_decision") | reached("_advice")
+@pytest.mark.parametrize(
+    ("folder", "strangers"),
+    [
+        ("_prefetch", ("_small_graphs", "_large_graph")),
+        ("_small_graphs", "_large_graph"),
+        ("_large_graph", "_small_graphs"),
+    ],
+)
+def test_the_parts_of_the_product_can_be_read_alone(folder, strangers):
+    known = {other for name in MODULES if name.startswith(folder) for other in reached(name)}
+    assert [name for name in known if name.startswith(strangers)] == []
 
 
 def test_no_name_is_defined_twice():

@@ -4,24 +4,24 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._advice import remedies_for
-from .._assembly.features import cache_refusal, device_refusal, pad_refusal
-from .._collate.facts import collate_facts
-from .._compat.callers import warn
-from .._compat.dataloaders import has_state
-from .._compat.internals import profiler
-from .._compat.ranks import local_ranks
+from .._callers import warn
+from .._dataloaders import has_state
 from .._decision import decide
 from .._facts import DeviceFacts, Facts, GraphFacts, LoaderFacts
-from .._graph.view import GraphView
-from .._pipeline import cores
-from .._pipeline.pipeline import Route, RoutedEpoch
+from .._internals import profiler
+from .._large_graph.features.choice import cache_refusal, device_refusal, pad_refusal
+from .._large_graph.find import find_sampler
+from .._large_graph.graph.view import GraphView
+from .._large_graph.sampler import Sampler
+from .._prefetch import cores
+from .._prefetch import device as devices
+from .._prefetch.pipeline import Route, RoutedEpoch
+from .._prefetch.streams import StreamTransfer
+from .._prefetch.transfer import Transfer
+from .._ranks import local_ranks
 from .._refusal import Obstacle, ObstacleError
-from .._samplers.base import Sampler
-from .._samplers.find import find_sampler
+from .._small_graphs.facts import collate_facts
 from .._stats import Advice, Stats
-from .._transfer import device as devices
-from .._transfer.streams import StreamTransfer
-from .._transfer.transfer import Transfer
 from .collate import CollatePath
 from .context import Context
 from .graph import GraphPath, WorkersPath

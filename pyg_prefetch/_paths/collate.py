@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .._collate.stages import CollateStages
-from .._compat.sharing import guard_pickling
-from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
-from .._state import Resumable
+from .._order.state import Resumable
+from .._prefetch.sharing import guard_pickling
+from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
+from .._small_graphs.stages import CollateStages
 from .._stats import Stats
 from .path import Path
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from .._assembly.features import cache_candidate
-from .._collate.indices import IndexBatches
-from .._compat.dataloaders import EpochCounter
-from .._features.cache import Candidate, FeatureCache, contents_of
-from .._graph.schedule import Schedule
+from .._dataloaders import EpochCounter
+from .._large_graph.features.cache import Candidate, FeatureCache, contents_of
+from .._large_graph.features.choice import cache_candidate
+from .._large_graph.find import find_sampler
+from .._large_graph.sampler import Visits
 from .._memo import Memos
 from .._options import Options
+from .._order.index_batches import IndexBatches
+from .._order.schedule import Schedule
+from .._prefetch.streams import Pace
 from .._refusal import Obstacle
-from .._samplers.base import Visits
-from .._samplers.find import find_sampler
-from .._transfer.streams import Pace
 
 
 class Context:

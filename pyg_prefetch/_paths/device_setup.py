@@ -19,12 +19,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._assembly.assembler import Assembler, Pad
-from .._assembly.features import cache_candidate, host_array, pageable_refusal, uncached_feature
-from .._engines.device import LABEL_BYTES, DeviceEngine
-from .._engines.structure import Structure, shared_structure, structure_bytes
-from .._features.cache import is_out_of_memory
-from .._features.device import (
+from .._keys import slot_name
+from .._large_graph.assembler import Assembler, Pad
+from .._large_graph.features.cache import is_out_of_memory
+from .._large_graph.features.choice import (
+    cache_candidate,
+    host_array,
+    pageable_refusal,
+    uncached_feature,
+)
+from .._large_graph.features.feature import Feature
+from .._large_graph.features.host import HostFeature
+from .._large_graph.gpu.engine import LABEL_BYTES, DeviceEngine
+from .._large_graph.gpu.features import (
     CachedDeviceFeature,
     MirroredFeature,
     PageableFeature,
@@ -32,16 +39,14 @@ from .._features.device import (
     Placement,
     placement_of,
 )
-from .._features.feature import Feature
-from .._features.host import HostFeature
-from .._graph.attribute import Attribute
-from .._graph.sample import Sample
-from .._keys import slot_name
+from .._large_graph.gpu.structure import Structure, shared_structure, structure_bytes
+from .._large_graph.graph.attribute import Attribute
+from .._large_graph.graph.sample import Sample
+from .._large_graph.sampler import Sampler
 from .._memo import Identity, memos_of
+from .._prefetch import memory
+from .._prefetch.streams import StreamTransfer
 from .._refusal import ObstacleError, Refusal
-from .._samplers.base import Sampler
-from .._transfer import memory
-from .._transfer.streams import StreamTransfer
 from .context import Context
 
 _MEMORY_SHARE = 0.1  # of the free memory, which the engine may take without being asked for

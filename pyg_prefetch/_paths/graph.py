@@ -3,6 +3,7 @@
 We draw each batch's seed indices and RNG seed, so any thread can sample it.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,27 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._assembly.assembler import Assembler, Draft, Pad, counts_of_padding, leave_on_host, send
-from .._assembly.constants import clone_constants
-from .._assembly.features import cached_feature, light_feature, uncached_feature
-from .._assembly.layout import ChooseFeature
-from .._compat.internals import allocate_for_process
-from .._compat.sharing import guard_pickling
 from .._decision import Decision
-from .._engines.ladder import TRIALS, Ladder
 from .._facts import Facts
-from .._graph.processes import through_workers
-from .._graph.sample import Task
-from .._graph.schedule import TaskSource
-from .._graph.trials import epoch_size
+from .._internals import allocate_for_process
+from .._large_graph.assembler import Assembler, Draft, Pad, counts_of_padding, leave_on_host, send
+from .._large_graph.constants import clone_constants
+from .._large_graph.features.choice import cached_feature, light_feature, uncached_feature
+from .._large_graph.find import find_sampler
+from .._large_graph.graph.sample import Task
+from .._large_graph.ladder import TRIALS, Ladder
+from .._large_graph.layout import ChooseFeature
+from .._large_graph.sampler import Sampler
+from .._large_graph.trials import epoch_size
+from .._large_graph.workers import through_workers
 from .._memo import Identity, Memos
-from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
-from .._rng import draw_rng_seeds
-from .._samplers.base import Sampler
-from .._samplers.find import find_sampler
+from .._order.rng import draw_rng_seeds
+from .._order.schedule import TaskSource
+from .._prefetch import memory
+from .._prefetch.sharing import guard_pickling
+from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
+from .._prefetch.tree import tensors_in
 from .._stats import Stats, add
-from .._transfer import memory
-from .._transfer.tree import tensors_in
 from .context import Context
 from .path import Destination, Path
 
@@ -119,9 +120,11 @@ class GraphPath(Path):
     def open_tasks(self, overlaps_previous: bool) -> Epoch[Any]:
         """Opens an epoch whose values are its tasks."""
         source = self.position_keeper()
-        if self.decision.draws_at_iter:
-            return source.open(overlaps_previous)
-        return source.open_lazily(overlaps_previous)
+        epoch: Epoch[Any] = (source.open if self.decision.draws_at_iter else source.open_lazily)(
+            overlaps_previous
+        )
+        epoch.values = itertools.starmap(Task, epoch.values)
+        return epoch
 
     def padding(self) -> Pad | None:
         """The function that pads each sample for `pad=True`, or None without that option.
@@ -207,7 +210,7 @@ class _InWorker:
             assert sampler is not None
             make_layout, allocate = partial(sampler.layout, light_feature), allocate_for_process
             self._assembler = Assembler(make_layout, sampler.engine(allocate), allocate)
-        batch = self._assembler.make_batch(task)
+        batch = self._assembler.make_batch(Task(*task))
         return batch if self._loader.transform is None else self._loader.transform(batch)
 
 

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._assembly.assembler import Assembler, Draft, parcel_of
-from .._assembly.constants import clone_constants
-from .._compat.sharing import guard_pickling
-from .._engines.device import DeviceEngine
-from .._graph.attribute import is_kept
-from .._graph.sample import Seeds, Task
-from .._pipeline.stages import Ahead, Chain, Epoch, Stage
+from .._large_graph.assembler import Assembler, Draft, parcel_of
+from .._large_graph.constants import clone_constants
+from .._large_graph.gpu.engine import DeviceEngine
+from .._large_graph.graph.attribute import is_kept
+from .._large_graph.graph.sample import Seeds, Task
+from .._prefetch.sharing import guard_pickling
+from .._prefetch.stages import Ahead, Chain, Epoch, Stage
+from .._prefetch.streams import StreamTransfer
+from .._prefetch.transfer import Shipment
 from .._stats import Counts, Stats, add
-from .._transfer.streams import StreamTransfer
-from .._transfer.transfer import Shipment
 from .device_setup import DeviceSetup
 from .graph import GraphPath
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._collate.items import with_own_items
-from .._collate.narrow_ids import with_true_ids
-from .._compat.dataloaders import EpochCounter, altered_copy
+from .._dataloaders import EpochCounter, altered_copy
 from .._decision import Decision
 from .._facts import Facts
+from .._large_graph.sampler import Sampler
 from .._memo import attributes_stamp
-from .._pipeline.stages import Chain, Epoch, Stage
-from .._samplers.base import Sampler
-from .._state import Resumable
+from .._order.state import Resumable
+from .._prefetch.stages import Chain, Epoch, Stage
+from .._small_graphs.items import with_own_items
+from .._small_graphs.narrow_ids import with_true_ids
 from .._stats import Stats
 from .context import Context
 from .path import Destination, Path

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from .._decision import WORTH_A_THREAD, Decision
 from .._facts import Facts
 from .._options import Options
-from .._pipeline.stages import Ahead, Chain, Epoch, Place, Stage
-from .._state import Resumable
+from .._order.state import Resumable
+from .._prefetch.cloning import clone_batch, makes_fresh_batches
+from .._prefetch.memory import Allocate, Recycler
+from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
+from .._prefetch.streams import Parcel, StreamTransfer
+from .._prefetch.transfer import Shipment, Transfer
+from .._prefetch.tree import copy_containers
 from .._stats import Stats
-from .._transfer.cloning import clone_batch, makes_fresh_batches
-from .._transfer.memory import Allocate, Recycler
-from .._transfer.streams import Parcel, StreamTransfer
-from .._transfer.transfer import Shipment, Transfer
-from .._transfer.tree import copy_containers
 from .context import Context
 
 

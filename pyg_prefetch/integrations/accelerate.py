@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .._compat.checkpoints import FRAMEWORK_EPOCH
-from .._compat.dataloaders import altered_copy, has_state, index_samplers_of
-from .._compat.frameworks import PREPARED_FLAG
+from .._dataloaders import altered_copy, has_state, index_samplers_of
 from .._loader import PrefetchLoader, rewrapped
+from ._checkpoints import FRAMEWORK_EPOCH
+from ._frameworks import PREPARED_FLAG
 
 __all__ = ["prepare"]
 

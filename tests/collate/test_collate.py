@@ -28,7 +28,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._collate import collator, join, stages
+from pyg_prefetch._small_graphs import collator, join, stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 

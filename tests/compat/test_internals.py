@@ -12,7 +12,7 @@ from torch_geometric.data import Batch, Data, InMemoryDataset, TemporalData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import NeighborSampler
 
-from pyg_prefetch._compat import internals
+from pyg_prefetch import _internals as internals
 
 
 def test_stores():

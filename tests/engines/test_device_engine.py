@@ -18,9 +18,9 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
-from pyg_prefetch._engines import device as engine
-from pyg_prefetch._features.device import PinnedFeature
-from pyg_prefetch._transfer.streams import StreamTransfer
+from pyg_prefetch._large_graph.gpu import engine
+from pyg_prefetch._large_graph.gpu.features import PinnedFeature
+from pyg_prefetch._prefetch.streams import StreamTransfer
 
 pytestmark = [
     pytest.mark.usefixtures("triton"),
@@ -228,7 +228,7 @@ def test_the_users_negatives_are_drawn_where_they_were(gpu, workers):
 def test_no_thread_no_worker_and_no_wait_but_for_events(sim, monkeypatch):
     monkeypatch.setattr("os.fork", None)
     # Unlike a GPU, the simulator deals urgent streams from the same pool of 32 as the others.
-    monkeypatch.setattr("pyg_prefetch._transfer.device._streams", {})
+    monkeypatch.setattr("pyg_prefetch._prefetch.device._streams", {})
     loader = wrap(nodes(small(f"{sim}:1"), num_workers=2), f"{sim}:1", transform=lambda b: b)
     list(loader)
     with simacc.watch() as report:

@@ -13,8 +13,8 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
-from pyg_prefetch._features import budget, resident
-from pyg_prefetch._features.cache import CacheContents, contents_of
+from pyg_prefetch._large_graph.features import budget, resident
+from pyg_prefetch._large_graph.features.cache import CacheContents, contents_of
 from pyg_prefetch._paths.context import LoaderClient
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")

@@ -15,7 +15,7 @@ from torch_geometric.utils import coalesce, sort_edge_index
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._graph import sorting
+from pyg_prefetch._large_graph.graph import sorting
 
 
 def overriding(base):

@@ -18,7 +18,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._graph import counting_sort, topology
+from pyg_prefetch._large_graph.graph import counting_sort, topology
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'NeighborSampler' without")
 

@@ -10,12 +10,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from pyg_prefetch._engines.device import DeviceEngine
-from pyg_prefetch._engines.structure import Structure
-from pyg_prefetch._features.device import PinnedFeature
-from pyg_prefetch._features.host import HostFeature
-from pyg_prefetch._graph.sample import SampleSpec, Seeds, Task
-from pyg_prefetch._graph.topology import SortedGraph, Topology
+from pyg_prefetch._large_graph.features.host import HostFeature
+from pyg_prefetch._large_graph.gpu.engine import DeviceEngine
+from pyg_prefetch._large_graph.gpu.features import PinnedFeature
+from pyg_prefetch._large_graph.gpu.structure import Structure
+from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds, Task
+from pyg_prefetch._large_graph.graph.topology import SortedGraph, Topology
 
 done = set()
 

@@ -12,7 +12,7 @@ from support import WRITES, graph, hetero_graph, same, seeded
 from torch_geometric.data import Data
 
 from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
-from pyg_prefetch._engines import launches
+from pyg_prefetch._large_graph.gpu import launches
 
 BLOCK = 16
 SAMPLING_KERNELS = ["label_seeds", "count_edges", "choose_edges", "count_nodes", "label_nodes"]

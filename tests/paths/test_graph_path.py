@@ -31,11 +31,11 @@ from torch_geometric.sampler import NegativeSampling
 
 import pyg_prefetch
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch._assembly import assembler as build
-from pyg_prefetch._compat.internals import forget_workers
-from pyg_prefetch._features import host as gather
-from pyg_prefetch._graph import indices as order
-from pyg_prefetch._transfer import memory
+from pyg_prefetch._internals import forget_workers
+from pyg_prefetch._large_graph import assembler as build
+from pyg_prefetch._large_graph.features import host as gather
+from pyg_prefetch._order import indices as order
+from pyg_prefetch._prefetch import memory
 
 CPU = torch.device("cpu")
 

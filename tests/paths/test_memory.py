@@ -16,9 +16,9 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch import _rng as generators
-from pyg_prefetch._features.host import HostFeature
-from pyg_prefetch._transfer import memory
+from pyg_prefetch._large_graph.features.host import HostFeature
+from pyg_prefetch._order import rng as generators
+from pyg_prefetch._prefetch import memory
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 

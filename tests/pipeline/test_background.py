@@ -10,7 +10,7 @@ from support import Source, our_threads
 from torch.utils.data import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._pipeline import background
+from pyg_prefetch._prefetch import background
 
 
 class Gated:

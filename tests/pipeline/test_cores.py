@@ -4,7 +4,7 @@ import pytest
 from support import run_python
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._pipeline.cores import usable_cores
+from pyg_prefetch._prefetch.cores import usable_cores
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_cores_respect_affinity_and_quota(tmp_path, monkeypatch, groups, files, 
     ],
 )
 def test_ranks_share_the_cores(monkeypatch, variables, world, expected):
-    monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: 12)
+    monkeypatch.setattr("pyg_prefetch._prefetch.cores.usable_cores", lambda: 12)
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: world is not None)
     monkeypatch.setattr("torch.distributed.get_world_size", lambda: world)
     for name, value in variables.items():
@@ -46,7 +46,7 @@ def test_ranks_share_the_cores(monkeypatch, variables, world, expected):
 
 
 def test_ranks_on_other_machines_take_no_cores(sim, monkeypatch):
-    monkeypatch.setattr("pyg_prefetch._pipeline.cores.usable_cores", lambda: 12)
+    monkeypatch.setattr("pyg_prefetch._prefetch.cores.usable_cores", lambda: 12)
     monkeypatch.setenv("WORLD_SIZE", "64")
     assert PrefetchLoader([1]).stats.threads == 6  # there are two GPUs
 

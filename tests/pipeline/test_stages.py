@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pyg_prefetch._pipeline.stages import Ahead, Place, Stage, split_chain
+from pyg_prefetch._prefetch.stages import Ahead, Place, Stage, split_chain
 
 CHOICES = [*Place, Ahead(0), Ahead(2)]
 

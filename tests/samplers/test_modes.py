@@ -26,8 +26,8 @@ from torch_geometric.data import Data
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import LinkNeighborLoader, NeighborLoader, PrefetchLoader
-from pyg_prefetch._engines import host
-from pyg_prefetch._graph import times
+from pyg_prefetch._large_graph import host_engine as host
+from pyg_prefetch._large_graph.graph import times
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 QUICK = repeatable(120)

@@ -18,7 +18,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import LinkNeighborLoader, PrefetchLoader
-from pyg_prefetch._samplers import candidates
+from pyg_prefetch._large_graph.links import candidates
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 BUYS = ("u", "buys", "i")

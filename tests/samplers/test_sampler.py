@@ -17,10 +17,10 @@ from torch_geometric.sampler import NeighborSampler as PygSampler
 from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 
 from pyg_prefetch import NeighborSampler, PrefetchLoader
-from pyg_prefetch._engines import host
-from pyg_prefetch._graph import topology
-from pyg_prefetch._graph.sample import SampleSpec, Seeds, Task
-from pyg_prefetch._transfer import memory
+from pyg_prefetch._large_graph import host_engine as host
+from pyg_prefetch._large_graph.graph import topology
+from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds, Task
+from pyg_prefetch._prefetch import memory
 
 
 def ours(data, fanout, seeds=None, batch_size=32, cls=NeighborLoader, loader=(), **options):

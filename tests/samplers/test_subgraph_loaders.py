@@ -12,8 +12,8 @@ from torch_geometric import loader as pyg
 
 import pyg_prefetch
 from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._large_graph.find import find_sampler
 from pyg_prefetch._memo import Memos
-from pyg_prefetch._samplers.find import find_sampler
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches")
 

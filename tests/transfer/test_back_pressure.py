@@ -7,8 +7,8 @@ from support import graph, numbered, numbers
 from torch_geometric.loader import NeighborLoader
 
 from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._pipeline import pipeline
-from pyg_prefetch._transfer.tree import dense_parts_of
+from pyg_prefetch._prefetch import pipeline
+from pyg_prefetch._prefetch.tree import dense_parts_of
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 

@@ -17,7 +17,7 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data
 
 from pyg_prefetch import PrefetchLoader, register_type
-from pyg_prefetch._transfer.tree import MAX_NESTING
+from pyg_prefetch._prefetch.tree import MAX_NESTING
 
 T = torch.arange(6.0)
 Point = collections.namedtuple("Point", "x label")

@@ -13,7 +13,7 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import GraphSAGE
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._transfer import upload as staging
+from pyg_prefetch._prefetch import upload as staging
 
 MODES = pytest.mark.parametrize(
     "options",

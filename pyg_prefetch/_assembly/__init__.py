@@ -1,1 +1,0 @@
-"""Turns the ids that were sampled into a batch of the user's own graph class."""

@@ -1,1 +1,0 @@
-"""Adapts the package to torch, PyG, Lightning and Accelerate, and holds their quirks."""

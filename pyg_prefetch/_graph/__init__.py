@@ -1,1 +1,0 @@
-"""Reads and checks the user's graph and seeds, and schedules an epoch over them."""

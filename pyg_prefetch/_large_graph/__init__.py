@@ -1,0 +1,1 @@
+"""Samples batches from one large graph."""

@@ -1,0 +1,151 @@
+"""Chooses the `Feature` that reads each attribute, and says what a graph's attributes rule out.
+
+An attribute's *level* says whether it has a row per node, a row per edge, or belongs to the whole
+graph. `keep_on_host` is the wrapper's option that names attributes which are not to be moved.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from ..._keys import Slot, slot_name
+from ..._prefetch.streams import StreamTransfer
+from ..._refusal import Refusal
+from ..gpu.features import Placement, placement_of
+from ..graph.attribute import Attribute, is_kept
+from ..graph.view import GraphView
+from .cache import NARROW_ROW_BYTES, CacheContents, Candidate
+from .feature import Feature
+from .host import (
+    HostFeature,
+    TorchFeature,
+    can_torch_index,
+    is_dense_array,
+    is_gatherable,
+)
+from .late import IndexedFeature, LiveFeature
+from .through_cache import CachedHostFeature
+
+
+def host_array(attribute: Attribute) -> Tensor | np.ndarray | None:
+    """The attribute's value, if it is a dense host array with rows that may be read ahead."""
+    value = attribute.value
+    if attribute.level != "graph" and isinstance(value, Tensor | np.ndarray):
+        return value if is_gatherable(value) else None
+    return None
+
+
+def uncached_feature(attribute: Attribute, use_kernel: bool = True) -> Feature:
+    """The feature that reads an attribute where it lies, given ids on the host.
+
+    A dense host array is gathered ahead of the step. Anything else is read at hand-over: a tensor
+    that is learned or on a device, a list, a sparse matrix.
+    """
+    if (array := host_array(attribute)) is not None:
+        return HostFeature(attribute.slot, array, attribute.dim, use_kernel)
+    value, (_, name) = attribute.value, attribute.slot
+    if isinstance(value, Tensor) and is_dense_array(value):
+        return LiveFeature(attribute.store, name, value, attribute.dim)
+    return IndexedFeature(slot_name(attribute.slot), value, attribute.dim)
+
+
+def light_feature(attribute: Attribute) -> Feature:
+    """The feature for bare loaders and small batches, which our pool does not gather.
+
+    It leaves the gather to torch and its threads where it can, and never uses our numba kernel.
+    """
+    value = attribute.value
+    # A worker gathers into shared memory, and so has to say where the rows go.
+    if type(value) is Tensor and get_worker_info() is None:
+        is_simple = is_gatherable(value) and value.is_contiguous()
+        if is_simple and can_torch_index(value.dtype):
+            return TorchFeature(value, attribute.dim)
+    return uncached_feature(attribute, use_kernel=False)
+
+
+def cached_feature(cache: CacheContents, transfer: StreamTransfer, attribute: Attribute) -> Feature:
+    """The feature that reads an attribute through `cache` if it can, given ids on the host."""
+    candidate = cache_candidate(attribute, transfer.keep)
+    if candidate is None:
+        return uncached_feature(attribute)
+    source = candidate.source
+    return CachedHostFeature(source, source, cache, transfer.stream, candidate.is_ranked)
+
+
+def is_cacheable(attribute: Attribute, keep_on_host: Collection[str]) -> bool:
+    """Whether a cache may hold an attribute's rows."""
+    array = host_array(attribute)
+    if array is None or is_kept(attribute.slot, keep_on_host):
+        return False
+    return array.nbytes > 0 and attribute.dim % array.ndim == 0
+
+
+def cache_candidate(attribute: Attribute, keep_on_host: Collection[str]) -> Candidate | None:
+    """An attribute as a cache sees it, or None if no cache may hold it."""
+    array = host_array(attribute)
+    if array is None or not is_cacheable(attribute, keep_on_host):
+        return None
+    source = HostFeature(attribute.slot, array, attribute.dim)
+    # A ranked array may be held in part, by its most visited rows. Any other is held whole or not.
+    is_ranked = attribute.level == "node" and source.row_bytes > NARROW_ROW_BYTES
+    return Candidate(source, attribute.slot[0], is_ranked)
+
+
+def cache_refusal(attributes: list[Attribute], keep_on_host: Collection[str]) -> Refusal | None:
+    """Why a feature cache would be of no use for a graph with these `attributes`."""
+    for attribute in attributes:
+        if is_cacheable(attribute, keep_on_host):
+            return None
+    return Refusal("all features are learned, on a device, or kept on the host")
+
+
+def pad_refusal(graph: GraphView) -> Refusal | None:
+    """Why the batches of `graph` cannot have a fixed shape."""
+    return graph.pad_refusal or _not_dense_refusal(graph, "it has no fixed shape")
+
+
+def device_refusal(
+    graph: GraphView, keep_on_host: Collection[str], cache_bytes: int, allows_learned: bool
+) -> Refusal | None:
+    """Why the device engine could not read the rows of `graph`, as far as the host can tell.
+
+    A learned tensor on the host is read only by waiting for the device, so that must be allowed.
+    """
+    if refusal := _not_dense_refusal(graph, "only the host can index it"):
+        return refusal
+    for attribute in graph.contents.attributes:
+        name, array = slot_name(attribute.slot), host_array(attribute)
+        if array is None:
+            value = attribute.value
+            is_learned_on_host = isinstance(value, Tensor) and value.is_cpu
+            if attribute.level != "graph" and is_learned_on_host and not allows_learned:
+                return Refusal(f"{name} is learned and on the host", "Move it to the GPU")
+        elif is_kept(attribute.slot, keep_on_host):
+            cause = f"keep_on_host asks for the rows of {name} on the host"
+            return Refusal(cause, "Keep only ids there")
+        elif placement_of(array, attribute.dim) is Placement.PAGEABLE:
+            cache_bytes -= array.nbytes
+            if cache_bytes < 0 or not is_cacheable(attribute, keep_on_host):
+                return pageable_refusal(attribute)
+    return None
+
+
+def pageable_refusal(attribute: Attribute) -> Refusal:
+    """The refusal of the device engine for an array that only the host can read."""
+    remedy = "Move it to the GPU, or replace it with its pin_memory()"
+    if is_cacheable(attribute, ()):
+        remedy += ", or pass a feature_cache that holds it whole"
+    return Refusal(f"{slot_name(attribute.slot)} is in pageable host memory", remedy)
+
+
+def _not_dense_refusal(graph: GraphView, consequence: str) -> Refusal | None:
+    """A refusal that names the first sparse matrix or list with rows in `graph`, if it has one."""
+    slots: list[Slot] = [(edge_type, "adj_t") for edge_type in graph.adjacencies]
+    for attribute in graph.contents.attributes:
+        if attribute.level != "graph" and not is_dense_array(attribute.value):
+            slots.append(attribute.slot)
+    if not slots:
+        return None
+    return Refusal(f"{slot_name(slots[0])} is not a dense array, so {consequence}")

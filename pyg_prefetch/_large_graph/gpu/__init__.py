@@ -1,0 +1,1 @@
+"""Samples neighbours and gathers their features on the GPU."""

@@ -1,0 +1,1 @@
+"""Reads, checks and sorts the user's graph and seeds."""

@@ -1,0 +1,392 @@
+"""The one reader of a loader's *inputs*: its seed nodes or links, with their times and labels."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
+
+from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types
+from .topology import check_ids
+from .view import GraphView
+
+
+@dataclass(slots=True)
+class Inputs(ABC):
+    """The seeds of a whole loader, or of one batch. Each tensor has an entry per seed."""
+
+    input_type: StoreKey
+    input_id: Tensor | None
+    time: Tensor | None
+
+    @abstractmethod
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        """The seed nodes, or the sources and then the targets of the links, with their types."""
+
+    @abstractmethod
+    def take(self, positions: np.ndarray) -> "Inputs":
+        """The inputs of the batch for which the index sampler has drawn `positions`."""
+
+    @abstractmethod
+    def extras(self) -> dict[str, Tensor]:
+        """The seeds' times and `edge_label`, if given, by the name of the loader's argument."""
+
+    @abstractmethod
+    def sample_with(self, sampler: Any) -> object:
+        """Calls one of PyG's `BaseSampler`s on these inputs, and returns its output."""
+
+    @abstractmethod
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        """For each slot of a batch, the index of the entry in a sample's `metadata` that fills it.
+
+        None in place of an index means that the batch must not have that attribute.
+        """
+
+    @property
+    def has_own_negatives(self) -> bool:
+        """Whether negatives are drawn by the user's code, and so from the user's RNGs."""
+        return False
+
+    @property
+    def nodes_per_seed(self) -> float:
+        """How many nodes the sampling starts from, for each seed in a batch.
+
+        Estimates of a batch's size build on it.
+        """
+        return 1
+
+    def tensors(self) -> list[Tensor]:
+        """All the tensors that `take` reads, so that the layout can guard their memory.
+
+        Pickling them for a spawned worker would move it, which must wait while a thread reads.
+        """
+        found = [ids for _, ids in self.ends()] + list(self.extras().values())
+        return found if self.input_id is None else [*found, self.input_id]
+
+    def check_range(self, node_counts: dict[NodeType, int]) -> None:
+        """Raises unless every seed is a node of the graph."""
+        check_seed_ids(self.ends(), node_counts)
+
+    def check_time_shape(self) -> None:
+        """Raises unless there is one time for each seed, or none at all."""
+        if self.time is not None and self.time.ndim != 1:
+            name = next(name for name, values in self.extras().items() if values is self.time)
+            raise ValueError(
+                f"{name} has shape {list(self.time.shape)}, but needs one time for each seed. "
+                "Pass one column of it"
+            )
+
+    def are_valid(self, node_counts: dict[NodeType, int]) -> np.ndarray:
+        """A mask of the seeds that could be sampled, from which trial batches are drawn.
+
+        The others do no harm as long as the index sampler never draws them.
+        """
+        valid = np.ones(len(self.ends()[0][1]), bool)
+        for node_type, ids in self.ends():
+            valid &= ((ids >= 0) & (ids < node_counts.get(node_type, 0))).numpy()
+        for values in self.extras().values():
+            valid[len(values) :] = False
+        if self.time is not None:
+            is_nan = self.time.isnan().numpy()[: len(valid)]
+            valid[: len(is_nan)] &= ~is_nan
+        return valid
+
+
+@dataclass(slots=True)
+class NodeInputs(Inputs):
+    """The seeds of a node loader."""
+
+    nodes: Tensor
+
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        return [(self.input_type, self.nodes)]
+
+    def take(self, positions: np.ndarray) -> "NodeInputs":
+        indices = torch.from_numpy(positions)
+        return NodeInputs(
+            self.input_type,
+            indices if self.input_id is None else self.input_id[indices],
+            None if self.time is None else self.time[indices],
+            self.nodes[indices],
+        )
+
+    def extras(self) -> dict[str, Tensor]:
+        return {} if self.time is None else {"input_time": self.time}
+
+    def sample_with(self, sampler: Any) -> object:
+        given = NodeSamplerInput(self.input_id, self.nodes, self.time, self.input_type)
+        return sampler.sample_from_nodes(given)
+
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        return {(self.input_type, "input_id"): 0, (self.input_type, "seed_time"): 1}
+
+
+@dataclass(slots=True)
+class LinkInputs(Inputs):
+    """The seeds of a link loader, and how negatives are drawn for them."""
+
+    sources: Tensor
+    targets: Tensor
+    label: Tensor | None
+    negatives: NegativeSampling | None
+
+    def ends(self) -> list[tuple[NodeType, Tensor]]:
+        source_type, target_type = end_types(self.input_type)
+        return [(source_type, self.sources), (target_type, self.targets)]
+
+    def take(self, positions: np.ndarray) -> "LinkInputs":
+        indices = torch.from_numpy(positions)
+        return LinkInputs(
+            self.input_type,
+            indices if self.input_id is None else self.input_id[indices],
+            None if self.time is None else self.time[indices],
+            self.sources[indices],
+            self.targets[indices],
+            None if self.label is None else self.label[indices],
+            self.negatives,
+        )
+
+    def extras(self) -> dict[str, Tensor]:
+        given = {"edge_label_time": self.time, "edge_label": self.label}
+        return {name: values for name, values in given.items() if values is not None}
+
+    def to_pyg(self) -> EdgeSamplerInput:
+        """These links as the `EdgeSamplerInput` that PyG's functions take."""
+        return EdgeSamplerInput(
+            self.input_id, self.sources, self.targets, self.label, self.time, self.input_type
+        )
+
+    def sample_with(self, sampler: Any) -> object:
+        return sampler.sample_from_edges(self.to_pyg(), neg_sampling=self.negatives)
+
+    def metadata_slots(self) -> dict[Slot, int | None]:
+        edge_type: EdgeType = self.input_type
+        if self.negatives is None or self.negatives.is_binary():
+            names = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
+            return {(edge_type, name): position for position, name in enumerate(names)}
+        source_type, target_type = end_types(edge_type)
+        return {
+            (edge_type, "input_id"): 0,
+            (source_type, "src_index"): 1,
+            (target_type, "dst_pos_index"): 2,
+            (target_type, "dst_neg_index"): 3,
+            (source_type, "seed_time"): 4,
+            (target_type, "seed_time"): 4,
+            (edge_type, "edge_label_index"): None,
+            (edge_type, "edge_label_time"): None,
+        }
+
+    @property
+    def has_own_negatives(self) -> bool:
+        return self.negatives is not None and type(self.negatives) is not NegativeSampling
+
+    @property
+    def nodes_per_seed(self) -> float:
+        if self.negatives is None:
+            return 2
+        nodes_per_negative = 2 if self.negatives.is_binary() else 1
+        return float(2 + nodes_per_negative * self.negatives.amount)
+
+
+def read_inputs(given: Any, negatives: NegativeSampling | None = None) -> Inputs:
+    """The inputs in PyG's `NodeSamplerInput` or `EdgeSamplerInput`."""
+    given = with_flat_columns(given)
+    common = given.input_type, given.input_id, given.time
+    if isinstance(given, EdgeSamplerInput):
+        return LinkInputs(*common, given.row, given.col, given.label, negatives)
+    return NodeInputs(*common, given.node)
+
+
+def with_flat_columns(given: Any) -> Any:
+    """PyG's sampler input, or a copy with flat seeds and times, and ids that torch can index by.
+
+    Columns of shape [n, 1] are what `mask.nonzero()` gives.
+    """
+    changes = {}
+    for name in ("node", "row", "col", "time"):
+        original = values = getattr(given, name, None)
+        if isinstance(values, Tensor):
+            values = values.flatten() if values.shape[1:] == (1,) else values
+            values = values if name == "time" else _as_ids(values)
+        if values is not original:
+            changes[name] = values
+    if changes:
+        given = copy.copy(given)
+        vars(given).update(changes)
+    return given
+
+
+def _as_ids(ids: Tensor) -> Tensor:
+    """`ids` as int32 or int64, unless some are not whole numbers, which is refused later."""
+    if ids.dtype in (torch.int32, torch.int64, torch.bool):
+        return ids
+    is_whole = not ids.is_floating_point() or bool((ids == ids.long()).all())
+    return ids.long() if is_whole else ids
+
+
+def looks_like_mask(ids: Tensor, node_count: int | None) -> bool:
+    """Whether there is a zero or a one for every node."""
+    return len(ids) > 2 and len(ids) == node_count and bool(((ids == 0) | (ids == 1)).all())
+
+
+def seed_nodes(name: str, given: Any, node_count: int) -> Tensor:
+    """The argument `name`, which gives seed nodes in any usual form, as ids or a boolean mask."""
+    seeds = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
+    seeds = seeds.flatten() if seeds.shape[1:] == (1,) else seeds
+    if seeds.ndim != 1:
+        raise ValueError(f"{name} has shape {list(seeds.shape)}, but must be ids or a mask")
+    if seeds.dtype == torch.bool:
+        if len(seeds) != node_count:
+            raise ValueError(f"{name} is a mask of {len(seeds)} entries for {node_count} nodes")
+        return seeds
+    ids = _as_ids(seeds)
+    if not looks_like_mask(ids, node_count):
+        return ids
+    if seeds.is_floating_point():
+        raise TypeError(
+            f"{name} is a mask of {seeds.dtype}, but ids must be integers. Pass its .bool()"
+        )
+    return ids.bool()
+
+
+def read_input_nodes(graph: GraphView, given: Any) -> Any:
+    """A checked `input_nodes` in the form that PyG's constructor reads rightly."""
+    node_type, seeds = None, given
+    if graph.is_hetero:
+        node_type, seeds = (given, None) if isinstance(given, str) else given
+    if seeds is None:
+        return given
+    seeds = seed_nodes("input_nodes", seeds, graph.node_counts[node_type])
+    return seeds if node_type is None else (node_type, seeds)
+
+
+def labels_beside_negatives(labels: Tensor, shifted: Tensor) -> Tensor:
+    """The labels of links that get binary negatives, which are labelled zero.
+
+    If `labels` began at zero, PyG has `shifted` them up by one. That is right only for classes.
+    """
+    if labels.shape[1:].numel() > 1:  # rows of flags or values, which differ from a row of zeros
+        return labels
+    values = labels.detach().double()
+    is_class = (values == values.round()).all() and torch.equal(shifted.double(), values + 1)
+    if (values == 0).any() and not is_class:
+        raise ValueError(
+            "edge_label has zeros, which is the label of neg_sampling's negatives, and is no list "
+            "of classes that could be raised by one. Shift it yourself, or leave neg_sampling out"
+        )
+    return shifted
+
+
+def check_label_shift(labels: Tensor, used: Tensor) -> None:
+    """Raises if PyG's constructor has corrupted `labels` in making the `used` ones."""
+    if (
+        used.shape == labels.shape
+        and labels_beside_negatives(labels, used) is not used
+        and (used == labels + 1).all()
+    ):
+        raise ValueError(
+            "PyG's link loader has added one to the rows of edge_label, which corrupts them. "
+            "Import LinkNeighborLoader from pyg_prefetch"
+        )
+
+
+def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeType, int]) -> None:
+    """Raises unless the ids in `ends` are those of nodes of their types."""
+    for node_type, ids in ends:
+        if node_type not in counts:
+            raise ValueError(f"The seeds have the unknown node type {node_type!r}")
+        check_ids(ids, counts[node_type], "A seed is")
+
+
+def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None:
+    """Raises a clear error for seed `arguments` on which PyG's constructor would fail obscurely."""
+    for name in ("input_time", "edge_label_time", "edge_label", "input_id"):
+        values = arguments.get(name)
+        if not (values is None or isinstance(values, Tensor)):
+            raise TypeError(
+                f"{name} is a {type(values).__name__}, not a tensor. "
+                "Convert it with torch.as_tensor"
+            )
+    if "input_nodes" in arguments:
+        _check_input_nodes(graph, arguments["input_nodes"])
+    else:
+        _check_edge_label_index(graph, arguments["edge_label_index"])
+
+
+def _check_input_nodes(graph: GraphView, given: Any) -> None:
+    """Raises unless `input_nodes` has a form that PyG takes for such a graph."""
+    if not graph.is_hetero:
+        if isinstance(given, str | Mapping) or _starts_with_name(given):
+            raise TypeError("input_nodes names a node type, but the graph has none. Pass the ids")
+        if graph.is_behind_user_code and not isinstance(given, Tensor):
+            raise TypeError("input_nodes must be a tensor of ids for a homogeneous GraphStore")
+        return
+    node_type = given
+    if _starts_with_name(given) and len(given) == 2 and not isinstance(given[1], str):
+        node_type = given[0]
+    if not isinstance(node_type, str):
+        raise TypeError(
+            "input_nodes must be the seeds of one node type, given as 'user' or ('user', ids). "
+            "For several types, make a loader for each"
+        )
+    if node_type not in graph.node_counts:
+        raise ValueError(
+            f"input_nodes has the unknown node type {node_type!r}. "
+            f"The graph has {list(graph.node_counts)}"
+        )
+
+
+def _check_edge_label_index(graph: GraphView, given: Any) -> None:
+    """Raises unless `edge_label_index` has a form that PyG takes for such a graph."""
+    pairs, is_sequence = given, isinstance(given, list | tuple)
+    if graph.is_hetero or (graph.is_behind_user_code and is_sequence):
+        if _starts_with_name(given) and all(isinstance(part, str) for part in given):
+            _check_edge_type(graph, given)
+            return
+        has_one_type = is_sequence and len(given) == 2 and not _starts_with_name(given[1])
+        if not has_one_type or (graph.is_hetero and not _starts_with_name(given[0])):
+            raise TypeError(
+                "edge_label_index must be the links of one edge type, given as edge_type or "
+                "(edge_type, pairs). For several types, make a loader for each"
+            )
+        pairs = given[1]
+    if pairs is None:
+        return
+    if not isinstance(pairs, Tensor):
+        raise TypeError(
+            f"edge_label_index holds a {type(pairs).__name__}, not a tensor of shape [2, n]. "
+            "Convert it with torch.as_tensor, or torch.stack"
+        )
+    if pairs.ndim != 2:
+        raise ValueError(f"edge_label_index has shape {list(pairs.shape)}, not [2, n]")
+
+
+def _check_edge_type(graph: GraphView, given: Any) -> None:
+    """Raises unless `given` is an edge type of the graph, in full or shortened as PyG allows."""
+    for edge_type in graph.edge_types:
+        if edge_type is not None and tuple(given) in (edge_type, edge_type[1:2], edge_type[::2]):
+            return
+    raise ValueError(
+        f"edge_label_index has the unknown edge type {tuple(given)}. "
+        f"The graph has {graph.edge_types}"
+    )
+
+
+def _starts_with_name(given: object) -> bool:
+    """Whether `given` is a sequence that starts with a string, as ('user', ids) does."""
+    return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
+
+
+def check_pair_shape(edge_label_index: object) -> None:
+    """Raises for links of shape [n, 2], whose first two rows PyG would take for all the links."""
+    is_typed = isinstance(edge_label_index, tuple | list)
+    pairs = edge_label_index[-1] if is_typed else edge_label_index  # type: ignore[index]
+    if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):
+        raise ValueError(
+            f"edge_label_index has shape {list(pairs.shape)}, not [2, n]. Transpose it"
+        )

@@ -1,0 +1,656 @@
+"""The one reader of the user's graph: a `Data`, a `HeteroData`, or a pair of stores.
+
+The rest of the package asks a `GraphView`, and does not know which of them it is.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Batch, Data, EdgeLayout, HeteroData, remote_backend_utils
+from torch_geometric.data.data import BaseData
+from torch_geometric.index import index2ptr, ptr2index
+from torch_geometric.sampler.base import DataType
+from torch_geometric.sampler.utils import sort_csc, to_csc
+from torch_geometric.typing import TensorFrame
+
+from ..._internals import contents, keyed_stores
+from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
+from ..._memo import memory_stamp
+from ..._prefetch.containers import ATOMS, classify
+from ..._refusal import Refusal
+from ..features.host import is_dense_array
+from ..features.late import is_scipy_matrix
+from .adjacency import Adjacency, SparseTensorAdjacency, TorchAdjacency
+from .attribute import Attribute, Completer, FrameParts, Level, Values
+from .counting_sort import Unsorted, can_sort, sort_once
+from .interning import interned
+from .sample import Sample
+from .topology import Csc, TensorsByType, count_of
+
+# The dtypes of ids that PyG's sorting refuses, and one that holds their values.
+_ODD_IDS = dict.fromkeys((torch.int8, torch.uint8, torch.int16), torch.int32)
+_ODD_IDS |= dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64)
+
+
+class Contents(NamedTuple):
+    """What a graph holds besides its edges."""
+
+    attributes: list[Attribute]  # with each `TensorFrame` in its parts
+    completers: list[Completer]  # add the rest to a batch at hand-over, such as a joined frame
+
+
+class GraphView(ABC):
+    """A graph as it stands at one moment. Each answer is worked out once, when it is first needed.
+
+    Make a new view when this one no longer `shows` the graph.
+    """
+
+    is_hetero: bool
+    is_behind_user_code = False  # whether reading its features calls the user's code
+
+    # Why the graph path cannot make its batches, why they have to be whole on the host before
+    # they are moved, and why they cannot be padded.
+    path_refusal: Refusal | None = None
+    direct_refusal: Refusal | None = None
+    pad_refusal: Refusal | None = None
+
+    def __init__(self, data: object) -> None:
+        self.data = self.plain = data  # the second is in the form that PyG's code reads rightly
+        self._watched_stamp: list[object] | None = None
+
+    def watch(self) -> None:
+        """Takes the stamp with which `shows` compares the graph, unless that was done before.
+
+        A layout is made from a watched view, so that it can be made again when the graph changes.
+        """
+        if self._watched_stamp is None:
+            self._watched_stamp = self.stamp()
+
+    def shows(self, data: object) -> bool:
+        """Whether `data` is this graph, with no change since `watch` was called, if it was."""
+        if data is not self.data:
+            return False
+        return self._watched_stamp is None or self.stamp() == self._watched_stamp
+
+    @cached_property
+    def feature_bytes(self) -> tuple[int, int]:
+        """The size of the dense arrays with a row per node, and of those with a row per edge.
+
+        They tell how large a batch will be, and so whether threads are worth their cost.
+        """
+        totals = {"node": 0, "edge": 0, "graph": 0}
+        for attribute in self.contents.attributes:
+            value = attribute.value
+            if isinstance(value, Tensor | np.ndarray) and is_dense_array(value):
+                totals[attribute.level] += value.nbytes
+        return totals["node"], totals["edge"]
+
+    def can_pyg_filter(self) -> bool:
+        """Whether PyG's own loaders read all its rows, and read them rightly.
+
+        If not, we have to build the batches, even where that gains no speed.
+        """
+        if self.plain is not self.data:
+            return False
+        for attribute in self.contents.attributes:
+            value = attribute.value
+            is_array = isinstance(value, list | tuple | np.ndarray | Tensor)
+            if attribute.level != "graph" and is_array and not is_dense_array(value):
+                return False
+        matrices = self.adjacencies.values()
+        return not self.is_behind_user_code and all(each.can_pyg_filter for each in matrices)
+
+    @property
+    @abstractmethod
+    def node_counts(self) -> dict[NodeType, int]:
+        """The number of nodes of each type."""
+
+    @property
+    @abstractmethod
+    def edge_types(self) -> list[EdgeType]:
+        """All edge types, in the graph's own order."""
+
+    @property
+    @abstractmethod
+    def edge_counts(self) -> dict[EdgeType, int]:
+        """The number of edges of each type that has any stored."""
+
+    @property
+    @abstractmethod
+    def contents(self) -> Contents:
+        """The attributes that its batches get, apart from the edges themselves."""
+
+    @abstractmethod
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        """The sources and the targets of one type's edges, on the host, by edge id."""
+
+    @abstractmethod
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        """The attributes called `name`: those of node types, and those of edge types."""
+
+    @abstractmethod
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        """Each type's edges in the order of PyG's sampler, and the permutation if it took one.
+
+        The ids in every `edge_index` must have been checked.
+        """
+
+    @abstractmethod
+    def blank_batch(self) -> BaseData:
+        """A new graph of the batches' class, which the layout uses as the template for each batch.
+
+        Its attributes are in the order of PyG's batches, and their values are yet to be replaced.
+        """
+
+    @abstractmethod
+    def stamp(self) -> list[object]:
+        """A stamp that changes when an attribute is added, removed, replaced or reshaped."""
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
+        return set()
+
+    @property
+    def edge_indices(self) -> TensorsByType:
+        """The `edge_index` of each type that has one, as a plain tensor."""
+        return {}
+
+    @property
+    def adjacencies(self) -> dict[EdgeType, Adjacency]:
+        """The `adj_t` of each type that has one."""
+        return {}
+
+    @property
+    def sampled_by_edge_index(self) -> list[EdgeType]:
+        """The types whose edges a sampler takes from `edge_index`, and not from a matrix."""
+        return []
+
+    def row_counts(self) -> dict[Slot, int]:
+        """The number of rows of every array in memory, to find those that do not fit."""
+        return {}
+
+    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
+        """The names of one store's dense tensors of which `fits` is true, for an error message."""
+        return []
+
+
+def view_of(
+    data: object, batch_class: type | None = None, edge_counts: Mapping[EdgeType, int] | None = None
+) -> GraphView:
+    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need.
+
+    A sampler's `edge_counts` tell which attributes are per edge, if the user has deleted the edges.
+    """
+    if isinstance(data, Data | HeteroData):
+        return DataView(data, edge_counts or {})
+    try:
+        DataType.from_data(data)
+    except ValueError as error:
+        raise TypeError(f"data is not a graph: {error}") from None
+    return StoreView(data, batch_class)
+
+
+def in_plain_form(data: Any) -> Any:
+    """`data`, or a shallow copy without what PyG misreads: pandas, odd ids, being a `Batch`."""
+    plain = data
+    if isinstance(data, Batch):  # its `batch_size` would hide the number of seeds
+        plain = copy.copy(data)
+        graph_class = next(base for base in type(data).__mro__ if not issubclass(base, Batch))
+        object.__setattr__(plain, "__class__", graph_class)
+    for key, store in keyed_stores(data).items():
+        for name, value in contents(store).items():
+            if type(value).__module__.startswith("pandas"):
+                value = np.asarray(value)
+            elif name == "edge_index" and isinstance(value, Tensor) and value.dtype in _ODD_IDS:
+                value = value.to(_ODD_IDS[value.dtype])
+            else:
+                continue
+            plain = copy.copy(data) if plain is data else plain
+            contents(keyed_stores(plain)[key])[name] = value
+    return plain
+
+
+def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
+    """The dict of attributes of one store of `graph`, to write to. A missing store is added."""
+    # Not `graph[key]`, which would take a node type for a relation of the same name.
+    if key is None:
+        return contents(keyed_stores(graph)[None])
+    if isinstance(key, str):
+        return contents(graph.get_node_store(key))
+    return contents(graph.get_edge_store(*key))
+
+
+class DataView(GraphView):
+    """A `Data` or a `HeteroData`."""
+
+    data: Any
+    plain: Any
+
+    def __init__(self, data: Data | HeteroData, edge_counts: Mapping[EdgeType, int]) -> None:
+        super().__init__(data)
+        self.is_hetero = isinstance(data, HeteroData)
+        self.plain = plain = in_plain_form(data)
+        self._sampled_edge_counts = edge_counts
+        self._node_stores: dict[NodeType, Any] = keyed_stores(plain)
+        self._edge_stores: dict[EdgeType, Any] = self._node_stores
+        if self.is_hetero:
+            self._node_stores = dict(plain.node_items())
+            self._edge_stores = dict(plain.edge_items())
+        self._frames: list[FrameParts] = []  # filled along with `contents`
+        self.path_refusal = self._find_path_refusal()
+        if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
+            self.direct_refusal = Refusal(
+                f"{type(data).__name__} has its own way to move, and needs the batch on the host"
+            )
+
+    def _find_path_refusal(self) -> Refusal | None:
+        """Why we could not build the batches that PyG's loader builds of this graph."""
+        for cls in type(self.data).__mro__:
+            if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
+                continue
+            if any(getattr(member, "fset", None) for member in vars(cls).values()):
+                return Refusal(f"{cls.__name__} has a property setter")
+        if any("adj" in contents(store) for store in self._edge_stores.values()):
+            return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
+        return None
+
+    @cached_property
+    def _stated_node_counts(self) -> dict[NodeType, int | None]:
+        """Each type's `num_nodes`, which is None if PyG cannot infer it."""
+        return {node_type: store.num_nodes for node_type, store in self._node_stores.items()}
+
+    @cached_property
+    def node_counts(self) -> dict[NodeType, int]:
+        return {node_type: count or 0 for node_type, count in self._stated_node_counts.items()}
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        return {node_type for node_type, n in self._stated_node_counts.items() if n is None}
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        return list(self._edge_stores)
+
+    @cached_property
+    def edge_indices(self) -> TensorsByType:
+        found = {}
+        for edge_type, store in self._edge_stores.items():
+            if (edge_index := contents(store).get("edge_index")) is not None:
+                found[edge_type] = _plain_edge_index(edge_type, edge_index)
+        return found
+
+    @cached_property
+    def adjacencies(self) -> dict[EdgeType, Adjacency]:
+        found: dict[EdgeType, Adjacency] = {}
+        for edge_type, store in self._edge_stores.items():
+            matrix = contents(store).get("adj_t")
+            if isinstance(matrix, Tensor):
+                found[edge_type] = TorchAdjacency(edge_type, matrix)
+            elif matrix is not None:
+                found[edge_type] = SparseTensorAdjacency(edge_type, matrix)
+        return found
+
+    @property
+    def sampled_by_edge_index(self) -> list[EdgeType]:
+        return [
+            edge_type
+            for edge_type in self.edge_indices
+            if not contents(self._edge_stores[edge_type]).keys() & {"adj", "adj_t"}
+        ]
+
+    @cached_property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        # Not `num_edges`, which may trust the length of an attribute instead.
+        counts = {edge_type: index.shape[1] for edge_type, index in self.edge_indices.items()}
+        for edge_type, adjacency in self.adjacencies.items():
+            if edge_type not in counts:
+                counts[edge_type] = adjacency.num_edges()
+        return counts
+
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        if edge_type in self.adjacencies:
+            sources, targets = self.adjacencies[edge_type].edges()
+        else:
+            sources, targets = self.edge_indices.get(edge_type, _no_edges())
+        return sources.cpu(), targets.cpu()
+
+    @cached_property
+    def contents(self) -> Contents:
+        found = Contents([], [])
+        for key, store in keyed_stores(self.plain).items():
+            is_sampled = key is not None or not self.is_hetero
+            for name, value in contents(store).items():
+                if isinstance(value, ATOMS):
+                    continue
+                if is_sampled and name in ("num_nodes", "edge_index"):
+                    continue
+                if name == "adj_t" and key in self.adjacencies:
+                    continue
+                level, dim = self._level_of(key, name) if is_sampled else ("graph", 0)
+                live = contents(keyed_stores(self.data)[key])
+                attribute = Attribute((key, name), level, value, dim, live)
+                if type(value) is TensorFrame and level != "graph":
+                    frame = FrameParts(attribute)
+                    found.attributes.extend(frame.parts)
+                    found.completers.append(frame.join)
+                    self._frames.append(frame)
+                else:
+                    found.attributes.append(attribute)
+        return found
+
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        of_nodes = {key: store[name] for key, store in self._node_stores.items() if name in store}
+        of_edges = {key: store[name] for key, store in self._edge_stores.items() if name in store}
+        if self.is_hetero or not of_nodes:
+            return of_nodes, of_edges
+        # The one store of a `Data` holds both, and PyG tells them apart by length and by name.
+        return (of_nodes, {}) if self._level_of(None, name)[0] == "node" else ({}, of_edges)
+
+    def _rows_of(self, key: StoreKey, name: str) -> tuple[int, int] | None:
+        """An attribute's number of rows and their dimension, or None if it has no rows."""
+        store = keyed_stores(self.plain)[key]
+        value = contents(store)[name]
+        if isinstance(value, list | tuple | TensorFrame):
+            return len(value), 0
+        if is_scipy_matrix(value) and "adj" not in name:
+            return value.shape[0], 0
+        if not (isinstance(value, Tensor | np.ndarray) and value.ndim):
+            return None
+        dim = self.data.__cat_dim__(name, value, store)
+        if not isinstance(dim, int):
+            return None
+        counts = self._counts_of(key)
+        if value.shape[dim] not in counts and value.shape[0] > 2 and value.shape[0] in counts:
+            dim = 0  # PyG expects the rows of anything called `..._index` in its last dimension
+        return value.shape[dim], dim
+
+    def _counts_of(self, key: StoreKey) -> tuple[int | None, int | None]:
+        """The numbers of nodes and of edges of one store, as far as it has any."""
+        edges = self.edge_counts.get(key, self._sampled_edge_counts.get(key))
+        return self.node_counts.get(key), edges
+
+    def _level_of(self, key: StoreKey, name: str) -> tuple[Level, int]:
+        """Whether an attribute has a row per node, per edge or neither, and in which dimension."""
+        rows, dim = self._rows_of(key, name) or (-1, 0)
+        nodes, edges = self._counts_of(key)
+        if rows == edges and (rows != nodes or "edge" in name):
+            return "edge", dim
+        return ("node", dim) if rows == nodes else ("graph", 0)
+
+    def row_counts(self) -> dict[Slot, int]:
+        counts = {}
+        for key, store in (self._node_stores | self._edge_stores).items():
+            for name in contents(store):
+                if "adj" not in name and (rows := self._rows_of(key, name)):
+                    counts[key, name] = rows[0]
+        return counts
+
+    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
+        store = keyed_stores(self.data).get(key)
+        values = {} if store is None else contents(store)
+        return [
+            name
+            for name, value in values.items()
+            if isinstance(value, Tensor) and is_dense_array(value) and fits(value)
+        ]
+
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        csc, orders = {}, {}
+        unsorted_types = [] if is_sorted else self.sampled_by_edge_index
+        for edge_type, store in self._edge_stores.items():
+            source_type, target_type = end_types(edge_type)
+            targets = count_of(self.node_counts, edge_type, target_type)
+            times = node_times.get(source_type), edge_times.get(edge_type)
+            if edge_type in unsorted_types and can_sort(self.edge_indices[edge_type]):
+                sources = count_of(self.node_counts, edge_type, source_type)
+                unsorted = Unsorted(self.edge_indices[edge_type], sources, targets, *times)
+                colptr, row, order = sort_once(unsorted, share_memory)
+            elif isinstance(self.adjacencies.get(edge_type), TorchAdjacency):
+                row, col, order = sort_csc(*self.adjacencies[edge_type].edges())
+                colptr = index2ptr(col, targets)
+            else:
+                if "adj" in store:  # PyG cannot sort those by time, so `Topology` does
+                    times = None, None
+                edges = self._edges_alone(edge_type, targets)
+                colptr, row, order = to_csc(edges, "cpu", share_memory, is_sorted, *times)
+            csc[edge_type] = Csc(colptr.cpu(), row.cpu())
+            if order is not None:
+                orders[edge_type] = interned(order.cpu())
+        return csc, orders
+
+    def _edges_alone(self, edge_type: EdgeType, targets: int) -> Data:
+        """One type's edges as a graph of their own, in a form that PyG's `to_csc` takes."""
+        store = contents(self._edge_stores[edge_type])
+        edges: dict[str, object] = {name: store[name] for name in ("adj", "adj_t") if name in store}
+        if edge_type in self.edge_indices:
+            plain = self.edge_indices[edge_type]
+            # An `EdgeIndex` knows whether it is sorted. pyg-lib refuses rows that have gaps.
+            is_usable = isinstance(store["edge_index"], EdgeIndex) and plain.stride(1) == 1
+            plain = plain if plain.stride(1) == 1 else plain.contiguous()
+            edges["edge_index"] = store["edge_index"] if is_usable else plain
+        return Data(**edges, num_nodes=targets)
+
+    def blank_batch(self) -> BaseData:
+        return copy.copy(self.plain)
+
+    @cached_property
+    def _dense_arrays(self) -> tuple[list[Tensor], list[np.ndarray]]:
+        """The dense tensors and the ndarrays, whose memory and shapes the stamp watches."""
+        values = [attribute.value for attribute in self.contents.attributes]
+        tensors = [v for v in values if isinstance(v, Tensor) and is_dense_array(v)]
+        return tensors, [v for v in values if isinstance(v, np.ndarray)]
+
+    def stamp(self) -> list[object]:
+        stores = keyed_stores(self.data)
+        mappings = list(map(contents, stores.values()))
+        names = chain.from_iterable(mappings)
+        values = chain.from_iterable(map(dict.values, mappings))
+        memory = memory_stamp(*self._dense_arrays)
+        return [*stores, *names, *map(id, values), *memory, *map(FrameParts.stamp, self._frames)]
+
+
+def _no_edges() -> Tensor:
+    """The `edge_index` of a type without edges."""
+    return torch.empty(2, 0, dtype=torch.int64, device="cpu")
+
+
+def _plain_edge_index(edge_type: EdgeType, edge_index: object) -> Tensor:
+    """`edge_index` as a tensor of shape [2, n], or an error that says how to make it one."""
+    subject = f"edge_index{of_type(edge_type)}"
+    if not isinstance(edge_index, Tensor):
+        raise TypeError(
+            f"{subject} is a {type(edge_index).__name__}, not a tensor. "
+            "Convert it with torch.as_tensor"
+        )
+    if edge_index.layout != torch.strided:
+        raise TypeError(f"{subject} is a sparse matrix. Store its transpose as adj_t instead")
+    if edge_index.ndim != 2 or edge_index.shape[0] != 2:
+        if edge_index.shape == (0,):  # as `torch.tensor([])` gives
+            return _no_edges()
+        remedy = "Transpose it" if edge_index.shape[1:] == (2,) else "Stack sources over targets"
+        raise ValueError(f"{subject} has shape {list(edge_index.shape)}, not [2, n]. {remedy}")
+    if edge_index.is_floating_point() and not edge_index.numel():  # as `torch.empty(2, 0)` gives
+        return _no_edges()
+    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+
+
+class _Stored(NamedTuple):
+    """One attribute in a `FeatureStore`."""
+
+    attr: Any  # its `TensorAttr`
+    is_per_edge: bool
+
+
+class StoreView(GraphView):
+    """A `FeatureStore` and a `GraphStore`. A batch's features are fetched in one request."""
+
+    is_behind_user_code = True
+    direct_refusal = Refusal("a FeatureStore is read on the host")
+    pad_refusal = Refusal("the rows of a FeatureStore cannot be zeroed")
+
+    def __init__(self, data: Any, batch_class: type | None) -> None:
+        super().__init__(data)
+        self._features, self._structure = data
+        self._batch_class = batch_class
+        # A type may be stored in several layouts. PyG samples from the first of these.
+        preferred = [EdgeLayout.CSC, EdgeLayout.COO, EdgeLayout.CSR]
+        self._edge_attrs: dict[EdgeType, Any] = {}
+        for attr in self._structure.get_all_edge_attrs():
+            first = self._edge_attrs.setdefault(attr.edge_type, attr)
+            is_better = preferred.index(attr.layout) < preferred.index(first.layout)
+            if is_better and attr.edge_type is not None:
+                self._edge_attrs[attr.edge_type] = attr
+        self.is_hetero = None not in self._edge_attrs
+
+    @cached_property
+    def node_counts(self) -> dict[NodeType, int]:
+        attrs = self._features.get_all_tensor_attrs()
+        if not self.is_hetero:
+            return {None: self._count_untyped_nodes(attrs)}
+        names: list[NodeType] = [
+            attr.group_name for attr in attrs if isinstance(attr.group_name, str)
+        ]
+        names += chain.from_iterable(map(end_types, self._edge_attrs))
+        return {
+            name: remote_backend_utils.num_nodes(self._features, self._structure, name)
+            for name in dict.fromkeys(names)
+        }
+
+    def _count_untyped_nodes(self, attrs: list[Any]) -> int:
+        """The nodes of a homogeneous store: its stated size, or the rows of `x` or `pos`."""
+        if (size := self._edge_attrs[None].size) is not None:
+            return int(max(size))
+        for attr in attrs:
+            if attr.attr_name in ("x", "pos"):
+                return int(self._features.get_tensor_size(attr)[0])
+        raise ValueError(
+            "The GraphStore does not say how many nodes there are. Pass size= to put_edge_index"
+        )
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        return list(self._edge_attrs)
+
+    @cached_property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        return {edge_type: len(self.edges(edge_type)[0]) for edge_type in self._edge_attrs}
+
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        attr = self._edge_attrs[edge_type]
+        sources, targets = self._structure.get_edge_index(attr)
+        if attr.layout == EdgeLayout.CSR:
+            sources = ptr2index(sources)
+        elif attr.layout == EdgeLayout.CSC:
+            targets = ptr2index(targets)
+        return sources.cpu(), targets.cpu()
+
+    @cached_property
+    def _stored(self) -> dict[Slot, _Stored]:
+        """Every attribute of the `FeatureStore`, by its slot in a batch."""
+        found = {}
+        for attr in self._features.get_all_tensor_attrs():
+            is_per_edge = isinstance(attr.group_name, tuple)
+            if not self.is_hetero and not is_per_edge:
+                rows = self._features.get_tensor_size(attr)[0]
+                # Counting the edges means fetching them all, so only in case of doubt.
+                if rows != self.node_counts[None] or "edge" in attr.attr_name:
+                    is_per_edge = rows == self.edge_counts[None]
+            key = attr.group_name if self.is_hetero else None
+            found[key, attr.attr_name] = _Stored(attr, is_per_edge)
+        return found
+
+    @property
+    def contents(self) -> Contents:
+        return Contents([], [self._fetch_rows])
+
+    def _fetch_rows(self, values: Values, sample: Sample) -> None:
+        """Adds the rows of all stored attributes to a batch's `values`."""
+        wanted = {}
+        for slot, (attr, is_per_edge) in self._stored.items():
+            ids = (sample.edge_ids if is_per_edge else sample.node_ids).get(slot[0])
+            if slot not in values and ids is not None:
+                wanted[slot] = _with_index(attr, ids)
+            values.setdefault(slot, None)
+        rows = self._features.multi_get_tensor(list(wanted.values()))
+        values.update(zip(wanted, rows, strict=True))
+
+    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
+        of_nodes, of_edges = dict[NodeType, object](), dict[EdgeType, object]()
+        for (key, own_name), (attr, is_per_edge) in self._stored.items():
+            if own_name == name:
+                found = of_edges if is_per_edge else of_nodes
+                found[key] = self._features.get_tensor(_with_index(attr, None))
+        return of_nodes, of_edges
+
+    def sort_by_target(
+        self,
+        is_sorted: bool,
+        share_memory: bool,
+        node_times: TensorsByType,
+        edge_times: TensorsByType,
+    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        rows, colptrs, orders = self._structure.csc()
+        if not self.is_hetero:
+            rows, colptrs, orders = {None: rows}, {None: colptrs}, {None: orders}
+        csc = {key: Csc(colptrs[key], rows[key]) for key in rows}
+        return csc, {key: order for key, order in orders.items() if order is not None}
+
+    def blank_batch(self) -> BaseData:
+        blank = (self._batch_class or (HeteroData if self.is_hetero else Data))()
+        placeholder = torch.empty(0, device="cpu")
+        for edge_type in self._edge_attrs:
+            add_store(blank, edge_type)["edge_index"] = placeholder
+        for (key, name), stored in self._stored.items():
+            store = add_store(blank, key)
+            if not stored.is_per_edge:
+                store["num_nodes"] = placeholder
+            store[name] = placeholder
+        for node_type in self.node_counts:
+            add_store(blank, node_type)
+        return blank
+
+    def stamp(self) -> list[object]:
+        names = [
+            (attr.group_name, attr.attr_name) for attr in self._features.get_all_tensor_attrs()
+        ]
+        return [*map(id, self.data), *names]  # type: ignore[call-overload]
+
+
+def _with_index(attr: Any, index: Tensor | None) -> Any:
+    """A copy of a `TensorAttr` that asks for the rows `index`, or for all."""
+    attr = copy.copy(attr)
+    attr.index = index
+    return attr
+
+
+def features_device(data: object, device_type: str) -> torch.device | None:
+    """The device of this type on which the graph has tensors, if there is exactly one.
+
+    In a multi-GPU run that names no device, each rank takes the GPU that has its features.
+    """
+    stores = keyed_stores(data).values() if isinstance(data, BaseData) else ()
+    values = chain.from_iterable(contents(store).values() for store in stores)
+    devices = {value.device for value in values if isinstance(value, Tensor)}
+    matching = [device for device in devices if device.type == device_type]
+    return matching[0] if len(matching) == 1 else None

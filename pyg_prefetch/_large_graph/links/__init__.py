@@ -1,0 +1,1 @@
+"""Draws negatives for links, and leaves the links out of their batch."""

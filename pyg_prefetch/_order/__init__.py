@@ -1,0 +1,1 @@
+"""Draws the order of an epoch's batches, and saves and restores the position in it."""

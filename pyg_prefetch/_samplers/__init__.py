@@ -1,1 +1,0 @@
-"""The sampling algorithms, one file each, and the loader classes that offer them."""

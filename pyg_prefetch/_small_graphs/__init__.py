@@ -1,0 +1,1 @@
+"""Joins many small graphs into batches, for PyG's `DataLoader`."""

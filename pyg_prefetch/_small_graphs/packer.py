@@ -1,0 +1,275 @@
+"""`Packer`: appends graphs to one growing buffer per attribute, so that no graph is kept.
+
+`pack` fills one for each chunk of a data set, perhaps in a worker. It merges them with `extend`,
+and turns the result into an `InMemoryDataset`, from which batches are cut with no work per graph.
+"""
+
+from array import array
+from collections import OrderedDict, defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, InMemoryDataset
+from torch_geometric.data.separate import separate
+from torch_geometric.data.storage import N_KEYS, NodeStorage
+
+from .. import _internals as internals
+from .._keys import Slot, StoreKey, slot_name
+from .._prefetch.memory import raw_dtype
+from .comparison import have_equal_contents
+from .id_ranges import check_id_ranges
+from .join import running_totals
+from .schema import AnyGraph, JoinMethod, is_ordinary_tensor, is_single_graph, tensor_method
+
+
+class ValueForm(NamedTuple):
+    """What the values of one attribute must have in common to be stored together."""
+
+    method: JoinMethod
+    dtype: torch.dtype | None = None
+    dim: int = 0  # along which tensors are joined
+    shape: tuple[int, ...] = ()  # of the joined tensor, with -1 at `dim`
+
+    def __str__(self) -> str:
+        if self.dtype is None:
+            return "a number" if self.method == "numbers" else "neither a number nor a plain tensor"
+        sizes = self.shape[1:] if self.method == "stack" else self.shape
+        shape = ", ".join("*" if size == -1 else str(size) for size in sizes)
+        return f"a {self.dtype} tensor of shape [{shape}]"
+
+
+class PackedAttribute:
+    """One attribute of the graphs packed so far."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self.form: ValueForm | None = None  # None for as long as every value has been empty
+        self.form_index = 0  # of the item that first had this form
+        self.empty_form: ValueForm | None = None  # to use if every value turns out to be empty
+        self.sizes = array("q")
+        self.tensor_bytes = bytearray()  # of the joined tensor, with its axes 0 and `dim` swapped
+        self.objects: list[Any] = []
+
+    def append(self, index: int, graph: AnyGraph, store: Any, value: Any) -> None:
+        """Copies the `value` that item `index` has. The data set may then reuse its memory."""
+        _, name = self.slot
+        if not is_ordinary_tensor(value):
+            is_number = isinstance(value, (int, float)) and _is_harmless_as_tensor(store, name)
+            self._require(ValueForm("numbers" if is_number else "list"), index)
+            self.objects.append(_copy_of(value))
+            self.sizes.append(1)
+            return
+
+        method, dim = tensor_method(graph, store, name, value)
+        if method == "stack":
+            value = value.unsqueeze(0)
+        dim = 0 if value.shape == (0,) else dim % value.ndim
+        shape = list(value.shape)
+        size, shape[dim] = shape[dim], -1
+        form = ValueForm(method, value.dtype, dim, tuple(shape))
+        self.sizes.append(size)
+        if size == 0:  # such as `torch.tensor([])`, whose dtype and shape mean nothing
+            self._note_empty(form)
+            return
+        self._require(form, index)
+        as_integers = value.resolve_conj().resolve_neg().view(raw_dtype(value.dtype))
+        self.tensor_bytes += np.from_dlpack(as_integers).swapaxes(0, dim).tobytes()
+
+    def extend(self, later: "PackedAttribute") -> None:
+        """Appends the values of later graphs, which were packed apart."""
+        if later.form is not None:
+            self._require(later.form, later.form_index)
+        if later.empty_form is not None:
+            self._note_empty(later.empty_form)
+        self.sizes += later.sizes
+        self.tensor_bytes += later.tensor_bytes
+        self.objects += later.objects
+
+    def _require(self, form: ValueForm, index: int) -> None:
+        """Records the first `form` that it is given, and raises if item `index` has another."""
+        if self.form is None:
+            self.form, self.form_index = form, index
+        elif form != self.form:
+            raise ValueError(
+                f"pack cannot join {slot_name(self.slot)}: in item {index} it is {form}, but in "
+                f"item {self.form_index} it is {self.form}. Make it alike in all graphs"
+            )
+
+    def _note_empty(self, form: ValueForm) -> None:
+        """Keeps the form of an empty tensor, to use if the attribute is empty in every graph.
+
+        The form with the most dimensions wins, since `torch.tensor([])` tells no real shape.
+        """
+        if self.empty_form is None or len(form.shape) > len(self.empty_form.shape):
+            self.empty_form = form
+
+    def take_values(self) -> Tensor | list[Any]:
+        """Returns the joined values, as an `InMemoryDataset` stores them. It frees the buffer."""
+        form = self.form or self.empty_form
+        assert form is not None
+        if form.dtype is None:
+            if len(self.objects) != len(self.sizes):
+                raise ValueError(
+                    f"pack cannot join {slot_name(self.slot)}: in item {self.sizes.index(0)} it "
+                    f"is an empty tensor, but in item {self.form_index} it is {form}. "
+                    "Make it alike in all graphs"
+                )
+            _, name = self.slot
+            is_tensor = form.method == "numbers" and name != "num_nodes"
+            return torch.tensor(self.objects, device="cpu") if is_tensor else self.objects
+
+        shape = list(form.shape)
+        shape[form.dim] = sum(self.sizes)
+        joined = torch.empty(shape, dtype=form.dtype, device="cpu")
+        if self.tensor_bytes:
+            swapped = joined.swapaxes(0, form.dim)
+            swapped.copy_(torch.frombuffer(self.tensor_bytes, dtype=form.dtype).view(swapped.shape))
+        self.tensor_bytes = bytearray()
+        return joined
+
+
+class Packer:
+    """Packs consecutive items of a data set. `graph` is the first, and has `first_index`."""
+
+    def __init__(self, first_index: int, graph: AnyGraph) -> None:
+        _check_is_graph(first_index, graph)
+        self.first_index, self.count = first_index, 0
+        self.graph_class = type(graph)
+        self.store_keys = list(internals.keyed_stores(graph))
+        self.attributes = {slot: PackedAttribute(slot) for slot in _slots_of(graph)}
+        self._set_by_constructor = internals.private_attributes(self._new_graph())
+        self.append(graph)
+
+    def append(self, graph: AnyGraph) -> None:
+        """Packs the next item, or raises an error that names its index."""
+        index = self.first_index + self.count
+        _check_is_graph(index, graph)
+        stores = internals.keyed_stores(graph)
+        self._check_alike(index, type(graph), set(stores), _slots_of(graph))
+        for slot, value in internals.private_attributes(graph).items():
+            if not have_equal_contents(value, self._set_by_constructor.get(slot)):
+                raise ValueError(
+                    f"pack would lose {slot_name(slot)} of item {index}, as an InMemoryDataset "
+                    "stores only public attributes. Rename it without the underscore, or delete it"
+                )
+        for (key, name), attribute in self.attributes.items():
+            attribute.append(index, graph, stores[key], internals.contents(stores[key])[name])
+        check_id_ranges(index, graph)
+        self.count += 1
+
+    def extend(self, later: "Packer") -> None:
+        """Appends the items that follow ours, which were packed apart."""
+        keys, slots = set(later.store_keys), list(later.attributes)
+        self._check_alike(later.first_index, later.graph_class, keys, slots)
+        for slot, attribute in self.attributes.items():
+            attribute.extend(later.attributes[slot])
+        self.count += later.count
+
+    def _check_alike(
+        self, index: int, graph_class: type, store_keys: set[StoreKey], slots: list[Slot]
+    ) -> None:
+        """Raises unless item `index` has the class, stores and attributes of the first item."""
+        if graph_class is not self.graph_class:
+            raise TypeError(
+                f"pack needs graphs of one class, but item {index} is a {graph_class.__name__} "
+                f"and item {self.first_index} is a {self.graph_class.__name__}"
+            )
+        odd = [slot_name(slot) for slot in set(slots) ^ self.attributes.keys()]
+        odd = odd or [f"a store {key!r}" for key in store_keys ^ set(self.store_keys)]
+        if odd:
+            raise ValueError(
+                f"pack needs graphs with the same attributes, but item {index} and item "
+                f"{self.first_index} differ: only one of them has {', '.join(sorted(odd))}. "
+                "Give it to every graph, as an empty tensor if need be, or to none"
+            )
+
+    def _new_graph(self) -> AnyGraph:
+        """Makes an empty graph of the packed class, as an `InMemoryDataset` makes its items."""
+        try:
+            return self.graph_class()
+        except Exception as error:
+            raise TypeError(
+                f"pack needs a graph class that can be made without arguments, as any "
+                f"InMemoryDataset does, but {self.graph_class.__name__}() raised {error!r}"
+            ) from error
+
+    def take_dataset(self) -> InMemoryDataset:
+        """Returns the packed graphs. Each buffer is freed once copied, to bound the peak memory."""
+        storage = self._new_graph()
+        slices: dict[Any, Any] = {}
+        for key in self.store_keys:
+            if key is not None:
+                storage[key]  # a `HeteroData` makes a store when it is first asked for
+                slices[key] = {}
+        stores = internals.keyed_stores(storage)
+        for (key, name), attribute in self.attributes.items():
+            values, store = attribute.take_values(), stores[key]
+            if name == "num_nodes":
+                internals.set_node_counts(store, list(values))
+                internals.contents(store)[name] = sum(values)
+                continue
+            internals.contents(store)[name] = values
+            bounds = running_totals(np.frombuffer(attribute.sizes, np.int64))
+            (slices if key is None else slices[key])[name] = torch.from_numpy(bounds).clone()
+
+        dataset = InMemoryDataset()
+        dataset.data, dataset.slices = storage, slices
+        if dataset.len() != self.count:
+            raise ValueError("pack needs graphs with some attribute other than num_nodes")
+        if self.count == 1:  # PyG stores a single graph as it is
+            dataset.data = separate(self.graph_class, storage, 0, slices, decrement=False)
+            dataset.slices = None
+        return dataset
+
+
+def _is_harmless_as_tensor(store: Any, name: str) -> bool:
+    """Whether a Python number may be stored as a tensor, with no change to the graph's batches.
+
+    PyG would shift a tensor that is named like `batch_id`. And for want of a better source, it
+    would take the length of one that is named like `target_node` for the number of nodes.
+    """
+    values = internals.contents(store)
+    if "batch" in name:
+        return False
+    if not isinstance(store, NodeStorage) or "num_nodes" in values:
+        return True
+    has_better_source = any(isinstance(values.get(source), Tensor) for source in N_KEYS)
+    return name not in N_KEYS and ("node" not in name or has_better_source)
+
+
+def _copy_of(value: Any) -> Any:
+    """Copies the arrays and plain containers in a value, which the data set may go on to reuse.
+
+    Tensors that need a gradient, and other objects, are not copied.
+    """
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) in (dict, OrderedDict, defaultdict):
+        copied = value.copy()  # which keeps the class, and a default factory
+        copied.update({key: _copy_of(part) for key, part in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_of, value))
+    return value
+
+
+def _check_is_graph(index: int, item: object) -> None:
+    """Raises `TypeError`, naming the index, unless an item is a single graph."""
+    if not is_single_graph(item):
+        remedy = "Put all of an item's values into one graph"
+        if isinstance(item, Batch):
+            remedy = "If it comes from a loader, pass that loader's dataset"
+        raise TypeError(
+            f"pack needs one Data or HeteroData per item, but item {index} is of type "
+            f"{type(item).__name__}. {remedy}"
+        )
+
+
+def _slots_of(graph: AnyGraph) -> list[Slot]:
+    """Returns the store key and the name of each of a graph's attributes."""
+    stores = internals.keyed_stores(graph)
+    return [(key, name) for key, store in stores.items() for name in internals.contents(store)]

@@ -1,1 +1,0 @@
-"""Moves batches to the device: streams, host memory, and finding the tensors in a batch."""

@@ -1,0 +1,169 @@
+"""Makes the wrapped loader's public attributes readable and writable through the wrapper.
+
+`wrapper.batch_size` should simply be `loader.batch_size`, and `__getattr__` alone would do that.
+But `__getattr__` is asked only for names that the wrapper lacks, and frameworks need two sets of
+entries in the wrapper's `vars()`:
+
+- Its constructor's arguments, from which Lightning rebuilds it. See `record_arguments`.
+- A mirror of the loader's settings, since Fabric copies `vars()` into a loader of its own. See
+  `mirror`.
+
+Those entries must not hide the loader's attributes: `wrapper.transform` is the loader's
+`transform`, not our option of that name. So each such name is also a property, which Python
+prefers to an entry in `vars()`. It returns the first of these that exists:
+
+1. the value that a subclass's constructor has set,
+2. the loader's attribute,
+3. the wrapper's recorded argument.
+"""
+
+import inspect
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._callers import is_in_constructor_of
+from .._options import Options
+from . import _frameworks as frameworks
+
+# The keyword arguments of `PrefetchLoader`.
+_ARGUMENTS = (*Options.__annotations__, "feature_cache", "device")
+# These belong to the wrapper, even if the loader has an attribute of the same name.
+_NEVER_FORWARDED = ("loader", "device", "device_helper", "stats")
+# The loader's settings that are copied into the wrapper's `vars()`.
+_MIRRORED = {*frameworks.DATALOADER_ARGUMENTS, "data"} - {*_ARGUMENTS, *vars(DataLoader)}
+
+_ABSENT = object()
+
+
+class Forwarding(DataLoader[Any]):
+    """The base class of `PrefetchLoader` that forwards attributes to `self.loader`."""
+
+    loader: Any
+    # The names that a subclass's constructor has set. They stay on the wrapper.
+    _own: frozenset[str] = frozenset()
+    # The entries of `vars()` that are only copies of the loader's settings.
+    _mirrored: frozenset[str] = frozenset({"dataset"})
+
+    def _replace_loader(self, loader: Any) -> None:
+        """Wraps another loader, for `wrapper.loader = ...`. `PrefetchLoader` implements it."""
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        """Returns the loader's public attribute, or a default if Lightning needs a missing one.
+
+        It raises if Accelerate is reading the attribute to build a loader without the wrapper.
+        """
+        frameworks.refuse_rebuilding(name)
+        try:
+            if name.startswith("_") or "loader" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return getattr(_holder_of(self.loader, name), name)
+        except AttributeError as missing:
+            return frameworks.default_for_lightning(name, missing)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper.
+
+        What a subclass's constructor sets always stays on the wrapper. The wrapper's options are
+        fixed, so assigning to one raises.
+        """
+        if name == "loader" and name in vars(self):
+            self._replace_loader(value)
+            return
+        if name.startswith("_") or name in _NEVER_FORWARDED or name in self._own:
+            object.__setattr__(self, name, value)
+            return
+
+        holder = _holder_of(vars(self).get("loader"), name)
+        if is_in_constructor_of(type(self)):
+            self._own |= {name}
+        elif hasattr(holder, name):
+            setattr(holder, name, value)
+            mirror(self)
+            return
+        elif name in _ARGUMENTS:
+            raise AttributeError(f"{name} is fixed: pass {name}={value!r} to a new wrapper")
+
+        if name in self._mirrored:
+            self._mirrored -= {name}
+        object.__setattr__(self, name, value)
+
+    def __dir__(self) -> list[str]:
+        forwarded = [name for name in dir(self.loader) if not name.startswith("_")]
+        return sorted({*super().__dir__(), *forwarded})
+
+
+def record_arguments(wrapper: Forwarding, options: Options) -> None:
+    """Stores each option in `vars(wrapper)` under its name, where Lightning looks for it.
+
+    An entry would hide a subclass's method of the same name, so those are left out.
+    """
+    for name in Options.__annotations__.keys() - wrapper._own:
+        if not inspect.isfunction(getattr(type(wrapper), name)):
+            vars(wrapper)[name] = getattr(options, name)
+
+
+def mirror(wrapper: Forwarding) -> None:
+    """Copies the loader's settings into `vars(wrapper)`, in place of any earlier copies."""
+    wrapper_vars = vars(wrapper)
+    loader_vars = getattr(wrapper.loader, "__dict__", {})
+    for name in wrapper._mirrored - wrapper._own:
+        wrapper_vars.pop(name, None)
+
+    settings = {"dataset": loader_vars.get("dataset")}  # Lightning insists on this one
+    for name in _not_defined_by_subclass(wrapper, _MIRRORED & loader_vars.keys()):
+        settings[name] = loader_vars[name]
+    wrapper._mirrored = frozenset(settings.keys() - wrapper_vars.keys())
+    for name in wrapper._mirrored:
+        wrapper_vars[name] = settings[name]
+
+
+def own_state(wrapper: Forwarding) -> dict[str, Any]:
+    """Returns `vars(wrapper)` without the mirrored settings, for pickling and copying.
+
+    It is for the loader to decide which of its settings are pickled.
+    """
+    mirrored = wrapper._mirrored - wrapper._own
+    return {name: value for name, value in vars(wrapper).items() if name not in mirrored}
+
+
+def _not_defined_by_subclass(wrapper: Forwarding, names: set[str]) -> list[str]:
+    """Returns those `names` that the wrapper's class does not define for itself.
+
+    An entry in `vars()` would hide a subclass's member of the same name.
+    """
+    return [name for name in names if getattr(type(wrapper), name) is getattr(Forwarding, name)]
+
+
+def _holder_of(loader: Any, name: str) -> Any:
+    """Returns the object to which the attribute `name` is forwarded.
+
+    That is the loader, except for one setting that timm keeps on the loader's `collate_fn`.
+    """
+    if name == "mixup_enabled" and not hasattr(loader, name):
+        return getattr(loader, "collate_fn", None)
+    return loader
+
+
+def _forwarding_property(name: str) -> property:
+    """Returns a property that prefers the loader's attribute `name` to the entry in `vars()`."""
+
+    def read(self: Forwarding) -> Any:
+        entry = vars(self).get(name, _ABSENT)
+        if name in self._own:
+            return entry
+        if entry is _ABSENT or name in self._mirrored:
+            return self.__getattr__(name)
+        return getattr(self.loader, name, entry)
+
+    def write(self: Forwarding, value: Any) -> None:
+        vars(self)[name] = value
+
+    return property(read, write)
+
+
+# Neither our entries in `vars()` nor the members inherited from DataLoader may hide the loader's.
+for _name in {*_ARGUMENTS, *_MIRRORED, *vars(DataLoader)} - {*_NEVER_FORWARDED}:
+    if not _name.startswith("_"):
+        setattr(Forwarding, _name, _forwarding_property(_name))
