@@ -19,6 +19,7 @@ from ._internals import version
 
 T = TypeVar("T")
 
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _shape_of = operator.attrgetter("shape")
 _is_learned = operator.attrgetter("requires_grad")
 
@@ -58,6 +59,30 @@ def memos_of(owner: object) -> Memos:
     No value or stamp in them may refer to `owner`, or it would never be freed.
     """
     return _memos_by_owner.setdefault(owner, Memos())
+
+
+def fingerprint(*values: object, with_edits: bool = True) -> list[object]:
+    """A stamp that is equal for the very same objects, if no array among them has changed.
+
+    It sees a tensor's storage and shape and, `with_edits`, the in-place edits that torch counts.
+    It reads no element, and does not keep arrays or instances of ordinary classes alive.
+    """
+    marks: list[object] = []
+    for value in values:
+        # The id comes first, so that two objects are never compared with `==`. The reference
+        # tells an object from a later one with the same id.
+        marks += id(value), weakref.ref(value) if type(value).__weakrefoffset__ else value
+        if isinstance(value, Tensor):
+            if with_edits:
+                marks.append(version(value))
+            if value.is_nested:
+                continue
+            marks += value.shape, value.requires_grad
+            if type(value) in _PLAIN_TENSORS and value.layout is torch.strided:
+                marks += value.data_ptr(), value.stride(), weakref.ref(value.untyped_storage())
+        elif isinstance(value, np.ndarray):
+            marks.append(value.shape)
+    return marks
 
 
 class Identity:
