@@ -1,7 +1,4 @@
-"""The self-test behind `python -m pyg_prefetch`: it checks and times batches on this machine.
-
-The `stock` loader is PyG's own `NeighborLoader`, or ours if PyG has no back end to sample with.
-"""
+"""The self-test behind `python -m pyg_prefetch`: it checks and times batches on this machine."""
 
 import argparse
 import copy
@@ -13,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch_geometric
@@ -22,7 +19,7 @@ from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
 from . import DeviceHelper, NeighborLoader, PrefetchLoader, __version__
-from ._keys import StoreKey, end_types
+from ._keys import end_types
 from ._prefetch import device as devices
 from ._prefetch.cores import usable_cores
 
@@ -30,19 +27,10 @@ _NODES, _EDGES, _FEATURES, _FANOUT = 100_000, 1_500_000, 64, [10, 10]
 _BATCHES, _BATCH_SIZE, _TIMED_EPOCHS = 24, 512, 4
 _DELAY_MATRIX_SIZE, _DELAY_SECONDS = 2048, 0.05
 _SEED_TYPE = "user"  # in the heterogeneous graph
-_CHECKED_ATTRIBUTES = "x", "n_id", "pad_node_mask", "edge_index", "e_id", "pad_edge_mask"
 _NAME_WIDTH = 40
+_assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 Graph: TypeAlias = Data | HeteroData
-Snapshot = dict[StoreKey, dict[str, Tensor]]  # the checked tensors of a batch or graph, by store
-
-
-class _Case(NamedTuple):
-    """One wrapped loader to check."""
-
-    loader: PrefetchLoader
-    graph: Graph  # what it samples from, on the host
-    is_built_in: bool  # all cases with the built-in sampler must give the same batches of a graph
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -57,20 +45,24 @@ def main(argv: list[str] | None = None) -> int:
     _print_environment(helper)
 
     torch.manual_seed(0)
-    graph, hetero_graph = _random_graph(), _random_hetero_graph()
+    graph, hetero, device = _random_graph(), _random_hetero_graph(), helper.device
     stock = _neighbor_loader(graph, pyg.NeighborLoader if _pyg_back_end() else NeighborLoader)
-    cases = _path_cases(graph, stock, helper.device)
-    cases |= _host_engine_cases(graph, hetero_graph, helper.device)
-    if helper.is_gpu and devices.has_triton():
-        cases |= _device_engine_cases(graph, hetero_graph, helper.device)
-    failed = _check_cases(cases)
+    batches = list(stock)
+    print("\nbatches with delayed copies and a delayed consumer:")
+    failed = []
+    options: dict[str, Any]
+    for name, source, options in (
+        ("graph path", stock, {"depth": 2, "engine": "host"}),
+        ("ordinary path", batches, {"depth": 3}),
+        ("background, transform", batches, {"background": True, "transform": Data.clone}),
+    ):
+        failed += _check({name: PrefetchLoader(source, device, **options)}, graph)
+    engines = ["host", "device"] if helper.is_gpu and devices.has_triton() else ["host"]
+    loaders = _loaders(graph, engines, device)
+    failed += _check(loaders, graph)
+    failed += _check(_loaders(hetero, engines, device), hetero)
 
-    timed = {
-        name: case.loader
-        for name, case in cases.items()
-        if case.is_built_in and case.graph is graph and name not in failed
-    }
-    _print_timings(stock, timed, helper.device)
+    _print_timings(stock, {name: loaders[name] for name in loaders if name not in failed}, device)
     print("```\n\n" + (f"FAILED: {'; '.join(failed)}" if failed else "OK"))
     return 1 if failed else 0
 
@@ -83,7 +75,6 @@ def _pyg_back_end() -> str | None:
 
 
 def _print_environment(helper: DeviceHelper) -> None:
-    """Prints the versions and the hardware that a bug report needs."""
     if hasattr(helper.module, "get_device_name"):
         device_name = helper.module.get_device_name(helper.device)
     else:
@@ -108,12 +99,10 @@ def _print_environment(helper: DeviceHelper) -> None:
 
 
 def _random_graph() -> Data:
-    """A homogeneous graph with random edges and features, for the checks and the timings."""
     return Data(x=torch.randn(_NODES, _FEATURES), edge_index=torch.randint(_NODES, (2, _EDGES)))
 
 
 def _random_hetero_graph() -> HeteroData:
-    """Returns a graph with two node types of different sizes, and three edge types."""
     graph = HeteroData()
     graph[_SEED_TYPE].x = torch.randn(_NODES, _FEATURES)
     graph["item"].x = torch.randn(_NODES // 2, _FEATURES // 2)
@@ -130,75 +119,51 @@ def _neighbor_loader(graph: Graph, loader_class: type = NeighborLoader) -> pyg.N
     return loader_class(graph, _FANOUT, input_nodes, batch_size=_BATCH_SIZE)
 
 
-def _path_cases(graph: Data, stock: pyg.NeighborLoader, device: torch.device) -> dict[str, _Case]:
-    """Returns the cases that send the batches of the `stock` loader, by each way there is."""
-    batches = list(stock)
-    loaders = {
-        "graph path": PrefetchLoader(stock, device, depth=2, engine="host"),
-        "ordinary path": PrefetchLoader(batches, device, depth=3),
-        "background, transform": PrefetchLoader(
-            batches, device, background=True, transform=Data.clone
-        ),
-    }
-    return {name: _Case(loader, graph, is_built_in=False) for name, loader in loaders.items()}
+def _loaders(graph: Graph, engines: list[str], device: torch.device) -> dict[str, PrefetchLoader]:
+    """Each engine with the features in each place that it can read. All give the same batches."""
+    loaders = {}
+
+    def add(engine: Any, detail: str, source: Graph, **options: Any) -> None:
+        kind = "heterogeneous" if isinstance(graph, HeteroData) else ""
+        name = ", ".join(filter(None, [f"{engine} engine", kind, detail]))
+        loaders[name] = PrefetchLoader(_neighbor_loader(source), device, engine=engine, **options)
+
+    add("host", "", graph)
+    add("host", "padded", graph, pad=True)
+    if isinstance(graph, Data):
+        add("host", "25% cached", graph, feature_cache=graph.x.nbytes // 4)
+    if "device" in engines:
+        moved = copy.copy(graph).to(device, "x")
+        add("device", "x on the GPU" if isinstance(graph, Data) else "", moved)
+        add("device", "padded", moved, pad=True)
+        if isinstance(graph, Data):
+            pinned = copy.copy(graph).pin_memory("x")
+            add("device", "x pinned", pinned)
+            add("device", "pinned, 25% cached", pinned, feature_cache=graph.x.nbytes // 4)
+    return loaders
 
 
-def _host_engine_cases(graph: Data, hetero: HeteroData, device: torch.device) -> dict[str, _Case]:
-    """Returns the cases that sample on the host. Later cases are compared with these."""
+def _check(loaders: dict[str, PrefetchLoader], graph: Graph) -> list[str]:
+    """Prints a verdict on an epoch of each loader, and returns the names of those that fail.
 
-    def case(source: Graph, feature_cache: int | None = None, pad: bool = False) -> _Case:
-        loader = PrefetchLoader(
-            _neighbor_loader(source), device, engine="host", feature_cache=feature_cache, pad=pad
-        )
-        return _Case(loader, source, is_built_in=True)
-
-    return {
-        "host engine": case(graph),
-        "host engine, 25% cached": case(graph, feature_cache=graph.x.nbytes // 4),
-        "host engine, padded": case(graph, pad=True),
-        "host engine, heterogeneous": case(hetero),
-        "host engine, heterogeneous, padded": case(hetero, pad=True),
-    }
-
-
-def _device_engine_cases(graph: Data, hetero: HeteroData, device: torch.device) -> dict[str, _Case]:
-    """Returns the cases that sample on the GPU, with features in each place that it can read."""
-    moved, pinned = copy.copy(graph).to(device, "x"), copy.copy(graph).pin_memory("x")
-    moved_hetero, quarter = copy.copy(hetero).to(device, "x"), graph.x.nbytes // 4
-
-    def case(source: Graph, feature_cache: int | None = None, pad: bool = False) -> _Case:
-        loader = PrefetchLoader(
-            _neighbor_loader(source), device, engine="device", feature_cache=feature_cache, pad=pad
-        )
-        return _Case(loader, hetero if source is moved_hetero else graph, is_built_in=True)
-
-    return {
-        "device engine, x on the GPU": case(moved),
-        "device engine, x pinned": case(pinned),
-        "device engine, pinned, 25% cached": case(pinned, feature_cache=quarter),
-        "device engine, padded": case(moved, pad=True),
-        "device engine, heterogeneous": case(moved_hetero),
-        "device engine, heterogeneous, padded": case(moved_hetero, pad=True),
-    }
-
-
-def _check_cases(cases: dict[str, _Case]) -> list[str]:
-    """Runs an epoch of each case, prints its verdict, and returns the names of those that fail."""
-    print("\nbatches with delayed copies and a delayed consumer:")
+    Each batch must match `graph`, and have the ids of the first right batch at its position.
+    """
     failed = []
-    references: dict[int, list[Snapshot | None]] = {}  # the first built-in epoch of each graph
-    for name, case in cases.items():
+    expected: dict[int, list[Tensor]] = {}
+    for name, loader in loaders.items():
         torch.manual_seed(0)
         try:
-            snapshots = _read_with_delays(case.loader)
-            batches = [_verified(snapshot, case.graph, i) for i, snapshot in enumerate(snapshots)]
+            batches = [batch.cpu() for batch in _read_with_delays(loader)]
         except RuntimeError as error:  # the rest of the report is still worth having
             fault = f"FAILED: {error}"
         else:
-            expected = batches
-            if case.is_built_in:
-                expected = references.setdefault(id(case.graph), batches)
-            wrong = abs(_BATCHES - len(batches)) + list(map(_agree, batches, expected)).count(False)
+            wrong = abs(_BATCHES - len(batches))
+            for number, batch in enumerate(batches):
+                try:
+                    ids = _verified_ids(batch, graph, number)
+                    _assert_equal(ids, expected.setdefault(number, ids))
+                except (AssertionError, IndexError):  # a race can leave any number in a batch
+                    wrong += 1
             fault = f"{wrong} of {_BATCHES} WRONG" if wrong else ""
         print(f"  {name:<{_NAME_WIDTH}}{fault or 'right'}")
         if fault:
@@ -206,13 +171,13 @@ def _check_cases(cases: dict[str, _Case]) -> list[str]:
     return failed
 
 
-def _read_with_delays(loader: PrefetchLoader) -> list[Snapshot]:
+def _read_with_delays(loader: PrefetchLoader) -> list[Graph]:
     """Copies an epoch's batches without ever waiting for the device, while holding up its streams.
 
     First the copies to the device are late, which shows a missing wait. Then our reads are late,
     which shows memory that is reused too early.
     """
-    snapshots, helper = [], loader.device_helper
+    clones, helper = [], loader.device_helper
     delay = _make_delay(helper)
     for i, batch in enumerate(loader):
         if i % 12 < 4:
@@ -220,8 +185,8 @@ def _read_with_delays(loader: PrefetchLoader) -> list[Snapshot]:
                 delay()
         elif i % 12 >= 6:
             delay()
-        snapshots.append(_snapshot(batch, Tensor.clone))
-    return snapshots
+        clones.append(batch.clone())
+    return clones
 
 
 def _make_delay(helper: DeviceHelper) -> Callable[[], None]:
@@ -242,89 +207,31 @@ def _make_delay(helper: DeviceHelper) -> Callable[[], None]:
     return partial(multiply, math.ceil(_DELAY_SECONDS / seconds_each))
 
 
-def _snapshot(graph: Graph, convert: Callable[[Tensor], Tensor]) -> Snapshot:
-    """Returns the checked tensors of a batch or graph, each passed through `convert`."""
-    if isinstance(graph, HeteroData):
-        stores = dict(graph.node_items() + graph.edge_items())
-    else:
-        stores = {None: graph}
-    return {
-        key: {name: convert(store[name]) for name in _CHECKED_ATTRIBUTES if name in store}
-        for key, store in stores.items()
-    }
+def _verified_ids(batch: Graph, graph: Graph, number: int) -> list[Tensor]:
+    """The ids of a batch's real nodes and edges. It raises unless the batch matches `graph`."""
+    is_hetero = isinstance(graph, HeteroData)
+    stores = dict(batch.node_items() + batch.edge_items()) if is_hetero else {None: batch}
+    seeds = stores[_SEED_TYPE if is_hetero else None].n_id[:_BATCH_SIZE]
+    _assert_equal(seeds, torch.arange(_BATCH_SIZE) + number * _BATCH_SIZE)
+
+    real_ids = []
+    for key, whole in graph.node_items() if is_hetero else [(None, graph)]:
+        nodes, is_real = stores[key], _real_nodes(stores[key])
+        _assert_equal(nodes.x, whole.x[nodes.n_id] * is_real[:, None])  # padding has zeros
+        real_ids.append(nodes.n_id[is_real])
+    for key, whole in graph.edge_items() if is_hetero else [(None, graph)]:
+        edges = stores[key]
+        is_real = getattr(edges, "pad_edge_mask", torch.ones_like(edges.e_id, dtype=torch.bool))
+        for row, node_type in enumerate(end_types(key)):
+            nodes, ends = stores[node_type], edges.edge_index[row]
+            _assert_equal(_real_nodes(nodes)[ends], is_real)  # padding joins only padding
+            _assert_equal(nodes.n_id[ends][is_real], whole.edge_index[row, edges.e_id][is_real])
+        real_ids.append(edges.e_id[is_real])
+    return real_ids
 
 
-def _verified(snapshot: Snapshot, graph: Graph, batch_number: int) -> Snapshot | None:
-    """Returns the ids of a batch's real nodes and edges, or None if it does not match `graph`."""
-    batch = {key: {name: t.cpu() for name, t in store.items()} for key, store in snapshot.items()}
-    whole = _snapshot(graph, Tensor.detach)
-    real_ids: Snapshot = {key: {} for key in whole}
-    for key in whole:
-        if "x" in whole[key]:
-            if not _nodes_are_right(batch[key], whole[key]["x"]):
-                return None
-            real_ids[key]["n_id"] = batch[key]["n_id"][_real_nodes(batch[key])]
-    for key in whole:
-        if "edge_index" in whole[key]:
-            ends = [batch[node_type] for node_type in end_types(key)]
-            if not _edges_are_right(batch[key], ends, whole[key]["edge_index"]):
-                return None
-            real_ids[key]["e_id"] = batch[key]["e_id"][_real_edges(batch[key])]
-    seeds = batch[_SEED_TYPE if isinstance(graph, HeteroData) else None]["n_id"][:_BATCH_SIZE]
-    expected_seeds = torch.arange(_BATCH_SIZE) + batch_number * _BATCH_SIZE
-    return real_ids if torch.equal(seeds, expected_seeds) else None
-
-
-def _real_nodes(store: dict[str, Tensor]) -> Tensor:
-    """Returns the mask of the nodes that are not padding."""
-    return store.get("pad_node_mask", torch.ones_like(store["n_id"], dtype=torch.bool))
-
-
-def _real_edges(store: dict[str, Tensor]) -> Tensor:
-    """Returns the mask of the edges that are not padding."""
-    return store.get("pad_edge_mask", torch.ones_like(store["e_id"], dtype=torch.bool))
-
-
-def _nodes_are_right(store: dict[str, Tensor], graph_x: Tensor) -> bool:
-    """Says whether a batch's real nodes have the graph's features, and its padding has zeros."""
-    if not _all_below(store["n_id"], len(graph_x)):
-        return False
-    return torch.equal(store["x"], graph_x[store["n_id"]] * _real_nodes(store)[:, None])
-
-
-def _edges_are_right(
-    store: dict[str, Tensor], end_stores: list[dict[str, Tensor]], graph_edge_index: Tensor
-) -> bool:
-    """Says whether a batch's real edges are the graph's, and its padding joins only padding.
-
-    `end_stores` has the batch's nodes of the source type, and those of the target type.
-    """
-    e_id, is_real = store["e_id"], _real_edges(store)
-    if not _all_below(e_id, graph_edge_index.shape[1]):
-        return False
-    for row, nodes in enumerate(end_stores):
-        positions = store["edge_index"][row]
-        if not (
-            _all_below(positions, len(nodes["n_id"]))
-            and torch.equal(_real_nodes(nodes)[positions], is_real)
-            and torch.equal(nodes["n_id"][positions[is_real]], graph_edge_index[row, e_id[is_real]])
-        ):
-            return False
-    return True
-
-
-def _all_below(ids: Tensor, count: int) -> bool:
-    """Says whether all `ids` lie in `range(count)`. A race can leave any number in a batch."""
-    return bool(((ids >= 0) & (ids < count)).all())
-
-
-def _agree(batch: Snapshot | None, expected: Snapshot | None) -> bool:
-    """Says whether a batch is verified, and has the ids of `expected` if that one is too."""
-    if batch is None or expected is None:
-        return batch is not None
-    return all(
-        torch.equal(ids, expected[key][name]) for key in batch for name, ids in batch[key].items()
-    )
+def _real_nodes(store: Any) -> Tensor:
+    return getattr(store, "pad_node_mask", torch.ones_like(store.n_id, dtype=torch.bool))
 
 
 def _print_timings(

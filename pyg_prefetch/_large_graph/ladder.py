@@ -1,15 +1,16 @@
 """Chooses the shape to which `pad=True` pads each batch.
 
-A sample has a *count* of nodes for each node type and hop, and of edges for each edge type and hop.
-Trial batches give each count a *usual size*, and nearly every batch fits all of those. Above each
-usual size lies a ladder of larger ones, about 15% apart. A batch that does not fit climbs one rung
-in every count, so that most such batches share a second shape. A count that still does not fit
-climbs further alone. So a batch's shape depends on that batch and the trials, and on no other.
+A sample has a count of nodes for each node type and hop, and of edges for each edge type and hop.
+Trial batches give each count a usual size, and nearly every batch fits all of those. Above each
+lies a ladder of larger sizes, about 15% apart. A batch that does not fit climbs one rung in every
+count, so that most such batches share a second shape. A count that still does not fit climbs
+further alone. So a batch's shape depends on that batch and the trials, and on no other.
 """
 
 import math
 import operator
 from functools import lru_cache, partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from .._keys import StoreKey, end_types, of_type
 from .._prefetch.memory import Allocate
 from .graph.sample import Sample, SampleSpec
 from .graph.topology import Topology
-from .padding import PaddedShape, PerHop, ShapePadder
+from .padding import PerHop, ShapePadder
 
 TRIALS = 16  # the number of trial batches that a `Ladder` should be given
 _DEVIATIONS = 4.5  # above the trials' mean, which about one batch in a thousand exceeds
@@ -114,16 +115,14 @@ def _make_padder(
 ) -> ShapePadder:
     """Makes the padder for `sizes`, adding the spare nodes between which padding edges run."""
     remaining = iter(sizes)
-    node_room = {key: [next(remaining) for _ in range(hops + 1)] for key in graph.num_nodes}
-    edges = {key: [next(remaining) for _ in range(hops)] for key in graph.csc}
-    nodes = {node_type: list(room) for node_type, room in node_room.items()}
+    nodes = {key: list(islice(remaining, hops + 1)) for key in graph.num_nodes}
+    edges = {key: list(islice(remaining, hops)) for key in graph.csc}
+    spares = {key: [0] * (hops + 1) for key in nodes}
     for edge_type, edges_per_hop in edges.items():
         src, dst = end_types(edge_type)
-        for hop, size in enumerate(edges_per_hop):
-            if size == 0:
-                continue
+        for hop in np.flatnonzero(edges_per_hop):
             # By the usual size, so that a hub's many edges do not inflate the hop before it.
-            spare = max(1, math.ceil(usual_edges[edge_type][hop] / _EDGES_PER_SPARE_NODE))
-            nodes[src][hop + 1] = max(nodes[src][hop + 1], node_room[src][hop + 1] + spare)
-            nodes[dst][hop] = max(nodes[dst][hop], node_room[dst][hop] + spare)
-    return ShapePadder(graph, PaddedShape(sizes, nodes, node_room, edges), device)
+            needed = max(1, math.ceil(usual_edges[edge_type][hop] / _EDGES_PER_SPARE_NODE))
+            spares[src][hop + 1] = max(spares[src][hop + 1], needed)
+            spares[dst][hop] = max(spares[dst][hop], needed)
+    return ShapePadder(graph, nodes, spares, edges, device)

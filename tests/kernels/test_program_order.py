@@ -62,7 +62,8 @@ def test_links_in_a_heterogeneous_graph(gpu, most_programs):
     data = hetero_graph().edge_type_subgraph([WRITES, ("paper", "rev_writes", "author")])
     data = data.to(gpu, "x", "y", "edge_attr")
     links = WRITES, data[WRITES].edge_index[:, :20]
-    assert_engines_agree(LinkNeighborLoader(data, [2], links, batch_size=20), gpu)
+    loader = LinkNeighborLoader(data, [2], links, batch_size=20, exclude_seed_edges=False)
+    assert_engines_agree(loader, gpu)
     assert most_programs["label_nodes"] > 1
 
 

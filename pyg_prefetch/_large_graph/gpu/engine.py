@@ -1,9 +1,7 @@
 """The device engine of neighbour sampling. Its samples are the host engine's, bit for bit.
 
-A `Workspace` is the device memory and the kernel launches for one batch. Its *room* for seeds and
-edges is fixed before their numbers are known, so a batch that needs more is sampled again. The
-kernels write those numbers into an array, the *marks*. An *expansion* is one hop through one edge
-type, and the `Structure` is the topology where the device can read it.
+It queues the launches of a `Workspace`, which `launches.py` explains, and later cuts the ids that
+they have found to size.
 """
 
 from itertools import pairwise
@@ -88,7 +86,7 @@ class DeviceEngine:
         """Fills in the sample's edges, in tensors of the sizes that `marks` holds."""
         device = self.structure.device
         for edge_type, placed in self.structure.csc.items():
-            totals = [marks[hop.edges[edge_type]] for hop in workspace.hops]
+            totals = [marks[mark] for mark in workspace.edge_marks[edge_type]]
             count = totals[-1]
             index = torch.empty((2, count), dtype=torch.int64, device=device)
             ids = torch.empty(count, dtype=torch.int64, device=device)
@@ -102,7 +100,7 @@ class DeviceEngine:
     def _cut_nodes(self, workspace: Workspace, marks: list[int], sample: Sample) -> None:
         """Fills in the sample's nodes, in tensors of the sizes that `marks` holds."""
         for node_type, labels in workspace.labels.items():
-            totals = [0] + [marks[hop.nodes[node_type]] for hop in workspace.hops]
+            totals = [0] + [marks[mark] for mark in workspace.node_marks[node_type]]
             count = totals[-1]
             ids = torch.empty(count, dtype=torch.int64, device=self.structure.device)
             if count:

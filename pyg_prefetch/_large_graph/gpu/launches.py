@@ -1,16 +1,17 @@
 """The device memory and the kernel launches with which the device engine samples one batch.
 
-No launch may wait to learn a size, so all sizes live in one array on the device, the *marks*, and
-a launch is told at which positions to read and write them. The marks are laid out as:
+An expansion takes the nodes that one hop has added through one edge type. No launch may wait to
+learn a size, so all sizes live in the array `marks` on the device, and a launch is told at which
+positions to read and write them. It holds:
 
     a zero
     the number of seeds of each node type
     for each expansion: its RNG seed, the edges that it wanted, the edges so far, the nodes so far
     the seeds themselves
 
-One copy brings the RNG seeds and the seeds there, and another brings the sizes back. Since memory
-is allocated before the sizes are known, each array has a fixed *room*. The engine samples a batch
-again, with more room, if an expansion wanted more edges than fit.
+One copy brings the RNG seeds and the seeds there, and another brings the sizes back. Memory is
+allocated before the sizes are known, so the engine samples a batch again, in a larger workspace,
+if an expansion wanted more edges than it had room for.
 """
 
 from collections.abc import Callable
@@ -53,21 +54,6 @@ class Expansion(NamedTuple):
     room: int  # for edges
 
 
-class HopMarks(NamedTuple):
-    """The marks that hold each type's total after one hop."""
-
-    nodes: dict[NodeType, int]
-    edges: dict[EdgeType, int]
-
-
-class EdgeArrays(NamedTuple):
-    """The sampled edges of one type."""
-
-    picks: Tensor  # their positions in the sorted graph
-    sources: Tensor
-    targets: Tensor
-
-
 class Workspace:
     """The memory and the launches for one batch at a time.
 
@@ -88,7 +74,9 @@ class Workspace:
     ) -> None:
         self._structure, self.seed_room, self.edge_room = structure, seed_room, edge_room
         self.expansions: list[Expansion] = []
-        self.hops: list[HopMarks] = []
+        # The marks that hold each type's total before the first hop, and after each.
+        self.node_marks = {key: [_ZERO_MARK] for key in structure.topology.num_nodes}
+        self.edge_marks = {key: [_ZERO_MARK] for key in structure.csc}
         # Where each of a batch's successive RNG seeds goes. None stands for an expansion that can
         # find nothing: it is not launched, but the host's kernel spends an RNG seed on it.
         self.rng_marks: list[int | None] = []
@@ -100,11 +88,11 @@ class Workspace:
             )
 
         self.nodes = {node_type: self._empty(count) for node_type, count in most_nodes.items()}
-        self.edges = {
-            edge_type: EdgeArrays(
-                picks=self._empty(count),
-                sources=self._empty(count, structure.csc[edge_type].row.dtype),
-                targets=self._empty(count, torch.int32),
+        self.edges = {  # their positions in the sorted graph, their sources and their targets
+            edge_type: (
+                self._empty(count),
+                self._empty(count, structure.topology.csc[edge_type].row.dtype),
+                self._empty(count, torch.int32),
             )
             for edge_type, count in most_edges.items()
         }
@@ -127,38 +115,33 @@ class Workspace:
         Returns the most nodes and the most edges that each type can then have.
         """
         topology = self._structure.topology
-        latest = HopMarks(
-            dict.fromkeys(topology.num_nodes, _ZERO_MARK), dict.fromkeys(topology.csc, _ZERO_MARK)
-        )
         most_nodes = dict.fromkeys(topology.num_nodes, 0) | self.seed_room
         most_edges = dict.fromkeys(topology.csc, 0)
         frontiers = []
         for mark, (node_type, count) in enumerate(self.seed_room.items(), 1):
-            latest.nodes[node_type] = mark
+            self.node_marks[node_type] = [mark]
             frontiers.append(_Frontier(node_type, _ZERO_MARK, mark, count))
-        self.hops.append(HopMarks(dict(latest.nodes), dict(latest.edges)))
 
         for fanouts in spec.fanouts.T.tolist():
+            for marks in (*self.node_marks.values(), *self.edge_marks.values()):
+                marks.append(marks[-1])
             next_frontiers = []
             for edge_type, fanout in zip(topology.csc, fanouts, strict=True):
                 source_type, target_type = end_types(edge_type)
-                begin_mark, edges = latest.nodes[source_type], 0
+                begin_mark, edges = self.node_marks[source_type][-1], 0
                 for frontier in frontiers:
                     if frontier.node_type == target_type and fanout != 0:
-                        edges += self._add_expansion(edge_type, fanout, frontier, latest)
+                        edges += self._add_expansion(edge_type, fanout, frontier)
                 nodes = min(edges, topology.num_nodes[source_type])
                 most_edges[edge_type] += edges
                 most_nodes[source_type] += nodes
-                end_mark = latest.nodes[source_type]
+                end_mark = self.node_marks[source_type][-1]
                 next_frontiers.append(_Frontier(source_type, begin_mark, end_mark, nodes))
             frontiers = next_frontiers
-            self.hops.append(HopMarks(dict(latest.nodes), dict(latest.edges)))
         return most_nodes, most_edges
 
-    def _add_expansion(
-        self, edge_type: EdgeType, fanout: int, frontier: _Frontier, latest: HopMarks
-    ) -> int:
-        """Gives an expansion its marks, and notes them in `latest`. Returns its room for edges."""
+    def _add_expansion(self, edge_type: EdgeType, fanout: int, frontier: _Frontier) -> int:
+        """Gives an expansion its marks. Returns its room for edges."""
         topology = self._structure.topology
         source_type, target_type = end_types(edge_type)
         num_edges = len(topology.csc[edge_type].row)
@@ -169,11 +152,11 @@ class Workspace:
         per_node = min(mean_degree, _FIRST_FANOUT, fanout if fanout > 0 else mean_degree)
         first_mark = self.num_marks
         room = self.edge_room.get(first_mark, frontier.most_nodes * per_node)
-        before = latest.nodes[source_type], latest.edges[edge_type]
+        before = self.node_marks[source_type][-1], self.edge_marks[edge_type][-1]
         self.expansions.append(Expansion(edge_type, fanout, frontier, *before, first_mark, room))
         self.rng_marks.append(first_mark)
-        latest.edges[edge_type] = first_mark + _EDGES_AFTER
-        latest.nodes[source_type] = first_mark + _NODES_AFTER
+        self.edge_marks[edge_type][-1] = first_mark + _EDGES_AFTER
+        self.node_marks[source_type][-1] = first_mark + _NODES_AFTER
         self.num_marks += _MARKS_PER_EXPANSION
         return room
 
@@ -198,12 +181,7 @@ class Workspace:
         """Counts and chooses the edges of a frontier, then counts and labels their new sources."""
         from ..._kernels import device as kernels
 
-        edge_type, fanout, frontier, room = (
-            expansion.edge_type,
-            expansion.fanout,
-            expansion.frontier,
-            expansion.room,
-        )
+        edge_type, fanout, frontier, nodes_mark, edges_mark, first_mark, room = expansion
         source_type, target_type = end_types(edge_type)
         colptr, row, _ = self._structure.csc[edge_type]
         target_ids, source_ids = self.nodes[target_type], self.nodes[source_type]
@@ -216,25 +194,18 @@ class Workspace:
         sums = self._empty(*by_node), self._empty(*by_node)  # of each program's edges and draws
         new_node_sums = self._empty(*by_edge)
         bounds = frontier.begin_mark, frontier.end_mark
-        totals = expansion.nodes_mark, expansion.edges_mark, expansion.first_mark
+        totals = nodes_mark, edges_mark, first_mark
         constants = fanout, replace, nodes_per_program
 
         counting = colptr, target_ids, marks, *sums, *bounds, *constants
         choosing = colptr, row, target_ids, labels, marks, *sums, *edges, *bounds, *totals, room
-        bids = edges.sources, labels  # edges bid in `labels` to be the first with their source
+        bids = edges[1], labels  # edges bid in `labels` to be the first with their source
+        finding = marks, new_node_sums, *totals, BLOCK
         return [
             partial(kernels.count_edges[by_node], *counting),
             partial(kernels.choose_edges[by_node], *choosing, *constants, width),
-            partial(kernels.count_nodes[by_edge], *bids, marks, new_node_sums, *totals, BLOCK),
-            partial(
-                kernels.label_nodes[by_edge],
-                *bids,
-                source_ids,
-                marks,
-                new_node_sums,
-                *totals,
-                BLOCK,
-            ),
+            partial(kernels.count_nodes[by_edge], *bids, *finding),
+            partial(kernels.label_nodes[by_edge], *bids, source_ids, *finding),
         ]
 
 
