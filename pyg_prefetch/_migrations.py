@@ -29,7 +29,10 @@ _OLD_MODULES: dict[str, dict[str, object]] = {
     "_graph": {},
     "_graph.topology": {"Topology": Topology},
     "_samplers": {},
-    "_samplers.patch": vars(patch),
+    "_samplers.patch": {
+        name: vars(patch)[name]
+        for name in ("PatchedSampler", "_Prepared", "_blank_sampler", "_rebuilt_sampler")
+    },
 }
 
 for _name, _members in _OLD_MODULES.items():
