@@ -14,6 +14,7 @@ from typing import TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._internals import version
 
@@ -50,7 +51,7 @@ class Memos:
         self._entries = {}
 
 
-_memos_by_owner: weakref.WeakKeyDictionary[object, Memos] = weakref.WeakKeyDictionary()
+_memos_by_owner = WeakIdKeyDictionary()  # by identity, so that an owner may be a tensor
 
 
 def memos_of(owner: object) -> Memos:
@@ -58,7 +59,7 @@ def memos_of(owner: object) -> Memos:
 
     No value or stamp in them may refer to `owner`, or it would never be freed.
     """
-    return _memos_by_owner.setdefault(owner, Memos())
+    return cast(Memos, _memos_by_owner.setdefault(owner, Memos()))
 
 
 def fingerprint(*values: object, with_edits: bool = True) -> list[object]:
@@ -135,6 +136,7 @@ def content_hash(*values: Tensor | str) -> str:
         if isinstance(value, str):
             digest.update(value.encode())
         elif value.numel():
-            flat = value.detach().cpu().contiguous().view(-1)
+            # Not `view(-1)`, which keeps the stride of a single element.
+            flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
             digest.update(np.from_dlpack(flat.view(torch.uint8)).data)
     return digest.hexdigest()[:16]

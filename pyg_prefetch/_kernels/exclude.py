@@ -1,9 +1,4 @@
-"""The kernel for `exclude_seed_edges`, our option that hides from a link batch what it predicts.
-
-It removes the sampled edges that join the batch's scored pairs. An edge's *position* is its place
-among the graph's sorted edges. In disjoint sampling each link has a subgraph of its own, its
-*group*, and a pair is removed only from that.
-"""
+"""Removes the sampled edges that join the pairs which a link batch scores."""
 
 from collections.abc import Callable
 from functools import cache
@@ -55,9 +50,10 @@ def _remove_pairs(
     A label beyond those belongs to no pair. The rows of `pairs` are sources, targets and groups,
     and no id has more than `id_bits` bits.
 
-    In disjoint sampling, an edge is in the group `seed_groups[target_seeds[its target]]`. Otherwise
-    those two are empty, and there is only group 0. Unless `edge_times` is empty, an edge stays if
-    the time at its position is before the entry of `link_times` for its group.
+    A group is an entry of the batch's `batch` vector, and a pair is removed only from its own. An
+    edge is in the group `seed_groups[target_seeds[its target]]`, or in 0 if those two are empty.
+    Unless `edge_times` is empty, an edge stays if the time at its position in the sorted graph is
+    before the entry of `link_times` for its group.
     """
     target_table, pair_table = _hash_pairs(pairs, id_bits)
     kept, last_target, target_bucket, group = 0, -1, -1, 0
@@ -83,10 +79,7 @@ def _remove_pairs(
 
 @cache
 def pair_remover(target_dtype: str) -> Callable[..., int]:
-    """Returns the kernel that removes the scored pairs' edges: `_remove_pairs`, compiled.
-
-    `target_dtype` is that of `targets`: "int64" for induced subgraphs, and otherwise "int32".
-    """
+    """`target_dtype` is "int64" for induced subgraphs, and otherwise "int32"."""
     signature = (
         f"int64(int64[::1], {target_dtype}[::1], int64[::1], int64[::1], int64[::1], int64[::1],"
         " int64[::1], int64[:, ::1], int64, int64[::1], int64[::1])"

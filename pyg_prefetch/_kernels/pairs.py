@@ -62,7 +62,6 @@ def _find_edges(
 
 @cache
 def edge_finder(row_dtype: str) -> Callable[..., None]:
-    """Returns `_find_edges`, compiled for a graph whose `row` is "int32" or "int64"."""
     signature = (
         f"void(int64[::1], {row_dtype}[::1], int64[::1], int64[::1], uint32[::1], int64[::1],"
         " int64[::1], int64[::1])"

@@ -1,8 +1,7 @@
 """A stable counting sort of edges by target, which needs no memory besides its result.
 
-It builds the topology of a large graph. Each public function returns a kernel, compiled for the
-dtypes that it is given by name. The kernels read the user's `edge_index` where it lies, so they
-take arrays that are strided or read-only.
+Each public function returns a kernel, compiled for the dtypes that it is given by name. The kernels
+read the user's `edge_index` where it lies, so they take arrays that are strided or read-only.
 """
 
 from collections.abc import Callable
@@ -24,8 +23,8 @@ def _any_vector(dtype: str) -> str:
     return f"Array({dtype}, 1, 'A', readonly=True)"
 
 
-def _fingerprint(values: Array) -> np.uint64:
-    """Returns a 64-bit hash of an array, by which edges that were sorted before are recognised.
+def _hash(values: Array) -> np.uint64:
+    """Returns a 64-bit hash of an array, several times faster than hashlib would.
 
     `mix` is one-to-one, so changing a single value always changes the hash.
     """
@@ -36,9 +35,8 @@ def _fingerprint(values: Array) -> np.uint64:
 
 
 @cache
-def fingerprint_kernel(dtype: str) -> Callable[[Array], np.uint64]:
-    """Returns `_fingerprint`, compiled."""
-    return kernel(f"uint64({_any_vector(dtype)})", "recognising a graph")(_fingerprint)
+def hashing_kernel(dtype: str) -> Callable[[Array], np.uint64]:
+    return kernel(f"uint64({_any_vector(dtype)})", "recognising a graph")(_hash)
 
 
 def _sort_by_target(
@@ -78,7 +76,6 @@ def _sort_by_target(
 
 @cache
 def target_sorting_kernel(id_dtype: str, row_dtype: str) -> Callable[..., None]:
-    """Returns `_sort_by_target`, compiled."""
     ids = _any_vector(id_dtype)
     signature = f"void({ids}, {ids}, int64[::1], {row_dtype}[::1], int64[::1])"
     return kernel(signature, "sorting edges")(_sort_by_target)
@@ -136,6 +133,5 @@ def _sort_by_time(
 
 @cache
 def time_sorting_kernel(row_dtype: str) -> Callable[..., None]:
-    """Returns `_sort_by_time`, compiled."""
     signature = f"void(int64[::1], boolean, int64[::1], {row_dtype}[::1], int64[::1])"
     return kernel(signature, "sorting edges by time")(_sort_by_time)

@@ -15,7 +15,7 @@ from torch_geometric.utils import coalesce, sort_edge_index
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._large_graph.graph import sorting
+from pyg_prefetch._large_graph.graph import errors
 
 
 def overriding(base):
@@ -256,7 +256,7 @@ def test_bad_time_or_weight_is_named(load, option, name, bad):
         pytest.skip("PyG's class refuses weights without pyg-lib")
     data = graph(when=torch.rand(200), w=torch.rand(1500))
     data[name][7] = bad
-    with pytest.raises(ValueError, match=f"{option} '{name}'"):
+    with pytest.raises(ValueError, match=f"{option} '{name}'" if "our" in load.way else option):
         list(load(data, **{option: name}))
 
 
@@ -272,13 +272,11 @@ def test_seed_that_is_never_drawn_may_be_out_of_range(load):
 
 
 def test_graph_is_checked_once(load, monkeypatch):
-    calls, check = [], sorting.check_edges
-    for module in ("_graph.sorting", "_samplers.pyg"):
-        name = f"pyg_prefetch.{module}.check_edges"
-        monkeypatch.setattr(name, lambda view: calls.append(1) or check(view))
+    calls, check = [], errors.check_ids
+    monkeypatch.setattr(errors, "check_ids", lambda *args: calls.append(1) or check(*args))
     loader = load(graph())
     list(loader), list(loader)
-    assert len(calls) == 1
+    assert len(calls) == 2  # the sources and the targets
 
 
 def test_custom_sampler_is_left_what_may_mean_something_else_to_it():

@@ -18,7 +18,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._large_graph.graph import counting_sort, topology
+from pyg_prefetch._large_graph.graph import sorting, topology
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'NeighborSampler' without")
 
@@ -52,8 +52,8 @@ def addresses(sampler):
 def sorts(monkeypatch):
     """A list that gets an entry whenever our kernel sorts."""
     gc.collect()  # the loaders of earlier tests have the same random graphs
-    calls, sort = [], counting_sort._sort
-    monkeypatch.setattr(counting_sort, "_sort", lambda *args: calls.append(1) or sort(*args))
+    calls, sort = [], sorting._counting_sort
+    monkeypatch.setattr(sorting, "_counting_sort", lambda *args: calls.append(1) or sort(*args))
     return calls
 
 
@@ -84,7 +84,7 @@ def test_each_form_of_edge_index_gives_the_batches_of_pygs_order(form, monkeypat
         return [seeded(loader), seeded(PrefetchLoader(loader, "cpu"))]
 
     found = batches()
-    monkeypatch.setattr(counting_sort, "FEWEST_EDGES", EDGES + 1)
+    monkeypatch.setattr(sorting, "FEWEST_EDGES", EDGES + 1)
     assert same(found, batches())
 
 
@@ -103,9 +103,9 @@ def test_pyg_sorts_where_its_order_is_not_the_stable_one(monkeypatch, sorts):
         return values[order], order
 
     monkeypatch.setattr("torch_geometric.sampler.utils.index_sort", with_ties_reversed)
-    monkeypatch.setattr(counting_sort, "index_sort", with_ties_reversed)
-    uncached = counting_sort._pyg_sorts_stably.__wrapped__
-    monkeypatch.setattr(counting_sort, "_pyg_sorts_stably", uncached)
+    monkeypatch.setattr(sorting, "index_sort", with_ties_reversed)
+    uncached = sorting._pyg_sorts_stably.__wrapped__
+    monkeypatch.setattr(sorting, "_pyg_sorts_stably", uncached)
     data = large_graph()
     assert_sorted_as_by_pyg(sampler_of(data), data)
     assert not sorts

@@ -49,11 +49,6 @@ class FrameParts:
         self._takers = {stype: self._split(str(stype), column) for stype, column in columns}
         self._take_y = None if self._frame.y is None else self._split("y", self._frame.y)
 
-    def stamp(self) -> list[int]:
-        """A stamp that changes when the user's frame is given another column or other labels."""
-        frame = cast(TensorFrame, self._attribute.value)
-        return [id(frame.y), *map(id, frame.feat_dict.values())]
-
     def join(self, values: Values, sample: Sample) -> None:
         """Replaces the parts' rows in a batch's `values` by one frame."""
         slot = self._attribute.slot
@@ -92,7 +87,6 @@ class FrameParts:
         return take_embeddings
 
     def _add_part(self, label: str, value: object, level: Level) -> Slot:
-        """Adds one of the frame's matrices to `parts`, and returns its slot."""
         key, name = self._attribute.slot
         slot = key, f"{name}[{label}]"
         self.parts.append(Attribute(slot, level, value, 0, {}))

@@ -33,13 +33,13 @@ def check_attributes(graph: GraphView) -> None:
             continue
         if row_counts.get((key, f"{name}_index")) == rows:  # it says whose rows they are
             continue
-        masks = {*graph.names_where(key, lambda value: value.dtype == torch.bool)} & _MASKS
-        for unit, count, names in (
-            ("nodes", nodes, (*_PER_NODE, *masks)),
-            ("edges", edges, _PER_EDGE),
+        is_mask = name in _MASKS and getattr(graph.stores[key][name], "dtype", None) == torch.bool
+        for unit, count, has_the_name in (
+            ("nodes", nodes, name in _PER_NODE or is_mask),
+            ("edges", edges, name in _PER_EDGE),
         ):
             is_near = count is not None and count > 10 and abs(rows - count) <= 1 + count // 1000
-            if count is not None and (name in names or is_near):
+            if count is not None and (has_the_name or is_near):
                 raise ValueError(
                     f"{name!r}{of_type(key)} has {rows} rows, but there are {count} {unit}, so its "
                     "rows cannot be sampled. Give it one row each, or keep it outside the graph"

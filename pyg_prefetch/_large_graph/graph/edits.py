@@ -1,6 +1,5 @@
 """Notices when a graph no longer has the edges, times and weights that its sampler has sorted."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ..._internals import contents, keyed_stores
 from ..._keys import EdgeType, StoreKey, of_type
-from ..._memo import edit_stamp
+from ..._memo import fingerprint
 from .times import ordinals
 from .topology import Topology
 from .view import GraphView
@@ -52,7 +51,7 @@ class EditWatch:
             if has_edge_rows or not (may_differ or has_fewer):
                 raise changed
             self._watches_edges = False
-        self._remember(graph)
+        self._stamp = self._stamp_of(graph)
 
     @property
     def time_attr(self) -> str | None:
@@ -62,8 +61,8 @@ class EditWatch:
 
     def check(self, graph: GraphView) -> None:
         """Raises if the graph has changed. Moving its tensors, or deleting them, is no change."""
-        is_alive = all(reference() is not None for reference in self._references)
-        if is_alive and self._stamp == _stamp_of(self._watched(graph)):
+        stamp = self._stamp_of(graph)
+        if stamp == self._stamp:
             return
         if self._watches_edges and (changed := self._changed_edges(graph, None)) is not None:
             raise changed
@@ -72,22 +71,17 @@ class EditWatch:
             left = [stored[name] for name in names if name in stored]
             if not all(self._has_values(key, kind, values, None) for values in left):
                 raise _changed(f"{names[0]!r}{of_type(key)}")
-        self._remember(graph)
+        self._stamp = stamp
 
     def _sampled_by(self) -> Iterator[tuple[StoreKey, str]]:
         topology = self._topology
         yield from ((key, "times") for key in topology.node_times or topology.times)
         yield from ((key, "weights") for key in topology.weights)
 
-    def _watched(self, graph: GraphView) -> list[Any]:
+    def _stamp_of(self, graph: GraphView) -> object:
         slots = [(key, name) for key in graph.edge_types for name in ("edge_index", "adj_t")]
         slots += [(key, name) for (key, _), names in self._names.items() for name in names]
-        values = (_attributes(graph, key).get(name) for key, name in slots)
-        return [value for value in values if not isinstance(value, list | tuple | None)]
-
-    def _remember(self, graph: GraphView) -> None:
-        watched = self._watched(graph)
-        self._references, self._stamp = list(map(weakref.ref, watched)), _stamp_of(watched)
+        return fingerprint(*(_attributes(graph, key).get(name) for key, name in slots))
 
     def _changed_edges(self, graph: GraphView, probes: int | None) -> ValueError | None:
         for edge_type in _edge_counts(graph):
@@ -153,10 +147,6 @@ def _attributes(graph: GraphView, key: StoreKey) -> dict[str, Any]:
 
 def _edge_counts(graph: GraphView) -> dict[EdgeType, int]:
     return {} if graph.is_behind_user_code else graph.edge_counts
-
-
-def _stamp_of(values: list[Any]) -> list[object]:
-    return [(id(value), getattr(value, "shape", None), edit_stamp(value)) for value in values]
 
 
 def _changed(subject: str) -> ValueError:

@@ -1,10 +1,7 @@
 """Finds what is certainly wrong in a graph or its seeds, before a kernel can crash on it."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..._keys import EdgeType, StoreKey, end_types, of_type
 from .inputs import Inputs, NodeInputs, looks_like_mask
@@ -44,56 +41,35 @@ def find_clashes(graph: GraphView) -> dict[EdgeType, str]:
     return clashes
 
 
-def check_sorted_graph(graph: GraphView, sorted_graph: SortedGraph) -> None:
+def check_sorted_graph(
+    graph: GraphView,
+    sorted_graph: SortedGraph,
+    time_attr: str | None = None,
+    weight_attr: str | None = None,
+) -> None:
     """Raises for times or weights that cannot be sampled by, and for a false `is_sorted=True`."""
     for edge_type, clash in find_clashes(graph).items():
         if edge_type in sorted_graph.edge_times or edge_type in sorted_graph.weights:
             raise ValueError(clash)
     for key, times in (sorted_graph.node_times | sorted_graph.edge_times).items():
-        _check_values(graph, key, times, Tensor.isnan, "time_attr", "NaN")
-    for key, weights in sorted_graph.weights.items():
-        _check_values(
-            graph, key, weights, _is_no_weight, "weight_attr", "negative, infinite or NaN"
-        )
+        if times.isnan().any():
+            raise ValueError(f"{_subject('time_attr', time_attr, key)} has a value that is NaN")
+    check_new_weights(sorted_graph, weight_attr)
     for edge_type in graph.sampled_by_edge_index:
         if edge_type in sorted_graph.csc and edge_type not in sorted_graph.orders:
             _check_claimed_order(graph, sorted_graph, edge_type)
 
 
-def check_new_weights(sorted_graph: SortedGraph) -> None:
-    """Raises for bad weights in a sampler whose `edge_weight` the user has replaced."""
+def check_new_weights(sorted_graph: SortedGraph, weight_attr: str | None = None) -> None:
     for key, weights in sorted_graph.weights.items():
-        if _is_no_weight(weights).any():
-            raise ValueError(
-                f"The sampler's edge_weight{of_type(key)} has a value that is negative, infinite "
-                "or NaN"
-            )
+        if not (weights.isfinite() & (weights >= 0)).all():
+            subject = _subject("weight_attr", weight_attr, key)
+            raise ValueError(f"{subject} has a value that is negative, infinite or NaN")
 
 
-def _is_no_weight(values: Tensor) -> Tensor:
-    """Which of `values` are negative, infinite or NaN."""
-    return ~values.isfinite() | (values < 0)
-
-
-def _check_values(
-    graph: GraphView,
-    key: StoreKey,
-    values: Tensor,
-    is_bad: Callable[[Tensor], Tensor],
-    argument: str,
-    fault: str,
-) -> None:
-    """Raises if any of a type's times or weights `is_bad`, and names the attribute."""
-    if not is_bad(values).any():
-        return
-
-    # PyG's sampler keeps the values without their name, so look for an attribute like them.
-    def is_alike(other: Tensor) -> bool:
-        has_same_form = other.numel() == values.numel() and other.dtype == values.dtype
-        return has_same_form and bool(is_bad(other).any())
-
-    names = " or ".join(map(repr, graph.names_where(key, is_alike)))
-    raise ValueError(f"The {argument} {names}{of_type(key)} has a value that is {fault}")
+def _subject(argument: str, name: str | None, key: StoreKey) -> str:
+    """PyG's sampler keeps its times and weights without their name."""
+    return f"The {argument}{'' if name is None else f' {name!r}'}{of_type(key)}"
 
 
 def _check_claimed_order(graph: GraphView, sorted_graph: SortedGraph, edge_type: EdgeType) -> None:

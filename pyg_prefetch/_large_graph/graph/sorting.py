@@ -1,15 +1,26 @@
 """Makes a `Topology`: by sorting a graph's edges, or from those that a PyG sampler has sorted."""
 
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
+from torch_geometric.index import index2ptr
+from torch_geometric.sampler.utils import sort_csc, to_csc
+from torch_geometric.utils import index_sort
 
-from ..._keys import EdgeType, NodeType, StoreKey, of_type
+from ..._keys import EdgeType, NodeType, StoreKey, end_types, of_type
 from .errors import check_edges, check_sorted_graph
-from .topology import Csc, SortedGraph, TensorsByType, Topology
-from .view import GraphView, view_of
+from .reuse import made_once
+from .times import ordinals
+from .topology import Csc, SortedGraph, TensorsByType, Topology, count_of, row_dtype
+from .view import GraphView, StoreView
+
+# torch sorts fewer edges than this unstably, in an order that only its own code can give.
+FEWEST_EDGES = 32_768
 
 
 def read_topology(
@@ -21,37 +32,30 @@ def read_topology(
 ) -> Topology:
     """Checks and sorts a graph. The order is that of PyG's sampler, so both give one result."""
     check_edges(graph)
-    node_times, edge_times = read_times(graph, time_attr)
+    node_times, edge_times = _read_times(graph, time_attr)
     weights = _read_weights(graph, weight_attr)
-    csc, orders = graph.sort_by_target(is_sorted, share_memory, node_times, edge_times)
+    csc, orders = {}, {}
+    if isinstance(graph, StoreView):
+        csc, orders = graph.sorted_edges()
+    else:
+        for edge_type in graph.edge_types:
+            times = node_times.get(end_types(edge_type)[0]), edge_times.get(edge_type)
+            colptr, row, order = _sort_type(graph, edge_type, *times, is_sorted, share_memory)
+            csc[edge_type] = Csc(colptr.cpu(), row.cpu())
+            if order is not None:
+                orders[edge_type] = order.cpu()
+    for per_edge in (edge_times, weights):
+        for edge_type in per_edge.keys() & orders.keys():
+            per_edge[edge_type] = per_edge[edge_type].cpu()[orders[edge_type]]
+
     sorted_graph = SortedGraph(
-        graph.node_counts,
-        csc,
-        orders,
-        node_times,
-        _in_sorted_order(edge_times, orders),
-        _in_sorted_order(weights, orders),
-        _id_dtype(graph),
+        graph.node_counts, csc, orders, node_times, edge_times, weights, _id_dtype(graph)
     )
-    check_sorted_graph(graph, sorted_graph)
-    return Topology(sorted_graph)
-
-
-def _id_dtype(graph: GraphView) -> torch.dtype | None:
-    """The dtype of a batch's ids, if an `edge_index` decides it. As in PyG, the first type does."""
-    first_types = graph.edge_types[:1]
-    if not first_types or first_types[0] not in graph.sampled_by_edge_index:
-        return None
-    is_wide = graph.edge_indices[first_types[0]].dtype == torch.int64
-    return torch.int64 if is_wide else torch.int32
-
-
-def _in_sorted_order(per_edge: TensorsByType, orders: TensorsByType) -> TensorsByType:
-    """Per-edge values on the CPU, in the order of the sorted edges."""
-    found = {edge_type: values.cpu() for edge_type, values in per_edge.items()}
-    for edge_type in found.keys() & orders.keys():
-        found[edge_type] = found[edge_type][orders[edge_type]]
-    return found
+    check_sorted_graph(graph, sorted_graph, time_attr, weight_attr)
+    topology = Topology(sorted_graph)
+    if share_memory:
+        topology.orders = {key: _in_shared_memory(order) for key, order in topology.orders.items()}
+    return topology
 
 
 def read_ordered_topology(graph: GraphView, is_reversed: bool = False) -> Topology:
@@ -66,14 +70,107 @@ def read_ordered_topology(graph: GraphView, is_reversed: bool = False) -> Topolo
         sources, targets = targets, sources
     order = sources.argsort(stable=True)
     order = order[targets[order].argsort(stable=True)]
-    edge_index = torch.stack([sources[order].long(), targets[order].long()])
-    ordered = view_of(Data(edge_index=edge_index, num_nodes=graph.node_counts[None]))
-    topology = read_topology(ordered, is_sorted=True)
-    topology.orders, topology.is_reversed = {None: order}, is_reversed
+    csc = Csc(index2ptr(targets[order].long(), graph.node_counts[None]), sources[order])
+    topology = Topology(SortedGraph(graph.node_counts, {None: csc}, {None: order}, {}, {}, {}))
+    topology.is_reversed = is_reversed
     return topology
 
 
-def read_times(graph: GraphView, name: str | None) -> tuple[TensorsByType, TensorsByType]:
+def _sort_type(
+    graph: GraphView,
+    edge_type: EdgeType,
+    source_times: Tensor | None,
+    edge_times: Tensor | None,
+    is_sorted: bool,
+    share_memory: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """One type's `colptr` and `row`, and the id of the edge at each position if any has moved."""
+    source_type, target_type = end_types(edge_type)
+    num_targets = count_of(graph.node_counts, edge_type, target_type)
+    store, edge_index = graph.stores[edge_type], graph.edge_indices.get(edge_type)
+    is_unsorted_index = not is_sorted and edge_type in graph.sampled_by_edge_index
+    if is_unsorted_index and _suits_kernel(graph.edge_indices[edge_type]):
+        times = edge_times if source_times is None else source_times
+        inputs = (
+            *graph.edges(edge_type),
+            None if times is None else ordinals(times, times.is_floating_point()),
+            source_times is not None,
+            num_targets,
+            row_dtype(count_of(graph.node_counts, edge_type, source_type)),
+        )
+        colptr, row, order = made_once(lambda: _counting_sort(*inputs, share_memory), *inputs)
+        return colptr, row, order
+    if isinstance(store.get("adj_t"), Tensor):  # PyG's `to_csc` takes only torch-sparse's class
+        row, col, order = sort_csc(*graph.adjacencies[edge_type].edges())
+        return index2ptr(col, num_targets), row, order
+
+    edges = Data(adj=store.get("adj"), adj_t=store.get("adj_t"), num_nodes=num_targets)
+    if edge_index is not None:
+        # An `EdgeIndex` knows whether it is sorted. PyG's sorting refuses rows that have gaps.
+        is_usable = isinstance(store["edge_index"], EdgeIndex) and edge_index.stride(1) == 1
+        edges.edge_index = store["edge_index"] if is_usable else edge_index.contiguous()
+    if "adj" in store:  # PyG cannot sort those by time, so `Topology` does
+        source_times = edge_times = None
+    colptr, row, order = to_csc(edges, "cpu", False, is_sorted, source_times, edge_times)
+    return colptr, row, order
+
+
+def _suits_kernel(edge_index: Tensor) -> bool:
+    """Whether the counting sort gives PyG's order for these edges. If not, PyG has to sort them."""
+    is_plain = type(edge_index) is Tensor and edge_index.dtype in (torch.int32, torch.int64)
+    is_large = edge_index.shape[1] >= FEWEST_EDGES
+    return is_plain and edge_index.is_cpu and is_large and _pyg_sorts_stably()
+
+
+@cache
+def _pyg_sorts_stably() -> bool:
+    """Whether PyG keeps the order of ties in a large array. That depends on how torch was built."""
+    targets = torch.arange(FEWEST_EDGES, device="cpu") % 101
+    _, order = index_sort(targets)
+    return torch.equal(order, targets.argsort(stable=True))
+
+
+def _counting_sort(
+    sources: Tensor,
+    targets: Tensor,
+    times: Tensor | None,
+    are_source_times: bool,
+    num_targets: int,
+    dtype: str,
+    share_memory: bool,
+) -> list[Tensor]:
+    """The `colptr`, `row` and order of the edges, sorted by target, then time, then id."""
+    from ..._kernels.sort import target_sorting_kernel, time_sorting_kernel
+
+    # NumPy's arrays get huge pages. A forked worker reads them in place.
+    colptr, row = np.empty(num_targets + 1, np.int64), np.empty(len(sources), dtype)
+    order = torch.from_numpy(np.empty(len(sources), np.int64))
+    if share_memory:
+        order.share_memory_()
+    ends = np.from_dlpack(sources), np.from_dlpack(targets)
+    target_sorting_kernel(ends[0].dtype.name, dtype)(*ends, colptr, row, order.numpy())
+    if times is not None:
+        time_sorting_kernel(dtype)(times.numpy(), are_source_times, colptr, row, order.numpy())
+    return [torch.from_numpy(colptr), torch.from_numpy(row), order]
+
+
+def _in_shared_memory(array: Tensor) -> Tensor:
+    """`array`, or a copy in shared memory. It is not moved, as another loader may be reading it."""
+    if array.is_shared():
+        return array
+    return made_once(lambda: [array.clone().share_memory_()], array, "in shared memory")[0]
+
+
+def _id_dtype(graph: GraphView) -> torch.dtype | None:
+    """The dtype of a batch's ids, if an `edge_index` decides it. As in PyG, the first type does."""
+    first_types = graph.edge_types[:1]
+    if not first_types or first_types[0] not in graph.sampled_by_edge_index:
+        return None
+    is_wide = graph.edge_indices[first_types[0]].dtype == torch.int64
+    return torch.int64 if is_wide else torch.int32
+
+
+def _read_times(graph: GraphView, name: str | None) -> tuple[TensorsByType, TensorsByType]:
     """The times in the attribute `name`: those of node types, and those of edge types."""
     if name is None:
         return {}, {}

@@ -1,4 +1,4 @@
-"""Turns times of any real dtype into int64 *ordinals*, which compare as the times do.
+"""Turns times of any real dtype into ordinals: int64 values that compare as the times do.
 
 The kernels compare only int64. Where a time has to be rounded on the way, it is rounded so that a
 seed sees less, never more: no rounding lets the future in.
@@ -34,10 +34,7 @@ def limits(times: Tensor, as_floats: bool) -> Tensor:
 
 
 def earliest(times: Tensor, window: int | float, as_floats: bool) -> np.ndarray:
-    """The first ordinal that is at most `window` before each of the seeds' `times`.
-
-    Our option `time_window` leaves out the neighbours that are older than that.
-    """
+    """The first ordinal that is at most `window` before each of the seeds' `times`."""
     values = _widened(times)
     if window == np.inf:
         return np.full(len(values), _INT64.min)
@@ -63,10 +60,7 @@ def times_of(ordinals: np.ndarray, as_floats: bool) -> Tensor:
 
 
 def checked_window(window: object, is_temporal: bool) -> int | float:
-    """A `time_window` as a plain number. Raises if it is no number, or there are no times.
-
-    That option of ours says how much older than its seed a neighbour may be.
-    """
+    """A `time_window` as a plain number. Raises if it is no number, or there are no times."""
     if isinstance(window, np.ndarray | np.number):
         # Not a `timedelta64`, which would lose its unit. The times' own unit is unknown.
         if window.ndim == 0 and window.dtype.kind in "iuf":

@@ -1,8 +1,4 @@
-"""A graph as the sampling kernels read it: its edges sorted by target, and checked.
-
-Its times are *ordinals*: int64 values that compare as the times do. An *interned* array is shared
-with other topologies that have an equal one, to save memory.
-"""
+"""A graph as the sampling kernels read it: its edges sorted by target, and checked."""
 
 from collections.abc import Collection, Mapping
 from itertools import chain
@@ -14,8 +10,8 @@ from torch import Tensor
 
 from ..._kernels.columns import RELATION_COLUMNS
 from ..._keys import EdgeType, NodeType, StoreKey, end_types, of_type
-from ..._prefetch.memory import address_of, prefer_huge_pages
-from .interning import interned, is_interned
+from ..._prefetch.memory import address_of
+from .reuse import deduplicated, is_reusable
 from .sample import Sample
 from .times import ordinals
 
@@ -63,19 +59,14 @@ class Topology:
         self.bases = np.cumsum([0, *graph.node_counts.values()], dtype=np.int64)
         colptr_dtype = next((colptr.dtype for colptr, _ in graph.csc.values()), torch.int64)
         self.dtype = graph.id_dtype or colptr_dtype
-        self.csc = {
-            key: self._checked(key, colptr.cpu(), row.cpu())
-            for key, (colptr, row) in graph.csc.items()
-        }
+        self.csc = {key: self._checked(key, *csc) for key, csc in graph.csc.items()}
         self.orders = {key: order.cpu().long().contiguous() for key, order in graph.orders.items()}
 
         all_times = [*graph.node_times.values(), *graph.edge_times.values()]
         self.is_temporal = bool(all_times)
         self.has_float_times = floats = any(times.is_floating_point() for times in all_times)
-        self.node_times = {
-            key: interned(ordinals(times, floats)) for key, times in graph.node_times.items()
-        }
-        # An edge's time is its own, or that of its source.
+        self.node_times = {key: ordinals(times, floats) for key, times in graph.node_times.items()}
+        # An edge's time is its own, or that of its source. All are int64, as `ordinals` gives them.
         self.times = {key: ordinals(times, floats) for key, times in graph.edge_times.items()}
         # Two rows for each weighted type: the weights, and their running sum within each target.
         self.weights = {
@@ -83,9 +74,9 @@ class Topology:
         }
         for edge_type in self.csc:
             self._prepare_times_and_weights(edge_type)
-            for part in (self.times, self.weights):
-                if edge_type in part:
-                    part[edge_type] = interned(part[edge_type])
+            self.csc[edge_type] = Csc(*map(deduplicated, self.csc[edge_type]))
+        for part in (self.orders, self.node_times, self.times, self.weights):
+            part.update({key: deduplicated(array) for key, array in part.items()})
 
     def __getstate__(self) -> dict[str, object]:
         state = {name: value for name, value in vars(self).items() if name != "_relations"}
@@ -112,7 +103,7 @@ class Topology:
         sources = count_of(self.num_nodes, edge_type, source_type)
         targets = count_of(self.num_nodes, edge_type, target_type)
         check_ids(row, sources, f"An edge{of_type(edge_type)} starts at")
-        colptr = colptr.long().contiguous()
+        colptr = colptr.cpu().long()
         if 0 < len(colptr) <= targets:  # a `GraphStore` with no size ends at its last target
             colptr = torch.cat([colptr, colptr[-1:].expand(targets + 1 - len(colptr))])
         ascends = len(colptr) == targets + 1 and (colptr[:-1] <= colptr[1:]).all()
@@ -121,17 +112,9 @@ class Topology:
                 f"The edges{of_type(edge_type)} do not fit {targets} target nodes: an id is out "
                 "of range, or is_sorted=True was passed for edges that are not sorted by target"
             )
-        prefer_huge_pages(colptr)
-        if is_interned(row):  # the counting sort has made it for us
-            return Csc(colptr, row)
-        if row_dtype(sources) == "int64":
-            return Csc(colptr, row.long().contiguous())
-        # The copy halves the cache misses, gets huge pages from NumPy, and is safe from later
-        # edits of `edge_index`.
-        return Csc(colptr, interned(torch.from_numpy(np.empty(len(row), np.int32)).copy_(row)))
+        return Csc(_own_copy(colptr, "int64"), _own_copy(row, row_dtype(sources)))
 
     def _prepare_times_and_weights(self, edge_type: EdgeType) -> None:
-        """Puts one type's times and weights in the form that the kernels search."""
         colptr, row = self.csc[edge_type]
         source_type = end_types(edge_type)[0]
         if source_type in self.node_times:
@@ -202,14 +185,14 @@ class Topology:
 
     @property
     def edge_counts(self) -> dict[EdgeType, int]:
-        """The number of edges of each type."""
         return {edge_type: len(row) for edge_type, (_, row) in self.csc.items()}
 
-    def tensors(self) -> list[Tensor]:
-        """All the tensors that sampling reads.
+    def has_edge_times(self, edge_type: EdgeType) -> bool:
+        """Whether `times` says when these edges came to be, which their sources' times do not."""
+        return edge_type in self.times and not self.node_times
 
-        Callers guard their memory from being moved meanwhile, or compare two topologies by them.
-        """
+    def tensors(self) -> list[Tensor]:
+        """All the tensors that sampling reads."""
         found = list(chain.from_iterable(self.csc.values()))
         for part in (self.orders, self.node_times, self.times, self.weights):
             found += part.values()
@@ -236,8 +219,15 @@ class Topology:
         )
 
 
+def _own_copy(ids: Tensor, dtype: str) -> Tensor:
+    """`ids` where the user's later edits cannot reach them, and on NumPy's huge pages."""
+    if is_reusable(ids) and ids.dtype == getattr(torch, dtype):
+        return ids
+    return torch.from_numpy(np.empty(len(ids), dtype)).copy_(ids)
+
+
 def row_dtype(num_sources: int) -> str:
-    """The name of the dtype in which a topology stores the sources of one type's edges."""
+    """The dtype in which a topology stores sources. The narrow one halves the cache misses."""
     return "int32" if num_sources <= NARROW_LIMIT else "int64"
 
 
@@ -276,6 +266,5 @@ def count_of(counts: Mapping[NodeType, int], edge_type: EdgeType, node_type: Nod
 
 
 def _check_length(values: Tensor, count: int, what: str) -> None:
-    """Raises unless there are `count` values. `what` names them in the message."""
     if values.numel() != count:
         raise ValueError(f"There are {values.numel()} {what}, where {count} are needed")

@@ -5,7 +5,7 @@ The rest of the package asks a `GraphView`, and does not know which of them it i
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,24 +16,21 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, EdgeLayout, HeteroData, remote_backend_utils
 from torch_geometric.data.data import BaseData
-from torch_geometric.index import index2ptr, ptr2index
+from torch_geometric.index import ptr2index
 from torch_geometric.sampler.base import DataType
-from torch_geometric.sampler.utils import sort_csc, to_csc
 from torch_geometric.typing import TensorFrame
 
 from ..._internals import contents, keyed_stores
 from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
-from ..._memo import memory_stamp
+from ..._memo import fingerprint
 from ..._prefetch.containers import ATOMS, classify
 from ..._refusal import Refusal
 from ..features.host import is_dense_array
 from ..features.late import is_scipy_matrix
-from .adjacency import Adjacency, SparseTensorAdjacency, TorchAdjacency
+from .adjacency import Adjacency
 from .attribute import Attribute, Completer, FrameParts, Level, Values
-from .counting_sort import Unsorted, can_sort, sort_once
-from .interning import interned
 from .sample import Sample
-from .topology import Csc, TensorsByType, count_of
+from .topology import Csc, TensorsByType
 
 # The dtypes of ids that PyG's sorting refuses, and one that holds their values.
 _ODD_IDS = dict.fromkeys((torch.int8, torch.uint8, torch.int16), torch.int32)
@@ -48,10 +45,7 @@ class Contents(NamedTuple):
 
 
 class GraphView(ABC):
-    """A graph as it stands at one moment. Each answer is worked out once, when it is first needed.
-
-    Make a new view when this one no longer `shows` the graph.
-    """
+    """A graph as it stands at one moment. Make a new view when this one no longer `shows` it."""
 
     is_hetero: bool
     is_behind_user_code = False  # whether reading its features calls the user's code
@@ -62,30 +56,41 @@ class GraphView(ABC):
     direct_refusal: Refusal | None = None
     pad_refusal: Refusal | None = None
 
-    def __init__(self, data: object) -> None:
+    def __init__(self, data: Any) -> None:
         self.data = self.plain = data  # the second is in the form that PyG's code reads rightly
-        self._watched_stamp: list[object] | None = None
+        self.edge_types: list[EdgeType] = []
+        self.stores: dict[StoreKey, dict[str, Any]] = {}  # the attributes that lie in memory
+        self._first_stamp = self._stamp()
 
-    def watch(self) -> None:
-        """Takes the stamp with which `shows` compares the graph, unless that was done before.
-
-        A layout is made from a watched view, so that it can be made again when the graph changes.
-        """
-        if self._watched_stamp is None:
-            self._watched_stamp = self.stamp()
+    def watch(self) -> None:  # noqa: B027
+        """Does nothing, since a view takes its stamp when it is made."""
 
     def shows(self, data: object) -> bool:
-        """Whether `data` is this graph, with no change since `watch` was called, if it was."""
-        if data is not self.data:
-            return False
-        return self._watched_stamp is None or self.stamp() == self._watched_stamp
+        """Whether `data` is this graph, with no attribute added, removed, replaced or reshaped."""
+        return data is self.data and self._stamp() == self._first_stamp
+
+    @cached_property
+    def edge_indices(self) -> TensorsByType:
+        """The `edge_index` of each type that has one, as a plain tensor."""
+        found = self._of_edge_types("edge_index")
+        return {key: _plain_edge_index(key, edge_index) for key, edge_index in found.items()}
+
+    @cached_property
+    def adjacencies(self) -> dict[EdgeType, Adjacency]:
+        return {key: Adjacency(key, matrix) for key, matrix in self._of_edge_types("adj_t").items()}
+
+    @cached_property
+    def sampled_by_edge_index(self) -> list[EdgeType]:
+        """The types whose edges a sampler takes from `edge_index`, and not from a matrix."""
+        return [key for key in self.edge_indices if not self.stores[key].keys() & {"adj", "adj_t"}]
+
+    def _of_edge_types(self, name: str) -> dict[EdgeType, Any]:
+        found = {key: self.stores.get(key, {}).get(name) for key in self.edge_types}
+        return {key: value for key, value in found.items() if value is not None}
 
     @cached_property
     def feature_bytes(self) -> tuple[int, int]:
-        """The size of the dense arrays with a row per node, and of those with a row per edge.
-
-        They tell how large a batch will be, and so whether threads are worth their cost.
-        """
+        """The size of the dense arrays with a row per node, and of those with a row per edge."""
         totals = {"node": 0, "edge": 0, "graph": 0}
         for attribute in self.contents.attributes:
             value = attribute.value
@@ -94,29 +99,28 @@ class GraphView(ABC):
         return totals["node"], totals["edge"]
 
     def can_pyg_filter(self) -> bool:
-        """Whether PyG's own loaders read all its rows, and read them rightly.
-
-        If not, we have to build the batches, even where that gains no speed.
-        """
-        if self.plain is not self.data:
+        """Whether PyG's own loaders read all its rows, and read them rightly."""
+        if self.plain is not self.data or self.is_behind_user_code:
             return False
         for attribute in self.contents.attributes:
             value = attribute.value
             is_array = isinstance(value, list | tuple | np.ndarray | Tensor)
             if attribute.level != "graph" and is_array and not is_dense_array(value):
                 return False
-        matrices = self.adjacencies.values()
-        return not self.is_behind_user_code and all(each.can_pyg_filter for each in matrices)
+        return all(each.layout is None for each in self.adjacencies.values())
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
+        return set()
+
+    def row_counts(self) -> dict[Slot, int]:
+        """The number of rows of every array in memory, to find those that do not fit."""
+        return {}
 
     @property
     @abstractmethod
-    def node_counts(self) -> dict[NodeType, int]:
-        """The number of nodes of each type."""
-
-    @property
-    @abstractmethod
-    def edge_types(self) -> list[EdgeType]:
-        """All edge types, in the graph's own order."""
+    def node_counts(self) -> dict[NodeType, int]: ...
 
     @property
     @abstractmethod
@@ -137,56 +141,11 @@ class GraphView(ABC):
         """The attributes called `name`: those of node types, and those of edge types."""
 
     @abstractmethod
-    def sort_by_target(
-        self,
-        is_sorted: bool,
-        share_memory: bool,
-        node_times: TensorsByType,
-        edge_times: TensorsByType,
-    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
-        """Each type's edges in the order of PyG's sampler, and the permutation if it took one.
-
-        The ids in every `edge_index` must have been checked.
-        """
-
-    @abstractmethod
     def blank_batch(self) -> BaseData:
-        """A new graph of the batches' class, which the layout uses as the template for each batch.
-
-        Its attributes are in the order of PyG's batches, and their values are yet to be replaced.
-        """
+        """A new graph of the batches' class, with its attributes in the order of PyG's batches."""
 
     @abstractmethod
-    def stamp(self) -> list[object]:
-        """A stamp that changes when an attribute is added, removed, replaced or reshaped."""
-
-    @property
-    def uncounted_types(self) -> set[NodeType]:
-        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
-        return set()
-
-    @property
-    def edge_indices(self) -> TensorsByType:
-        """The `edge_index` of each type that has one, as a plain tensor."""
-        return {}
-
-    @property
-    def adjacencies(self) -> dict[EdgeType, Adjacency]:
-        """The `adj_t` of each type that has one."""
-        return {}
-
-    @property
-    def sampled_by_edge_index(self) -> list[EdgeType]:
-        """The types whose edges a sampler takes from `edge_index`, and not from a matrix."""
-        return []
-
-    def row_counts(self) -> dict[Slot, int]:
-        """The number of rows of every array in memory, to find those that do not fit."""
-        return {}
-
-    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
-        """The names of one store's dense tensors of which `fits` is true, for an error message."""
-        return []
+    def _stamp(self) -> object: ...
 
 
 def view_of(
@@ -205,7 +164,7 @@ def view_of(
     return StoreView(data, batch_class)
 
 
-def in_plain_form(data: Any) -> Any:
+def _in_plain_form(data: Any) -> Any:
     """`data`, or a shallow copy without what PyG misreads: pandas, odd ids, being a `Batch`."""
     plain = data
     if isinstance(data, Batch):  # its `batch_size` would hide the number of seeds
@@ -238,20 +197,18 @@ def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
 class DataView(GraphView):
     """A `Data` or a `HeteroData`."""
 
-    data: Any
-    plain: Any
-
     def __init__(self, data: Data | HeteroData, edge_counts: Mapping[EdgeType, int]) -> None:
         super().__init__(data)
         self.is_hetero = isinstance(data, HeteroData)
-        self.plain = plain = in_plain_form(data)
+        self.plain = plain = _in_plain_form(data)
         self._sampled_edge_counts = edge_counts
         self._node_stores: dict[NodeType, Any] = keyed_stores(plain)
         self._edge_stores: dict[EdgeType, Any] = self._node_stores
+        self.stores = {key: contents(store) for key, store in self._node_stores.items()}
         if self.is_hetero:
             self._node_stores = dict(plain.node_items())
             self._edge_stores = dict(plain.edge_items())
-        self._frames: list[FrameParts] = []  # filled along with `contents`
+        self.edge_types = list(self._edge_stores)
         self.path_refusal = self._find_path_refusal()
         if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
             self.direct_refusal = Refusal(
@@ -265,7 +222,7 @@ class DataView(GraphView):
                 continue
             if any(getattr(member, "fset", None) for member in vars(cls).values()):
                 return Refusal(f"{cls.__name__} has a property setter")
-        if any("adj" in contents(store) for store in self._edge_stores.values()):
+        if self._of_edge_types("adj"):
             return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
         return None
 
@@ -281,37 +238,6 @@ class DataView(GraphView):
     @property
     def uncounted_types(self) -> set[NodeType]:
         return {node_type for node_type, n in self._stated_node_counts.items() if n is None}
-
-    @property
-    def edge_types(self) -> list[EdgeType]:
-        return list(self._edge_stores)
-
-    @cached_property
-    def edge_indices(self) -> TensorsByType:
-        found = {}
-        for edge_type, store in self._edge_stores.items():
-            if (edge_index := contents(store).get("edge_index")) is not None:
-                found[edge_type] = _plain_edge_index(edge_type, edge_index)
-        return found
-
-    @cached_property
-    def adjacencies(self) -> dict[EdgeType, Adjacency]:
-        found: dict[EdgeType, Adjacency] = {}
-        for edge_type, store in self._edge_stores.items():
-            matrix = contents(store).get("adj_t")
-            if isinstance(matrix, Tensor):
-                found[edge_type] = TorchAdjacency(edge_type, matrix)
-            elif matrix is not None:
-                found[edge_type] = SparseTensorAdjacency(edge_type, matrix)
-        return found
-
-    @property
-    def sampled_by_edge_index(self) -> list[EdgeType]:
-        return [
-            edge_type
-            for edge_type in self.edge_indices
-            if not contents(self._edge_stores[edge_type]).keys() & {"adj", "adj_t"}
-        ]
 
     @cached_property
     def edge_counts(self) -> dict[EdgeType, int]:
@@ -348,7 +274,6 @@ class DataView(GraphView):
                     frame = FrameParts(attribute)
                     found.attributes.extend(frame.parts)
                     found.completers.append(frame.join)
-                    self._frames.append(frame)
                 else:
                     found.attributes.append(attribute)
         return found
@@ -400,78 +325,21 @@ class DataView(GraphView):
                     counts[key, name] = rows[0]
         return counts
 
-    def names_where(self, key: StoreKey, fits: Callable[[Tensor], bool]) -> list[str]:
-        store = keyed_stores(self.data).get(key)
-        values = {} if store is None else contents(store)
-        return [
-            name
-            for name, value in values.items()
-            if isinstance(value, Tensor) and is_dense_array(value) and fits(value)
-        ]
-
-    def sort_by_target(
-        self,
-        is_sorted: bool,
-        share_memory: bool,
-        node_times: TensorsByType,
-        edge_times: TensorsByType,
-    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
-        csc, orders = {}, {}
-        unsorted_types = [] if is_sorted else self.sampled_by_edge_index
-        for edge_type, store in self._edge_stores.items():
-            source_type, target_type = end_types(edge_type)
-            targets = count_of(self.node_counts, edge_type, target_type)
-            times = node_times.get(source_type), edge_times.get(edge_type)
-            if edge_type in unsorted_types and can_sort(self.edge_indices[edge_type]):
-                sources = count_of(self.node_counts, edge_type, source_type)
-                unsorted = Unsorted(self.edge_indices[edge_type], sources, targets, *times)
-                colptr, row, order = sort_once(unsorted, share_memory)
-            elif isinstance(self.adjacencies.get(edge_type), TorchAdjacency):
-                row, col, order = sort_csc(*self.adjacencies[edge_type].edges())
-                colptr = index2ptr(col, targets)
-            else:
-                if "adj" in store:  # PyG cannot sort those by time, so `Topology` does
-                    times = None, None
-                edges = self._edges_alone(edge_type, targets)
-                colptr, row, order = to_csc(edges, "cpu", share_memory, is_sorted, *times)
-            csc[edge_type] = Csc(colptr.cpu(), row.cpu())
-            if order is not None:
-                orders[edge_type] = interned(order.cpu())
-        return csc, orders
-
-    def _edges_alone(self, edge_type: EdgeType, targets: int) -> Data:
-        """One type's edges as a graph of their own, in a form that PyG's `to_csc` takes."""
-        store = contents(self._edge_stores[edge_type])
-        edges: dict[str, object] = {name: store[name] for name in ("adj", "adj_t") if name in store}
-        if edge_type in self.edge_indices:
-            plain = self.edge_indices[edge_type]
-            # An `EdgeIndex` knows whether it is sorted. pyg-lib refuses rows that have gaps.
-            is_usable = isinstance(store["edge_index"], EdgeIndex) and plain.stride(1) == 1
-            plain = plain if plain.stride(1) == 1 else plain.contiguous()
-            edges["edge_index"] = store["edge_index"] if is_usable else plain
-        return Data(**edges, num_nodes=targets)
-
     def blank_batch(self) -> BaseData:
         return copy.copy(self.plain)
 
-    @cached_property
-    def _dense_arrays(self) -> tuple[list[Tensor], list[np.ndarray]]:
-        """The dense tensors and the ndarrays, whose memory and shapes the stamp watches."""
-        values = [attribute.value for attribute in self.contents.attributes]
-        tensors = [v for v in values if isinstance(v, Tensor) and is_dense_array(v)]
-        return tensors, [v for v in values if isinstance(v, np.ndarray)]
-
-    def stamp(self) -> list[object]:
+    def _stamp(self) -> object:
         stores = keyed_stores(self.data)
-        mappings = list(map(contents, stores.values()))
-        names = chain.from_iterable(mappings)
-        values = chain.from_iterable(map(dict.values, mappings))
-        memory = memory_stamp(*self._dense_arrays)
-        return [*stores, *names, *map(id, values), *memory, *map(FrameParts.stamp, self._frames)]
+        names, values = [], []
+        for attributes in map(contents, stores.values()):
+            names.append(list(attributes))
+            values += attributes.values()
+        for frame in [value for value in values if type(value) is TensorFrame]:
+            values += frame.y, *frame.feat_dict.values()
+        return list(stores), names, fingerprint(*values, with_edits=False)
 
 
 def _no_edges() -> Tensor:
-    """The `edge_index` of a type without edges."""
     return torch.empty(2, 0, dtype=torch.int64, device="cpu")
 
 
@@ -495,13 +363,6 @@ def _plain_edge_index(edge_type: EdgeType, edge_index: object) -> Tensor:
     return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
 
 
-class _Stored(NamedTuple):
-    """One attribute in a `FeatureStore`."""
-
-    attr: Any  # its `TensorAttr`
-    is_per_edge: bool
-
-
 class StoreView(GraphView):
     """A `FeatureStore` and a `GraphStore`. A batch's features are fetched in one request."""
 
@@ -510,8 +371,8 @@ class StoreView(GraphView):
     pad_refusal = Refusal("the rows of a FeatureStore cannot be zeroed")
 
     def __init__(self, data: Any, batch_class: type | None) -> None:
-        super().__init__(data)
         self._features, self._structure = data
+        super().__init__(data)
         self._batch_class = batch_class
         # A type may be stored in several layouts. PyG samples from the first of these.
         preferred = [EdgeLayout.CSC, EdgeLayout.COO, EdgeLayout.CSR]
@@ -521,6 +382,7 @@ class StoreView(GraphView):
             is_better = preferred.index(attr.layout) < preferred.index(first.layout)
             if is_better and attr.edge_type is not None:
                 self._edge_attrs[attr.edge_type] = attr
+        self.edge_types = list(self._edge_attrs)
         self.is_hetero = None not in self._edge_attrs
 
     @cached_property
@@ -548,10 +410,6 @@ class StoreView(GraphView):
             "The GraphStore does not say how many nodes there are. Pass size= to put_edge_index"
         )
 
-    @property
-    def edge_types(self) -> list[EdgeType]:
-        return list(self._edge_attrs)
-
     @cached_property
     def edge_counts(self) -> dict[EdgeType, int]:
         return {edge_type: len(self.edges(edge_type)[0]) for edge_type in self._edge_attrs}
@@ -566,8 +424,8 @@ class StoreView(GraphView):
         return sources.cpu(), targets.cpu()
 
     @cached_property
-    def _stored(self) -> dict[Slot, _Stored]:
-        """Every attribute of the `FeatureStore`, by its slot in a batch."""
+    def _stored(self) -> dict[Slot, tuple[Any, bool]]:
+        """Each attribute's `TensorAttr`, and whether it has a row per edge."""
         found = {}
         for attr in self._features.get_all_tensor_attrs():
             is_per_edge = isinstance(attr.group_name, tuple)
@@ -577,7 +435,7 @@ class StoreView(GraphView):
                 if rows != self.node_counts[None] or "edge" in attr.attr_name:
                     is_per_edge = rows == self.edge_counts[None]
             key = attr.group_name if self.is_hetero else None
-            found[key, attr.attr_name] = _Stored(attr, is_per_edge)
+            found[key, attr.attr_name] = attr, is_per_edge
         return found
 
     @property
@@ -603,13 +461,8 @@ class StoreView(GraphView):
                 found[key] = self._features.get_tensor(_with_index(attr, None))
         return of_nodes, of_edges
 
-    def sort_by_target(
-        self,
-        is_sorted: bool,
-        share_memory: bool,
-        node_times: TensorsByType,
-        edge_times: TensorsByType,
-    ) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+    def sorted_edges(self) -> tuple[dict[EdgeType, Csc], TensorsByType]:
+        """Each type's edges as the store sorts them, and the permutation if that took one."""
         rows, colptrs, orders = self._structure.csc()
         if not self.is_hetero:
             rows, colptrs, orders = {None: rows}, {None: colptrs}, {None: orders}
@@ -621,20 +474,18 @@ class StoreView(GraphView):
         placeholder = torch.empty(0, device="cpu")
         for edge_type in self._edge_attrs:
             add_store(blank, edge_type)["edge_index"] = placeholder
-        for (key, name), stored in self._stored.items():
+        for (key, name), (_, is_per_edge) in self._stored.items():
             store = add_store(blank, key)
-            if not stored.is_per_edge:
+            if not is_per_edge:
                 store["num_nodes"] = placeholder
             store[name] = placeholder
         for node_type in self.node_counts:
             add_store(blank, node_type)
         return blank
 
-    def stamp(self) -> list[object]:
-        names = [
-            (attr.group_name, attr.attr_name) for attr in self._features.get_all_tensor_attrs()
-        ]
-        return [*map(id, self.data), *names]  # type: ignore[call-overload]
+    def _stamp(self) -> object:
+        attrs = self._features.get_all_tensor_attrs()
+        return fingerprint(*self.data), [(attr.group_name, attr.attr_name) for attr in attrs]
 
 
 def _with_index(attr: Any, index: Tensor | None) -> Any:

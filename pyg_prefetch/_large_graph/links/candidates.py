@@ -1,26 +1,21 @@
 """Draws the nodes of negatives: uniformly or by weight, and among those that exist by a time."""
 
-import zlib
 from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._keys import NodeType
-from ..._memo import Memos, edit_stamp, memos_of
+from ..._memo import content_hash, fingerprint, memos_of
 from ..graph.topology import Topology
 
 _PROBES = 256  # the number of weights that each batch compares with those that were summed
 
-# Not `memos_of`, which compares its owners with `==`, and so cannot take a tensor.
-_memos_by_weights = WeakIdKeyDictionary()
-
 
 class TimeOrder:
-    """The nodes of one type, from oldest to newest. A node's place in that is its *rank*."""
+    """The nodes of one type, ranked from oldest to newest."""
 
     def __init__(self, times: Tensor) -> None:
         self.nodes = np.argsort(times.numpy(), kind="stable")
@@ -28,7 +23,6 @@ class TimeOrder:
 
     @cached_property
     def ranks(self) -> np.ndarray:
-        """The rank of each node, by id."""
         ranks = np.empty_like(self.nodes)
         ranks[self.nodes] = np.arange(len(ranks))
         return ranks
@@ -73,10 +67,7 @@ class Candidates:
     def draw_other(
         self, rng: np.random.Generator, barred: np.ndarray, limit: np.ndarray | None
     ) -> int | None:
-        """A node that is not `barred`, with a time up to `limit`. None if there is no such node.
-
-        It serves `true_negatives=True`, when plain redraws keep giving real links.
-        """
+        """A node that is not `barred`, with a time up to `limit`. None if there is none."""
         end = self._count if limit is None else int(self._ends(limit))
         barred = np.sort(barred if self._order is None else self._order.ranks[barred])
         barred = barred[barred < end]
@@ -118,18 +109,15 @@ def notice_any_edit(weights: Tensor) -> None:
     It reads them all, so it is for the start of an epoch. A batch checks only torch's version
     counter and a few of the weights, and so may miss an edit through NumPy or `.data`.
     """
-    values = weights.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    checksum = zlib.crc32(np.from_dlpack(values).data)
-    memos = _memos_by_weights.setdefault(weights, Memos())
-    memos.get("checksum", checksum, memos.clear)  # `clear` runs only if the checksum is a new one
+    memos = memos_of(weights)
+    memos.get("hash", content_hash(weights), memos.clear)  # `clear` runs only if the hash is new
 
 
 def _kept_running_sum(name: str, weights: Tensor, order: TimeOrder | None) -> np.ndarray:
     """The running sum of `weights`, which is made again when they have changed."""
     flat = weights.detach().flatten()
     probes = flat[:: len(flat) // _PROBES + 1].tolist()
-    stamp = edit_stamp(weights), weights.data_ptr(), probes
-    memos: Memos = _memos_by_weights.setdefault(weights, Memos())
+    stamp, memos = (fingerprint(weights), probes), memos_of(weights)
     if order is None:
         return memos.get("sum by id", stamp, partial(_running_sum, name, flat, None))
     # Several loaders may use the same weights, each with an order of its own.

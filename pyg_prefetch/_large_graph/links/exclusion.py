@@ -1,11 +1,7 @@
 """Removes from a link batch the edges between its scored pairs, which would give them away.
 
-That is our link loader's option `exclude_seed_edges`. The edge types that it applies to are
-*covered*. Those that join the same node types as the links are *fitting*, covered or not.
-
-The host engine samples into reusable arrays, its *scratch space*. A *segment* is a range in those:
-the seeds of one type, or what one hop has found through one edge type. In disjoint sampling, a
-*group* is the subgraph of one link, and a pair is removed only from its own.
+That is `exclude_seed_edges`. It works in the host engine's scratch arrays, before the sample is
+copied out of them, so that the ids and the counts per hop need no mending.
 """
 
 from collections.abc import Callable, Collection
@@ -16,7 +12,7 @@ import torch
 from ..._kernels import columns
 from ..._keys import EdgeType, NodeType, are_twins, end_types
 from ..._prefetch.memory import Allocate
-from ..graph.sample import Sample, SampleSpec, Seeds
+from ..graph.sample import Removal, Sample, SampleSpec, Seeds
 from ..graph.topology import Topology
 
 _NOTHING = np.empty(0, np.int64)
@@ -33,6 +29,14 @@ def types_that_fit(link_type: EdgeType, edge_types: Collection[EdgeType]) -> lis
     """Those `edge_types` that join the same node types as `link_type`, in either direction."""
     ends = end_types(link_type)
     return [edge_type for edge_type in edge_types if end_types(edge_type) in (ends, ends[::-1])]
+
+
+def removal_from(edge_types: Collection[EdgeType], link_type: EdgeType) -> Removal:
+    """The removal of all scored pairs from `edge_types`, in each direction that fits."""
+    ends = end_types(link_type)
+    forward = tuple(each for each in edge_types if end_types(each) == ends)
+    backward = tuple(each for each in edge_types if end_types(each) == ends[::-1])
+    return Removal(forward, backward, only_edges=False)
 
 
 def may_mix_with_others(covered: Collection[EdgeType], fitting: Collection[EdgeType]) -> bool:
@@ -71,8 +75,8 @@ class Exclusion:
     ) -> None:
         """Removes the scored pairs' edges of `edge_types` from scratch space, in place.
 
-        `segments` has a row with the bounds of each segment, and these are shortened to match. The
-        engine copies the sample out afterwards, so its ids and counts per hop need no mending.
+        `segments` has a row of bounds for each type of seeds, and then for each hop and edge type.
+        These are shortened to match.
 
         `node_arrays` hold each node's id and, if disjoint, the position of its seed. `edge_arrays`
         hold each edge's source label, target label and position in the topology.
@@ -121,10 +125,8 @@ class Exclusion:
             for node_type, seeds in self._seed_ids.items()
         }
         for edge_type in self._scored.removal.edge_types:
-            index, edge_ids = (
-                sample.edge_index[edge_type].numpy(),
-                sample.edge_ids[edge_type].numpy(),
-            )
+            index = sample.edge_index[edge_type].numpy()
+            edge_ids = sample.edge_ids[edge_type].numpy()
             kept = self._remove(edge_type, [index[0], index[1], edge_ids], ids, _NOTHING)
             new_index = allocate((edge_type, "kept edge_index"), (2, kept), torch.int64)
             new_ids = allocate((edge_type, "kept edge ids"), (kept,), torch.int64)
@@ -146,21 +148,12 @@ class Exclusion:
         """
         topology, scored = self._topology, self._scored
         edge_times = link_times = _NOTHING
-        # With node times, `topology.times` does not say when an edge came to be.
-        if (
-            scored.link_times is not None
-            and edge_type in topology.times
-            and not topology.node_times
-        ):
+        if scored.link_times is not None and topology.has_edge_times(edge_type):
             edge_times, link_times = topology.times[edge_type].numpy(), scored.link_times
         source_type, target_type = end_types(edge_type)
         removal = scored.removal
         if edge_type not in removal.edge_types:  # it could hand the pairs to a type that is covered
-            ends = end_types(scored.link_type)
-            forward, backward = (
-                (edge_type,) * (end_types(edge_type) == way) for way in (ends, ends[::-1])
-            )
-            removal = removal._replace(forward=forward, backward=backward)
+            removal = removal_from([edge_type], scored.link_type)
         return self._remove_pairs(
             *edges,
             ids[source_type],

@@ -1,12 +1,10 @@
 """Draws the negatives of a batch of links.
 
-A negative starts as a *first draw* among all nodes. It is drawn again only if its node does not
-exist at the link's time or, with `true_negatives=True`, if it is a *known link*: an edge of the
-graph, or one of the loader's links. `Candidates` draws by a running sum of the nodes' weights.
+A negative is first drawn among all nodes. It is drawn again only if its node does not exist at the
+link's time or, with `true_negatives`, if it is an edge of the graph or one of the loader's links.
 """
 
 import math
-from abc import ABC, abstractmethod
 from functools import cache, cached_property
 
 import numpy as np
@@ -15,15 +13,18 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 from torch_geometric.sampler.neighbor_sampler import neg_sample
 
+from ..._callers import warn
 from ..._keys import NodeType, end_types
 from ..graph.inputs import LinkInputs
+from ..graph.pairs import finder_of, is_reverse
 from ..graph.times import limits
 from ..graph.topology import Topology, check_ids
 from .candidates import Candidates, TimeOrder, notice_any_edit, time_order_of
-from .known_links import KnownLinks
 
 _MOST_FOR_MULTINOMIAL = 100_000  # nodes. It adds their weights up for every batch
 _MOST_REDRAWS = 16
+_LINKS_AT_ONCE = 1 << 20  # so that looking them up needs little memory
+_PAIR = np.dtype([("source", np.int64), ("target", np.int64)])
 
 
 def _weights_of(negatives: NegativeSampling, endpoint: str) -> Tensor | None:
@@ -44,9 +45,9 @@ def _suits_multinomial(weights: Tensor, node_count: int) -> bool:
 def _drawn_ends(inputs: LinkInputs, negatives: NegativeSampling) -> dict[str, NodeType]:
     """The node type of each end that is drawn. A triplet's negatives have the link's own source."""
     source_type, target_type = end_types(inputs.input_type)
-    return (
-        {"src": source_type, "dst": target_type} if negatives.is_binary() else {"dst": target_type}
-    )
+    if negatives.is_binary():
+        return {"src": source_type, "dst": target_type}
+    return {"dst": target_type}
 
 
 def prepare_negatives(inputs: LinkInputs, topology: Topology, redraws: bool) -> None:
@@ -109,8 +110,11 @@ class _DrawnNegatives(NegativeSampling):  # type: ignore[misc]
         return torch.from_numpy(self._drawn[endpoint])
 
 
-class _End(ABC):
-    """Draws one end of a batch's negatives. Negative i has the time of link `i % links`."""
+class _End:
+    """Draws one end of a batch's negatives. Negative i has the time of link `i % links`.
+
+    A user's subclass of `NegativeSampling` can only be asked again, whatever is wanted of it.
+    """
 
     def __init__(
         self,
@@ -122,6 +126,7 @@ class _End(ABC):
     ) -> None:
         self._inputs, self._negatives, self._topology = inputs, negatives, topology
         self._endpoint, self._node_type = endpoint, node_type
+        self._is_users = not isinstance(negatives, SeededNegatives)
         self._node_count = topology.num_nodes[node_type]
         self._count = math.ceil(len(inputs.sources) * negatives.amount)
         # A limit is the latest time that a link's, or a negative's, nodes may have. These three
@@ -134,40 +139,22 @@ class _End(ABC):
             self._link_limits = limits(inputs.time, topology.has_float_times)
             self._limits = np.resize(self._link_limits.numpy(), self._count)
 
-    @abstractmethod
-    def first_draws(self) -> np.ndarray:
-        """A node for each negative, which exists at its time if any does."""
-
-    @abstractmethod
-    def redraw(self, which: np.ndarray) -> np.ndarray:
-        """Another node for each of the negatives `which`."""
-
-    def draw_other(self, negative: int, barred: np.ndarray) -> int | None:
-        """A node for one negative that is not `barred`, or None if none can be found."""
-        return None
-
-    def exist(self, nodes: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """Whether each of `nodes` exists at the time of its negative in `which`."""
-        if self._node_times is None or self._limits is None:
-            return np.ones(len(nodes), bool)
-        return self._node_times.numpy()[nodes] <= self._limits[which]  # type: ignore[no-any-return]
-
-
-class _BuiltInEnd(_End):
-    """An end that is drawn uniformly or by weight, from the batch's RNG seed."""
-
     @cached_property
     def _candidates(self) -> Candidates:
-        """The nodes to redraw from. It is made only if a batch needs a redraw."""
         order = None if self._limits is None else time_order_of(self._topology, self._node_type)
         weights = _weights_of(self._negatives, self._endpoint)
         return Candidates(self._endpoint, self._node_count, weights, order)
 
     def first_draws(self) -> np.ndarray:
-        count = self._count
+        """A node for each negative, which exists at its time if any does."""
+        count, links, negatives = self._count, self._inputs.sources, self._negatives
+        if self._is_users:
+            times = self._link_limits, self._node_times
+            drawn = neg_sample(links, negatives, self._node_count, *times, self._endpoint)
+            return self._checked(drawn, count)
         if self._limits is not None:  # equally many per link, so that saved runs keep their draws
-            count = len(self._inputs.sources) * math.ceil(self._negatives.amount)
-        drawn = self._negatives.sample(count, self._endpoint, self._node_count)
+            count = len(links) * math.ceil(negatives.amount)
+        drawn = negatives.sample(count, self._endpoint, self._node_count)
         nodes: np.ndarray = drawn.numpy()[: self._count]
         too_new = np.flatnonzero(~self.exist(nodes, np.arange(self._count)))
         if len(too_new):
@@ -175,26 +162,25 @@ class _BuiltInEnd(_End):
         return nodes
 
     def redraw(self, which: np.ndarray) -> np.ndarray:
+        """Another node for each of the negatives `which`."""
+        if self._is_users:
+            drawn = self._negatives.sample(len(which), self._endpoint, self._node_count)
+            return self._checked(drawn, len(which))
         latest = None if self._limits is None else self._limits[which]
         return self._candidates.draw(self._negatives.rng, len(which), latest)
 
     def draw_other(self, negative: int, barred: np.ndarray) -> int | None:
+        """A node for one negative that is not `barred`, or None if none can be found."""
+        if self._is_users:
+            return None
         latest = None if self._limits is None else self._limits[negative]
         return self._candidates.draw_other(self._negatives.rng, barred, latest)
 
-
-class _UsersEnd(_End):
-    """An end that a user's subclass of `NegativeSampling` draws. We can only ask it again."""
-
-    def first_draws(self) -> np.ndarray:
-        times = self._link_limits, self._node_times
-        links, negatives = self._inputs.sources, self._negatives
-        nodes = neg_sample(links, negatives, self._node_count, *times, self._endpoint)
-        return self._checked(nodes, self._count)
-
-    def redraw(self, which: np.ndarray) -> np.ndarray:
-        nodes = self._negatives.sample(len(which), self._endpoint, self._node_count)
-        return self._checked(nodes, len(which))
+    def exist(self, nodes: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """Whether each of `nodes` exists at the time of its negative in `which`."""
+        if self._node_times is None or self._limits is None:
+            return np.ones(len(nodes), bool)
+        return self._node_times.numpy()[nodes] <= self._limits[which]  # type: ignore[no-any-return]
 
     def _checked(self, nodes: Tensor, count: int) -> np.ndarray:
         """The `nodes` that the user's code drew when asked for `count`, as an array of ours."""
@@ -208,6 +194,71 @@ class _UsersEnd(_End):
         return nodes.numpy().copy()  # it may be a view of the user's own tensor
 
 
+class KnownLinks:
+    """The pairs that a negative must not be: the loader's links, and the edges up to its time.
+
+    With `are_all_edges`, the links are the graph's own `edge_index`, and need no list of their own.
+    """
+
+    def __init__(
+        self, topology: Topology, links: LinkInputs, are_all_edges: bool, has_workers: bool
+    ) -> None:
+        self._topology, self._type = topology, links.input_type
+        self._finder = finder_of(topology, self._type)
+        has_edge_times = topology.has_edge_times(self._type)
+        self._ignores_later = has_edge_times and links.time is not None and not are_all_edges
+        sources, self._targets = (topology.num_nodes.get(end, 0) for end in end_types(self._type))
+        self._fits_int64 = sources * self._targets < 2**63
+
+        is_listed = links.are_valid(topology.num_nodes) & (not are_all_edges)
+        codes = [self._codes(*np.empty((2, 0), np.int64))]
+        for start in range(0, len(is_listed), _LINKS_AT_ONCE):
+            span = slice(start, start + _LINKS_AT_ONCE)
+            ends = [ids.numpy()[span][is_listed[span]] for _, ids in links.ends()]
+            is_needed = self._ignores_later | (self._finder.positions(*ends) < 0)
+            codes.append(self._codes(*ends)[is_needed])
+        self._links = np.concatenate(codes)
+        self._links.sort()
+        self._is_undirected = is_reverse(topology, self._type, self._type)
+
+        self._has_warned = torch.zeros(1, dtype=torch.bool, device="cpu")
+        if has_workers:  # so that only one of them warns
+            self._has_warned.share_memory_()
+
+    def _codes(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """One value for each pair. They sort by source, and then by target."""
+        if self._fits_int64:
+            return sources.astype(np.int64) * self._targets + targets.astype(np.int64)
+        return np.stack([sources, targets], axis=1).astype(np.int64).view(_PAIR).ravel()
+
+    def contain(
+        self, sources: np.ndarray, targets: np.ndarray, limits: np.ndarray | None
+    ) -> np.ndarray:
+        """Which pairs are real. `limits` has the latest time that each may see."""
+        positions = self._finder.positions(sources, targets)
+        found = positions >= 0
+        if self._ignores_later and limits is not None:
+            times = self._topology.times[self._type].numpy()
+            found[found] = times[positions[found]] <= limits[found]
+        if len(self._links):
+            for ends in [(sources, targets), (targets, sources)][: 1 + self._is_undirected]:
+                codes = self._codes(*ends)
+                found |= self._links.take(self._links.searchsorted(codes), mode="clip") == codes
+        return found
+
+    def targets_of(self, source: int, limit: int | None) -> np.ndarray:
+        """All the targets to which `source` is linked, so that a draw can leave them out."""
+        targets = np.arange(self._targets, dtype=np.int64)
+        limits = None if limit is None else np.full(len(targets), limit, np.int64)
+        return targets[self.contain(np.full_like(targets, source), targets, limits)]  # type: ignore[no-any-return]
+
+    def warn_once(self, message: str) -> None:
+        has_warned = self._has_warned.numpy()
+        if not has_warned[0]:
+            has_warned[0] = True
+            warn(message)
+
+
 def draw_negatives(
     inputs: LinkInputs,
     negatives: NegativeSampling,
@@ -216,9 +267,8 @@ def draw_negatives(
     known_links: KnownLinks | None,
 ) -> NegativeSampling:
     """Draws one batch's negatives. Returns a `NegativeSampling` that hands them to PyG's code."""
-    end_class = _BuiltInEnd if isinstance(negatives, SeededNegatives) else _UsersEnd
-    ends: dict[str, _End] = {
-        endpoint: end_class(inputs, negatives, topology, endpoint, node_type)
+    ends = {
+        endpoint: _End(inputs, negatives, topology, endpoint, node_type)
         for endpoint, node_type in _drawn_ends(inputs, negatives).items()
     }
     nodes = {endpoint: end.first_draws() for endpoint, end in ends.items()}
@@ -259,10 +309,8 @@ def _replace_known_links(
     # These sources are linked to nearly everything, so their targets are drawn among the rest.
     targets_of = cache(known_links.targets_of)
     for negative in left.tolist():
-        source, limit = (
-            int(nodes["src"][negative]),
-            None if latest is None else int(latest[negative]),
-        )
+        source = int(nodes["src"][negative])
+        limit = None if latest is None else int(latest[negative])
         target = ends["dst"].draw_other(negative, targets_of(source, limit))
         if target is not None:
             nodes["dst"][negative] = target

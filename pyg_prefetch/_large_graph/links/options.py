@@ -13,7 +13,7 @@ import torch
 
 from ..._callers import warn
 from ..._keys import EdgeType, are_twins, end_types
-from ..._memo import Identity, edit_stamp, memos_of
+from ..._memo import fingerprint, memos_of
 from ..graph.doubts import are_own_edges, given_labels
 from ..graph.inputs import LinkInputs, read_inputs
 from ..graph.pairs import finder_of, is_reverse
@@ -21,8 +21,8 @@ from ..graph.sample import Removal
 from ..graph.sorting import read_topology
 from ..graph.topology import Topology
 from ..graph.view import GraphView, view_of
-from .exclusion import types_that_fit
-from .known_links import KnownLinks
+from .exclusion import removal_from, types_that_fit
+from .negatives import KnownLinks
 
 
 class LinkOptions:
@@ -65,7 +65,6 @@ def link_options_in_use(loader: object) -> list[str]:
 
 
 def _check_types(loader: LinkOptions) -> None:
-    """Raises unless both options have values of a type that they accept."""
     if not isinstance(loader.true_negatives, bool | None):
         raise TypeError(
             f"true_negatives must be True or False, or None, got {loader.true_negatives!r}"
@@ -80,7 +79,6 @@ def _check_types(loader: LinkOptions) -> None:
 
 
 def _is_edge_type(given: object) -> bool:
-    """Whether `given` is three strings, as an edge type is."""
     is_triple = isinstance(given, list | tuple) and len(given) == 3
     return is_triple and all(isinstance(part, str) for part in given)  # type: ignore[attr-defined]
 
@@ -103,7 +101,7 @@ def link_rules_of(loader: Any, topology: Topology) -> LinkRules | None:
     _check_types(loader)
     given, negatives = loader.input_data, loader.neg_sampling  # type: ignore[attr-defined]
     options = repr(loader.exclude_seed_edges), loader.true_negatives, type(negatives)
-    links = Identity(topology, given.row, given.col), edit_stamp(given.row), edit_stamp(given.col)
+    links = fingerprint(topology, given.row, given.col)
     return memos_of(loader).get("rules", (options, links), partial(_make_rules, loader, topology))
 
 
@@ -139,10 +137,7 @@ def _removal(
         if given is None:
             return Removal(tuple(own), tuple(reverses), only_edges=True)
         named = [*own, *reverses]
-    ends = end_types(link_type)
-    forward = tuple(each for each in named if end_types(each) == ends)
-    backward = tuple(each for each in named if end_types(each) == ends[::-1])
-    return Removal(forward, backward, only_edges=False) if named else None
+    return removal_from(named, link_type) if named else None
 
 
 def _predicts_own_edges(
@@ -194,20 +189,19 @@ def warn_if_most_edges_go(
         lost = total = 0
         for indices in batches:
             ends = [ids.numpy()[indices].astype(np.int64) for _, ids in links.ends()]
-            nodes, removed = np.unique(ends[side]), 0
+            nodes, edges, removed = np.unique(ends[side]), 0, 0
             for edge_type, (colptr, _) in topology.csc.items():
                 if end_types(edge_type)[1] != node_type:
                     continue
-                total += (colptr.numpy()[nodes + 1] - colptr.numpy()[nodes]).sum()
+                edges += (colptr.numpy()[nodes + 1] - colptr.numpy()[nodes]).sum()
                 pairs = removal.as_edges(edge_type, np.stack(ends))
                 pairs = pairs[:, np.isin(pairs[1], nodes)]
                 if pairs.size:
                     positions = finder_of(topology, edge_type).positions(*pairs)
                     removed += int((np.unique(positions) >= 0).sum())
-            lost, total = (
-                lost + removed - min(removed, len(nodes)),
-                total - min(removed, len(nodes)),
-            )
+            unavoidable = min(removed, len(nodes))
+            lost += removed - unavoidable
+            total += edges - unavoidable
         if lost > total / 2:
             warn(
                 "Leaving a batch's links out removes most edges of their ends, so the model sees "
