@@ -82,7 +82,6 @@ class EpochCounter:
     """
 
     def __init__(self, loader: object) -> None:
-        self.resumed = False  # whether the loader has just been given a saved state
         self._loader = loader
         self._last_set = 0
 

@@ -8,14 +8,12 @@ import os
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from ._back_ends import add_replacement_hint
 from ._dataloaders import length_of, without_restarting
-from ._order.state import Loaded, Positions
 from ._paths.choose import open_epoch
 from ._paths.context import Context
 from ._paths.path import Destination
@@ -24,45 +22,33 @@ from ._prefetch.cores import unbind_thread
 from ._prefetch.pipeline import Item, Pipeline, RoutedEpoch
 from ._prefetch.thread_modes import ThreadModes
 from ._prefetch.transfer import Transfer
-from ._stats import Stats, add, start_counts
-
-
-@dataclass
-class Progress:
-    """The `stats` and the epoch position that go with the last batch a wrapper has delivered.
-
-    Iterations write it, and the wrapper reads it for its `stats` and `state_dict`.
-    """
-
-    stats: Stats | None = None
-    positions: Positions = field(default_factory=Positions)
-    has_trainer_loaded: bool = False  # whether its checkpoint had an entry for this loader
+from ._stats import add, start_counts
 
 
 class Iteration(Iterator[Any]):
     """One `for` loop over a wrapper: a single epoch, or with `forever` one after the other."""
 
-    def __init__(
-        self, context: Context, destination: Destination, progress: Progress, forever: bool
-    ) -> None:
+    def __init__(self, context: Context, destination: Destination, forever: bool) -> None:
         began = perf_counter()
         loader, transfer = context.loader, destination.transfer
         timeout = context.options.lock_timeout
         wait_for_background_threads(loader, timeout)
         transfer.open()
+        progress = context.progress
+        resumed = progress.prepare_epoch()
         if forever:  # `cycle()` calls the index sampler's `set_epoch` for the first epoch too
-            context.counter.set(context.counter.number)
+            progress.counter.set(progress.counter.number)
         try:
             path, first = open_epoch(context, destination, overlaps_previous=False)
         except ImportError as error:
             add_replacement_hint(error)
             raise
-        epochs = _endless_epochs(first, context, destination) if forever else iter([first])
+        epochs = _endless_epochs(first, resumed, context, destination) if forever else iter([first])
 
-        self._progress, self._stats = progress, first.route.stats
-        progress.stats = self._stats
-        if not isinstance(progress.positions.latest, Loaded):  # which lasts until the first batch
-            progress.positions.restart(first.epoch.start)
+        self._context = context
+        self._stats = context.stats = first.route.stats
+        if not resumed:  # a loaded position lasts until the first batch
+            progress.restart(first.epoch.start)
         self._epoch_began: float | None = None
         self._items: Iterator[Item] | None = None  # None once it is closed
         self._pipeline = Pipeline(path.decision.threads, partial(_enter_thread, transfer), timeout)
@@ -109,11 +95,11 @@ class Iteration(Iterator[Any]):
 
         if item is None:
             if self._items is not None:  # the epoch has ended, and was not cut short by `close`
-                self._progress.positions.latest = None
+                self._context.progress.latest = None
             self.close()
             raise StopIteration
-        self._progress.stats = stats
-        self._progress.positions.advance(item.position)
+        self._context.stats = stats
+        self._context.progress.advance(item.position)
         batch, item.value = item.value, None
         return batch
 
@@ -129,17 +115,17 @@ class Iteration(Iterator[Any]):
 
 
 def _endless_epochs(
-    routed: RoutedEpoch, context: Context, destination: Destination
+    routed: RoutedEpoch, resumed: bool, context: Context, destination: Destination
 ) -> Iterator[RoutedEpoch]:
     """The epochs of `cycle()`: `routed`, and then new ones, each after a call of `set_epoch`."""
+    counter = context.progress.counter
     while True:
         epoch = routed.epoch
-        epoch.values = _not_empty(epoch.values, may_be_empty=epoch.resumed)
+        epoch.values = _not_empty(epoch.values, may_be_empty=resumed)
         yield routed
-        context.counter.set(context.counter.number + 1)
+        resumed = False
+        counter.set(counter.number + 1)
         _, routed = open_epoch(context, destination, overlaps_previous=True)
-        if epoch.note_next is not None:
-            epoch.note_next(routed.epoch.start)
 
 
 def _not_empty(values: Iterator[object], may_be_empty: bool) -> Iterator[object]:

@@ -1,6 +1,5 @@
 """`PrefetchLoader`, the wrapper that users see."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,13 +9,13 @@ import torch
 
 from . import _ranks as ranks
 from ._back_ends import add_replacement_hint
-from ._iteration import Iteration, Progress
+from ._iteration import Iteration
 from ._large_graph.features.cache import FeatureCache
 from ._large_graph.find import find_sampler
 from ._large_graph.graph.view import features_device
 from ._memo import Memos, attributes_stamp
 from ._options import Options, key_set
-from ._order import state as _state
+from ._order.progress import Resumable
 from ._paths.choose import announce, choose_path
 from ._paths.context import Context
 from ._paths.path import Destination, deliver_one
@@ -24,20 +23,16 @@ from ._prefetch.background import wait_for_background_threads
 from ._prefetch.device import DeviceHelper, DeviceLike
 from ._prefetch.streams import Pace, StreamTransfer
 from ._prefetch.transfer import Transfer
-from ._refusal import Refusal
 from ._stats import Stats
 from ._weak import WeakList
 from .integrations import _checkpoints as checkpoints
 from .integrations import _frameworks as frameworks
 from .integrations._forwarding import Forwarding, mirror, own_state, record_arguments
-from .integrations._trainer import TrainerPosition, trainer_position
 
 Self = TypeVar("Self", bound="PrefetchLoader")
 
 # The attributes that a copy or a pickle leaves out. `_attach` makes them anew.
-_TRANSIENT = ("_context", "_progress", "_iterations")
-
-_NO_POSITION = "The checkpoint holds no position for it"
+_TRANSIENT = ("_context", "_iterations")
 
 
 class PrefetchLoader(Forwarding):
@@ -66,7 +61,6 @@ class PrefetchLoader(Forwarding):
     _options: Options
     _cache: FeatureCache | None
     _context: Context
-    _progress: Progress
     _iterations: WeakList[Iteration]
 
     def __init__(
@@ -131,7 +125,7 @@ class PrefetchLoader(Forwarding):
         record_arguments(self, self._options)
         mirror(self)
         self._context = Context(self.loader, self._options, self._cache)
-        self._iterations, self._progress = WeakList(), Progress()
+        self._iterations = WeakList()
         if is_loader_ready:
             self._decide_ahead()
 
@@ -139,7 +133,7 @@ class PrefetchLoader(Forwarding):
         """Decides before any epoch, so that an option that cannot apply is an error at once."""
         stats = announce(choose_path(self._context, self._destination()))
         stats.engine = ""  # none has run
-        self._progress.stats = stats
+        self._context.stats = stats
         return stats
 
     def _destination(self, pace: Pace | None = None) -> Destination:
@@ -183,7 +177,7 @@ class PrefetchLoader(Forwarding):
     @property
     def stats(self) -> Stats:
         """Figures for the epoch under way, or the last one."""
-        return self._progress.stats or self._decide_ahead()
+        return self._context.stats or self._decide_ahead()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._start(forever=False)
@@ -196,38 +190,13 @@ class PrefetchLoader(Forwarding):
         """Starts one iteration, from the loaded state if there is one."""
         frameworks.warn_if_unsharded(self.loader)
         self._context.memos.drop("call")  # `__call__`'s memo, which may hold outdated features
-        trainer = trainer_position(self)
-        if trainer is not None and trainer.is_restarting:
-            if trainer.reenters_epoch:
-                return iter(())  # it then ends that epoch, and calls `iter` again
-            if not self._progress.has_trainer_loaded:
-                trainer.warn_of_lost_position(_NO_POSITION)
-        loaded = self._progress.positions.latest
-        if isinstance(loaded, _state.Loaded):
-            return self._resume(loaded, forever)
-        return self._open(forever)
-
-    def _resume(self, loaded: _state.Loaded, forever: bool) -> Iteration:
-        """Starts an iteration from `loaded`, which stays unless it proves to be of no use."""
-        if loaded.is_started:  # by an iteration that gave no batch
-            self._load(loaded)
-        loaded.epoch, loaded.is_started = self._context.counter.number, True
-        # A loader with a state of its own may refuse it with any error.
-        is_own = loaded.source.kind == "loader" and loaded.trainer is not None
-        mismatch: type[Exception] = Exception if is_own else _state.ReplayError
-        try:
-            return self._open(forever)
-        except mismatch as error:
-            self._progress.positions.restart(None)
-            if loaded.trainer is None:
-                raise
-            loaded.trainer.warn_of_lost_position(error)
-        checkpoints.drop_refused_state(self.loader)
-        return self._open(forever)
+        return checkpoints.start_iteration(
+            self, self._context.progress, partial(self._open, forever)
+        )
 
     def _open(self, forever: bool) -> Iteration:
         """Makes an iteration, and remembers it so that `close` can end it."""
-        iteration = Iteration(self._context, self._destination(), self._progress, forever)
+        iteration = Iteration(self._context, self._destination(), forever)
         self._iterations.add(iteration)
         return iteration
 
@@ -281,68 +250,26 @@ class PrefetchLoader(Forwarding):
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch position after the last batch delivered, for `load_state_dict` to resume at."""
-        return checkpoints.state_to_save(
-            self, self.loader, self._resumable, self._progress.positions
-        )
+        return checkpoints.save_position(self, self._context.progress, self._resumable())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from the epoch position in `state_dict`.
 
         It ends any iteration under way.
         """
-        source, trainer = self._resumable(), trainer_position(self)
-        holds_no_position = checkpoints.holds_no_position(self, source, state_dict)
-        if trainer is None:
-            if not holds_no_position:
-                self._go_to(source, state_dict, None)
-            return
-        self._progress.has_trainer_loaded = True
-        if isinstance(source, Refusal):
-            trainer.warn_of_lost_position(f"This loader cannot resume: {source}")
-        elif holds_no_position:
-            trainer.warn_of_lost_position(_NO_POSITION)
-        else:
-            try:
-                self._go_to(source, state_dict, trainer)
-            except Exception as error:  # raising would cost the user the model's checkpoint
-                trainer.warn_of_lost_position(error)
+        progress = self._context.progress
+        checkpoints.load_position(self, progress, self._resumable(), state_dict, self._stop)
 
-    def _go_to(
-        self,
-        source: _state.Resumable | Refusal,
-        state_dict: Mapping[str, Any],
-        trainer: TrainerPosition | None,
-    ) -> None:
-        """Checks a state and loads it."""
-        if isinstance(source, Refusal):
-            raise TypeError(f"This loader cannot resume: {source}")
-        epoch = self._context.counter.number if trainer is None else trainer.epoch
-        saved = checkpoints.state_to_load(self, state_dict, epoch)
-        _state.check_envelope(source, saved)
-        if trainer is not None:  # the bare loader or an earlier release may have saved it
-            saved = checkpoints.for_trainer(saved, trainer)
+    def _stop(self) -> None:
         for iteration in self._iterations:
             iteration.close()
-        state = copy.deepcopy(saved["state"])
-        loaded = _state.Loaded(source, saved["epoch"], state, trainer)
-        self._load(loaded)
-        self._progress.positions.restart(loaded)
-        checkpoints.after_load(self, saved)
-
-    def _load(self, loaded: _state.Loaded) -> None:
         wait_for_background_threads(self.loader, self._options.lock_timeout)
-        loaded.source.load(loaded.state)
-        self._context.counter.set(loaded.epoch)
-        self._context.index_batches.must_repeat = loaded.trainer is None
 
-    def _resumable(self) -> _state.Resumable | Refusal:
+    def _resumable(self) -> Resumable | str:
         """What saves and loads this loader's epoch position, or why nothing can."""
         path = choose_path(self._context, self._destination())
-        source = path.decision.resume_refusal or path.position_keeper()
-        index_batches = self._context.index_batches
-        if source is index_batches and index_batches.why_not_resumable:
-            return Refusal(index_batches.why_not_resumable)
-        return source
+        refusal = path.decision.resume_refusal
+        return path.position_keeper() if refusal is None else str(refusal)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

@@ -26,7 +26,7 @@ from .._internals import LOADER_METHODS, SAMPLER_METHODS
 from .._keys import NodeType
 from .._memo import Identity, Memos, attributes_stamp, memos_of
 from .._order import rng as _rng
-from .._order.indices import visits_all
+from .._order.sampled import visits_all
 from .._prefetch import memory
 from .._prefetch.memory import Allocate
 from .._refusal import Refusal

@@ -5,7 +5,7 @@ with its *bookmark*, which says how far the epoch has got after it, so that the 
 be saved. `Bookmarked` is an iterator of such (bookmark, value) pairs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._internals import forget_workers
 from .._memo import Memos
-from .._order.schedule import Bookmark, Bookmarked
 from .graph.sample import Task
 
 T = TypeVar("T")
+Bookmark = tuple[int, int]  # the number of batches so far, and the checksum of their indices
+Bookmarked = Iterator[tuple[Bookmark, T]]
 
 _WORKER_ARGUMENTS = (
     "num_workers",

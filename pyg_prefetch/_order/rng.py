@@ -5,14 +5,12 @@ draws, or run the user's code for a trial batch, without changing what the user 
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-
-from .state import damaged_if_unreadable
 
 RngState = dict[str, Any]  # of all three, in types that `torch.load(weights_only=True)` accepts
 
@@ -56,18 +54,16 @@ def is_same(first: RngState, second: RngState) -> bool:
     return all(first[name] == second[name] for name in ("python", "numpy"))
 
 
-def check(state: RngState, path: str) -> None:
-    """Raises if a saved `state` cannot be restored. `path` says where it lies in the state dict."""
-    with damaged_if_unreadable(f"{path}.torch"):
-        torch.Generator().set_state(state["torch"].cpu())
-    with damaged_if_unreadable(f"{path}.python"):
-        random.Random(0).setstate(state["python"])
-    with damaged_if_unreadable(f"{path}.numpy"):
-        np.random.RandomState(_numpy_algorithm()(0)).set_state(state["numpy"])
+def spare_generators() -> dict[str, Callable[[Any], object]]:
+    """For each entry of a state, a function that tries it out on an RNG that nobody uses."""
+    return {
+        "torch": lambda state: torch.Generator().set_state(state.cpu()),
+        "python": random.Random(0).setstate,
+        "numpy": np.random.RandomState(_numpy_algorithm()(0)).set_state,
+    }
 
 
 def _restore(state: RngState) -> None:
-    """Sets the three global RNGs to `state`."""
     torch.set_rng_state(state["torch"].cpu())
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from .._order.state import Resumable
+from .._order.progress import Resumable
 from .._prefetch.sharing import guard_pickling
 from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
 from .._small_graphs.stages import CollateStages
 from .._stats import Stats
-from .path import Path
+from .path import Path, epoch_of
 
 
 class CollatePath(Path):
@@ -22,9 +22,8 @@ class CollatePath(Path):
         context, decision, facts = self.context, self.decision, self.facts.collate
         assert facts is not None
         allocate = self.batch_memory(may_pin=decision.joins_on_pool)
-        collate = CollateStages(
-            self.loader, facts, context.memos, context.index_batches, allocate, stats
-        )
+        order = context.progress.collated
+        collate = CollateStages(self.loader, facts, context.memos, order, allocate, stats)
         collate.set_up()
 
         chain: list[Stage | Ahead] = [Stage("gathering", collate.select)]
@@ -38,11 +37,13 @@ class CollatePath(Path):
         if decision.pads:
             collate.set_up_padding()
             chain.append(Stage("gathering", collate.pad))
-        epoch: Epoch[Any] = context.index_batches.open(context.options.background)
+        start, batches = order.open(overlaps_previous, context.options.background)
+        epoch = epoch_of(start, ((batch.position, batch) for batch in batches))
         # Reading is part of the source, so a data set's `StopIteration` ends the epoch as in torch.
         epoch.values = map(collate.read, epoch.values)
         return epoch, chain + self.from_host_batches(stats)
 
-    def position_keeper(self) -> Resumable:
+    def position_keeper(self) -> Resumable | str:
         """What saves and loads the epoch position: the object that draws each batch's indices."""
-        return self.context.index_batches
+        order = self.context.progress.collated
+        return order.why_not_resumable or order

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from .._dataloaders import EpochCounter
 from .._large_graph.features.cache import Candidate, FeatureCache, contents_of
 from .._large_graph.features.choice import cache_candidate
 from .._large_graph.find import find_sampler
 from .._large_graph.sampler import Visits
 from .._memo import Memos
 from .._options import Options
-from .._order.index_batches import IndexBatches
-from .._order.schedule import Schedule
+from .._order.progress import Progress
 from .._prefetch.streams import Pace
 from .._refusal import Obstacle
+from .._stats import Stats
 
 
 class Context:
@@ -27,9 +26,8 @@ class Context:
     ) -> None:
         self.loader, self.options = loader, options
         self.memos = Memos()
-        self.counter = EpochCounter(loader)
-        self.schedule = Schedule(loader)  # for the graph path
-        self.index_batches = IndexBatches(loader, self.counter)  # for the collate path
+        self.progress = Progress(loader)
+        self.stats: Stats | None = None  # of the epoch that gave the last batch
         self.pace = Pace()
         self.warned_of: set[str] = set()  # options, each of which gets one warning
         self.failure: Obstacle | None = None  # an unexpected error at set-up, not to be retried

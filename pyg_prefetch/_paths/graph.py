@@ -3,7 +3,6 @@
 We draw each batch's seed indices and RNG seed, so any thread can sample it.
 """
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,17 +22,18 @@ from .._large_graph.ladder import TRIALS, Ladder
 from .._large_graph.layout import ChooseFeature
 from .._large_graph.sampler import Sampler
 from .._large_graph.trials import epoch_size
-from .._large_graph.workers import through_workers
+from .._large_graph.workers import Bookmark, through_workers
 from .._memo import Identity, Memos
+from .._order.order import IndexBatch, Position
 from .._order.rng import draw_rng_seeds
-from .._order.schedule import TaskSource
+from .._order.sampled import SampledOrder
 from .._prefetch import memory
 from .._prefetch.sharing import guard_pickling
 from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
 from .._prefetch.tree import tensors_in
 from .._stats import Stats, add
 from .context import Context
-from .path import Destination, Path
+from .path import Destination, Path, epoch_of
 
 
 class GraphPath(Path):
@@ -119,12 +119,19 @@ class GraphPath(Path):
 
     def open_tasks(self, overlaps_previous: bool) -> Epoch[Any]:
         """Opens an epoch whose values are its tasks."""
-        source = self.position_keeper()
-        epoch: Epoch[Any] = (source.open if self.decision.draws_at_iter else source.open_lazily)(
-            overlaps_previous
-        )
-        epoch.values = itertools.starmap(Task, epoch.values)
-        return epoch
+        order = self.order()
+        if self.decision.draws_at_iter:
+            start, batches = order.open(overlaps_previous, self.context.options.background)
+            return epoch_of(start, map(_positioned_task, batches))
+        lazy_start, batches = order.open_lazily(overlaps_previous)
+        return epoch_of(lazy_start, map(_positioned_task, batches))
+
+    def order(self) -> SampledOrder:
+        """What draws each epoch's indices and RNG seeds."""
+        order, facts = self.context.progress.sampled, self.facts.sampler
+        assert facts is not None
+        order.draws_as_bare = facts.is_users_choice
+        return order
 
     def padding(self) -> Pad | None:
         """The function that pads each sample for `pad=True`, or None without that option.
@@ -148,17 +155,11 @@ class GraphPath(Path):
         stamp = Identity(topology), settings, seeds
         return self.context.memos.get("padded sizes", stamp, make_ladder).pad
 
-    def position_keeper(self) -> TaskSource:
-        """What saves and loads the epoch position: the object that draws each epoch's tasks."""
-        context, facts = self.context, self.facts.sampler
-        assert facts is not None
-        return TaskSource(
-            context.schedule,
-            context.counter,
-            lambda: self.sampler.describe(),
-            draws_as_bare=facts.is_users_choice,
-            may_isolate=not context.options.background,
-        )
+    def position_keeper(self) -> SampledOrder:
+        """What saves and loads the epoch position."""
+        order = self.order()
+        order.description = self.sampler.describe()
+        return order
 
     def batch_function(self) -> Callable[[Any], object]:
         """The function behind `wrapper(indices)`: it makes one host batch on the calling thread."""
@@ -191,10 +192,20 @@ class WorkersPath(GraphPath):
         """Starts the workers, and lists the stages that move their batches."""
         self.sampler.validate()
         work = _InWorker(self.sampler.whole_batch_copy())
-        through = partial(through_workers, self.context.memos, self.loader, work)
-        return self.position_keeper().open(overlaps_previous, through), self.from_host_batches(
-            stats
-        )
+        order = self.order()
+        start, batches = order.open(overlaps_previous, self.context.options.background)
+        # A position's first part holds the RNGs, which are too large to send with every task.
+        tasks = ((position[1:], task) for position, task in map(_positioned_task, batches))
+        made = through_workers(self.context.memos, self.loader, work, tasks, order.epoch_rng_seed)
+
+        def positioned(pair: tuple[Bookmark, object]) -> tuple[Position, object]:
+            return (start[0], *pair[0]), pair[1]
+
+        return epoch_of(start, map(positioned, made)), self.from_host_batches(stats)
+
+
+def _positioned_task(batch: IndexBatch) -> tuple[Position, Task]:
+    return batch.position, Task(batch.as_array, batch.rng_seed)
 
 
 class _InWorker:

@@ -1,27 +1,23 @@
 """The ordinary path: any iterable makes its own batches, and we move them."""
 
-import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._dataloaders import EpochCounter, altered_copy
+from .._dataloaders import altered_copy
 from .._decision import Decision
 from .._facts import Facts
 from .._large_graph.sampler import Sampler
 from .._memo import attributes_stamp
-from .._order.state import Resumable
+from .._order.progress import Resumable
 from .._prefetch.stages import Chain, Epoch, Stage
 from .._small_graphs.items import with_own_items
 from .._small_graphs.narrow_ids import with_true_ids
 from .._stats import Stats
 from .context import Context
 from .path import Destination, Path
-
-# The index sampler's epoch number and the loader's own state, or the error in place of them.
-Snapshot = tuple[int, object] | Exception
 
 
 class OrdinaryPath(Path):
@@ -40,15 +36,13 @@ class OrdinaryPath(Path):
 
     def open(self, stats: Stats, overlaps_previous: bool) -> tuple[Epoch[Any], Chain]:
         """Calls `iter` on the loader, and lists the stages that move its batches."""
-        counter = self.context.counter
         iterable = self._iterable()
-        resumed, counter.resumed = counter.resumed, False
-        epoch = Epoch(iter(iterable), resumed=resumed)
+        epoch = Epoch(iter(iterable))
         # A loader that is read ahead is past the batch in use, so each batch gets a snapshot.
         is_read_ahead = self.decision.sending_depth or self.decision.background_depth
         if is_read_ahead and self.decision.resume_refusal is None:
-            state = OwnState(self.loader, counter)
-            epoch.position, epoch.start = state.snapshot, state.snapshot()
+            state = self.context.progress.own
+            epoch.position, epoch.start = state.position, state.position()
         chain = self.from_host_batches(stats, source=self.loader)
         if self.sampler is None and isinstance(iterable, DataLoader):  # it may join small graphs
             chain.insert(0, Stage("", with_true_ids))
@@ -85,43 +79,8 @@ class OrdinaryPath(Path):
 
     def position_keeper(self) -> Resumable:
         """What saves and loads the epoch position: here, the loader's own `state_dict`."""
-        return OwnState(self.loader, self.context.counter)
+        return self.context.progress.own
 
     def batch_function(self) -> Callable[[Any], object]:
         """The function behind `wrapper(indices)`: the loader, or its copy with our sampler."""
         return self._iterable()  # type: ignore[return-value]
-
-
-class OwnState:
-    """Saves and loads the epoch position of a loader that has a `state_dict` of its own."""
-
-    kind = "loader"
-
-    def __init__(self, loader: Any, counter: EpochCounter) -> None:
-        self._loader, self._counter = loader, counter
-
-    def snapshot(self) -> Snapshot:
-        """The epoch number and the loader's state now, before reading ahead moves them on."""
-        try:
-            return self._counter.number, copy.deepcopy(self._loader.state_dict())
-        except Exception as error:  # `state` raises it: it concerns only those who ask for one
-            return error
-
-    def state(self, position: Snapshot | None) -> tuple[int, object]:
-        """The epoch number and the loader's state, for the wrapper's `state_dict` to save.
-
-        `position` is the snapshot that came with the last batch delivered. If there is none, the
-        loader is not ahead of the user, and a new one is taken.
-        """
-        snapshot = self.snapshot() if position is None else position
-        if isinstance(snapshot, Exception):
-            raise snapshot
-        return copy.deepcopy(snapshot)
-
-    def check(self, state: object) -> None:
-        """Does nothing. Only the loader can tell whether `state` is sound, when it loads it."""
-
-    def load(self, state: object) -> None:
-        """Hands `state` to the loader, and notes that its next epoch may have no batch left."""
-        self._loader.load_state_dict(copy.deepcopy(state))
-        self._counter.resumed = True

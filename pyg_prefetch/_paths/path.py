@@ -1,7 +1,7 @@
 """What the paths have in common: their interface, and the stages with which each of them ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._decision import WORTH_A_THREAD, Decision
 from .._facts import Facts
 from .._options import Options
-from .._order.state import Resumable
+from .._order.progress import Resumable
 from .._prefetch.cloning import clone_batch, makes_fresh_batches
 from .._prefetch.memory import Allocate, Recycler
 from .._prefetch.stages import Ahead, Chain, Epoch, Place, Stage
@@ -18,6 +18,18 @@ from .._prefetch.transfer import Shipment, Transfer
 from .._prefetch.tree import copy_containers
 from .._stats import Stats
 from .context import Context
+
+
+def epoch_of(start: object, values: Iterator[tuple[object, Any]]) -> Epoch[Any]:
+    """The epoch that begins at position `start`. Each value comes with the position after it."""
+    position = start
+
+    def note_position(pair: tuple[object, Any]) -> Any:
+        nonlocal position
+        position, value = pair
+        return value
+
+    return Epoch(map(note_position, values), position=lambda: position, start=start)
 
 
 class Destination(NamedTuple):
@@ -48,7 +60,7 @@ class Path(ABC):
         """
 
     @abstractmethod
-    def position_keeper(self) -> Resumable:
+    def position_keeper(self) -> Resumable | str:
         """What saves and loads the epoch position, unless the decision has a `resume_refusal`."""
 
     def batch_function(self) -> Callable[[Any], object]:

@@ -17,9 +17,6 @@ class Epoch(Generic[T]):
     # If the epoch can be resumed and is read ahead, these give the epoch position:
     position: Callable[[], object] | None = None  # after the latest value
     start: object = None  # before the first
-    resumed: bool = False  # whether it goes on from a saved state, and so may have nothing left
-    # `cycle()` calls it with the next epoch's `start`, as soon as reading ahead has opened that.
-    note_next: Callable[[object], None] | None = None
 
 
 class Place(Enum):

@@ -16,7 +16,8 @@ from typing import Any
 from .._dataloaders import length_of
 from .._facts import CollateFacts
 from .._memo import Identity, Memos
-from .._order.index_batches import IndexBatch, IndexBatches
+from .._order.collated import CollatedOrder
+from .._order.order import IndexBatch
 from .._prefetch.memory import Allocate
 from .._refusal import ObstacleError, Refusal
 from .._stats import Stats, add, padding_counts
@@ -42,7 +43,7 @@ class CollateStages:
         loader: Any,
         facts: CollateFacts,
         memos: Memos,
-        indices: IndexBatches,
+        indices: CollatedOrder,
         allocate: Allocate,
         stats: Stats,
     ) -> None:
@@ -75,7 +76,7 @@ class CollateStages:
         except Exception as error:  # an error of PyG's is raised again by the batch that has it
             reason = describe_failure(error)
             # Only this path can resume, so a loaded state keeps the epoch on it.
-            if loader.num_workers and indices.saved is None:
+            if loader.num_workers and indices.loaded is None:
                 cause = f"{reason}, so the loader's workers are needed"
                 refusal = Refusal(cause, "Pass num_workers=0")
                 indices.why_not_resumable = str(refusal)

@@ -1,228 +1,188 @@
-"""What `state_dict` gives to Lightning and Accelerate, and what `load_state_dict` takes from them.
+"""Saves, loads and resumes a wrapper's position, for the user or for a framework's checkpoint.
 
-A *source* saves and loads the epoch position. Its `kind` is "graph" or "collate" on those paths,
-and "loader" where the wrapped loader keeps its own state. The *envelope* of `_state.py` is the dict
-around a source's state, which adds that kind, a version and the epoch's number.
+Frameworks call `state_dict` and `load_state_dict` on anything that has them, and an error there
+would cost the user the whole checkpoint. So where the user gets a `TypeError` because the loader
+cannot resume, a framework gets `{}`. It may hand back that, or the bare loader's own state.
+Lightning's Trainer saves its loaders unasked, so it is warned only on loading, which never raises.
 
-The user's own call gets the envelope, or an error if the loader cannot resume.
-Frameworks call the same two methods on anything that has them, and an error there would cost the
-user the whole checkpoint. So the answer depends on who is asking:
-
-- Lightning's Trainer saves all its loaders, though nobody asked it to. It gets the envelope, with
-  the position after the last batch that it has trained on, or a whole new epoch if that batch ended
-  one. A loader with a state of its own gives just that, so the checkpoint opens without the
-  wrapper. One that cannot resume gives `{}`. Only loading warns, and it never raises.
-- `fabric.save` and `accelerator.save_state` save a loader because the user said so. They get the
-  envelope. If the loader cannot resume, they get `{}` and the user gets a warning.
-- Accelerate's loader, which sits on top of ours, reads one batch ahead. It therefore takes a
-  snapshot before every read. Making a state for each batch would be slow, so we only note the
-  position, and make the state when `integrations.accelerate` is asked for it.
-
-Loading accepts whatever any release has given to a framework: the envelope, the wrapped loader's
-own state, or `{}`.
+In each function, `order` is what saves and loads the position, or the reason why nothing can.
 """
 
-import copy
-from collections.abc import Callable, Mapping
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from .._callers import OURS, frames, module_of, package_of, runs_method_of, warn
+from .._callers import frames, module_of, package_of, warn
 from .._dataloaders import has_state
-from .._order import state as _state
-from .._refusal import Refusal
-from ._frameworks import ACCELERATE_PACKAGE, LIGHTNING_PACKAGES
-from ._trainer import TrainerPosition, trainer_position
+from .._order.order import ReplayError, Saved
+from .._order.progress import (
+    Loaded,
+    Progress,
+    Resumable,
+    check_state_dict,
+    is_state_dict,
+    state_dict_of,
+)
+from ._frameworks import LIGHTNING_PACKAGES
+from ._trainer import FINISHED, TrainerCounts
 
 # An extra key of a saved state. Fabric's and Accelerate's loaders count epochs themselves, and
 # pass their count to `set_epoch`. Unless it is restored, a resumed epoch has another order.
 FRAMEWORK_EPOCH = "framework_epoch"
 
-# The key with which a StatefulDataLoader's state says that the next `iter` starts a new epoch.
-_FINISHED = "_iterator_finished"
+_NO_POSITION = "The checkpoint holds no position for it"
 
-# For each wrapper beneath Accelerate's loader, its position after the batch that the user has.
-_snapshot_positions: WeakKeyDictionary[object, object] = WeakKeyDictionary()
-
-
-class Asker(Enum):
-    """Who has called `state_dict` or `load_state_dict`."""
-
-    USER = auto()
-    TRAINER_SWEEP = auto()
-    FRAMEWORK_CHECKPOINT = auto()  # `fabric.save`, `accelerator.save_state` and their loads
-    ACCELERATE_SNAPSHOT = auto()
-    PREPARED_LOADER = auto()  # the result of `integrations.accelerate.prepare`
+beneath_accelerate: WeakSet[object] = WeakSet()  # the wrappers that our `prepare` has made
+_loaded_by_trainer: WeakKeyDictionary[Progress, TrainerCounts] = WeakKeyDictionary()
 
 
-class StateRequest(NamedTuple):
-    """A call of `state_dict` or `load_state_dict`, as the stack shows it."""
+class _Framework(NamedTuple):
+    """What a framework that is saving or loading a wrapper knows about its position."""
 
-    asker: Asker
-    through_subclass: bool  # whose override may add to the state, and get the additions back
+    is_unasked: bool = False  # it saves every loader that it has
+    trainer: TrainerCounts | None = None
+    fabric_loader: object = None  # the result of `fabric.setup_dataloaders(wrapper)`
 
 
-def state_to_save(
-    wrapper: object,
-    loader: object,
-    find_source: Callable[[], _state.Resumable | Refusal],
-    positions: _state.Positions,
-) -> dict[str, Any]:
-    """Returns what `wrapper.state_dict()` gives to its present caller.
+def _calling_framework(wrapper: Any) -> _Framework | None:
+    """The framework whose checkpoint is being saved or loaded, or None for the user's own call.
 
-    Args:
-        wrapper: The `PrefetchLoader`.
-        loader: The loader that it wraps.
-        find_source: Gives what makes the state, or the reason why the loader cannot resume.
-        positions: The source's positions after the last batches that the wrapper delivered.
+    Lightning gives a loader no hook, so this looks at the stack. Reading a frame's variables keeps
+    them alive until it returns, so it reads only frames that end with the checkpoint.
     """
-    asker, through_subclass = _find_request(wrapper)
-    position = positions.latest
-    if asker is Asker.ACCELERATE_SNAPSHOT and not has_state(loader):
-        _snapshot_positions[wrapper] = position
-        return {}
-    if asker is Asker.PREPARED_LOADER and wrapper in _snapshot_positions:
-        position = _snapshot_positions[wrapper]
-        if position is not None and position is positions.latest:
-            position = positions.before(1)  # reading ahead failed, so the user never got that batch
-    trainer = trainer_position(wrapper)
-    if trainer is not None:
-        position = positions.before(trainer.batches_held) if trainer.batches_done else None
-    if isinstance(position, _state.Loaded) and not position.is_started:
-        position = None  # the source still has that state
+    # Accelerate itself saves a loader that has a state, before it reads each batch.
+    found = _Framework(has_state(wrapper.loader)) if wrapper in beneath_accelerate else None
+    for frame in frames():
+        module, function = module_of(frame), frame.f_code.co_name
+        if module == "accelerate.checkpointing":
+            return found or _Framework()
+        if package_of(frame) not in LIGHTNING_PACKAGES:
+            continue
+        if module.endswith(".combined_loader"):
+            found = _Framework(is_unasked=True)
+        # `setup_data` loads the loaders' states, and calls `iter`.
+        if module.endswith(".fit_loop") and function in ("on_save_checkpoint", "setup_data"):
+            fit_loop = frame.f_locals["self"]
+            loaders = getattr(vars(fit_loop)["_combined_loader"], "flattened", ())
+            is_ours = any(loader is wrapper for loader in loaders)
+            return _Framework(True, TrainerCounts(fit_loop)) if is_ours else found
+        if module.endswith(".fabric") and function in ("save", "load"):
+            for value in (frame.f_locals.get("state") or {}).values():
+                if getattr(value, "__dict__", {}).get("_dataloader") is wrapper:
+                    return _Framework(fabric_loader=value)
+            return _Framework()
+    return found
 
-    source = find_source()
-    is_unasked = asker in (Asker.TRAINER_SWEEP, Asker.ACCELERATE_SNAPSHOT)
-    if isinstance(source, Refusal):
-        if asker is Asker.USER:
-            raise TypeError(f"This loader cannot resume: {source}")
+
+def save_position(wrapper: Any, progress: Progress, order: Resumable | str) -> Saved:
+    """Serves `wrapper.state_dict()`."""
+    framework = _calling_framework(wrapper)
+    is_unasked, trainer, fabric_loader = framework or _Framework()
+    if isinstance(order, str):
+        if framework is None:
+            raise TypeError(f"This loader cannot resume: {order}")
         if not is_unasked:
-            warn(f"The checkpoint holds no position for this loader, which cannot resume: {source}")
+            warn(f"The checkpoint holds no position for this loader, which cannot resume: {order}")
         return {}
 
-    if asker is Asker.ACCELERATE_SNAPSHOT and source.kind == "collate":
-        return {}
-    if isinstance(position, _state.Loaded):
-        saved = _state.envelope(position.source.kind, position.epoch, copy.deepcopy(position.state))
-    else:
-        saved = _state.envelope(source.kind, *source.state(position))
+    position = progress.latest
+    if trainer is not None and not isinstance(position, Loaded):
+        position = progress.before(trainer.batches_held) if trainer.batches_done else None
+    elif wrapper in beneath_accelerate and not is_unasked and position is not None:
+        position = progress.before(1)  # its loader reads one batch ahead
+    saved = progress.save(order, position)
+
     if trainer is not None:
-        saved = for_trainer(saved, trainer)
-    if is_unasked and not through_subclass and source.kind == "loader":
-        own_state: dict[str, Any] = saved["state"]
-        # Loading would mistake these two for states of ours, so they stay in the envelope.
-        if not (_is_empty(own_state) or _state.is_envelope(own_state)):
-            return own_state
-    if asker is Asker.FRAMEWORK_CHECKPOINT:
-        _save_fabric_epoch(wrapper, saved, position)
+        saved = trainer.aligned(saved)
+    if fabric_loader is not None:
+        is_under_way = _is_under_way(saved, position)
+        epochs_begun = vars(fabric_loader).get("_num_iter_calls", 0)
+        saved[FRAMEWORK_EPOCH] = saved["epoch"] if is_under_way else epochs_begun
+    if is_unasked and order.kind == "loader" and not _overrides_state_dict(wrapper):
+        # With the loader's own state, the checkpoint opens without the wrapper too.
+        own = saved["state"]
+        return saved if _is_empty(own) or is_state_dict(own) else own
     return saved
 
 
-def for_trainer(saved: Mapping[str, Any], trainer: TrainerPosition) -> dict[str, Any]:
-    """Returns the envelope `saved`, set to a whole new epoch unless the Trainer is within one."""
-    if trainer.is_in_mid_epoch:
-        return dict(saved)
-    state = saved["state"]
-    if saved["kind"] != "loader":
-        state = {**state, "under_way": None}
-    elif isinstance(state, Mapping) and _FINISHED in state:
-        state = {**state, _FINISHED: True}
-    return {**saved, "epoch": trainer.epoch, "state": state}
+def load_position(
+    wrapper: Any, progress: Progress, order: Resumable | str, saved: Any, stop: Callable[[], None]
+) -> None:
+    """Serves `wrapper.load_state_dict(saved)`. It calls `stop` once `saved` has proved sound."""
+    framework = _calling_framework(wrapper)
+    _, trainer, fabric_loader = framework or _Framework()
+    if trainer is not None:
+        _loaded_by_trainer[progress] = trainer
+    if framework is not None and not is_state_dict(saved):
+        takes_own = not isinstance(order, str) and order.kind == "loader"
+        # A subclass may have added keys of its own to the `{}`.
+        if _is_empty(saved) or (_overrides_state_dict(wrapper) and not takes_own):
+            if trainer is not None:
+                cannot_resume = f"This loader cannot resume: {order}"
+                trainer.warn_of_lost_position(
+                    cannot_resume if isinstance(order, str) else _NO_POSITION
+                )
+            return
+        saved = state_dict_of(
+            "loader", trainer.epoch if trainer else progress.counter.number, saved
+        )
 
-
-def holds_no_position(wrapper: object, source: _state.Resumable | Refusal, saved: object) -> bool:
-    """Returns whether a framework is handing back the `{}` that it got in place of a state.
-
-    `load_state_dict` then does nothing. A subclass may have added keys of its own to that `{}`.
-    `source` is what would load it, or the reason why the loader cannot resume.
-    """
-    asker, through_subclass = _find_request(wrapper)
-    if asker is Asker.USER or _state.is_envelope(saved):
-        return False
-    # Up to release 0.3.0, the collate path gave the Trainer no state either.
-    got_nothing = isinstance(source, Refusal) or source.kind == "collate"
-    may_have_added_keys = through_subclass and got_nothing
-    return _is_empty(saved) or may_have_added_keys
-
-
-def state_to_load(wrapper: object, saved: Mapping[str, Any], epoch: int) -> Mapping[str, Any]:
-    """Returns `saved`, in an envelope if it is the wrapped loader's own state from a framework.
-
-    Such a state has no epoch number, so it gets `epoch`.
-    """
-    if _state.is_envelope(saved) or _find_request(wrapper).asker is Asker.USER:
-        return saved
-    return _state.envelope("loader", epoch, saved)
-
-
-def after_load(wrapper: object, saved: Mapping[str, Any]) -> None:
-    """Brings the framework's loader around `wrapper` in line with the envelope just loaded.
-
-    Accelerate's last snapshot is now stale, and Fabric's loader gets back its count of epochs.
-    """
-    _snapshot_positions.pop(wrapper, None)
-    if FRAMEWORK_EPOCH in saved:
-        fabric_loader = _find_fabric_loader(wrapper)
-        if fabric_loader is not None:
-            vars(fabric_loader)["_num_iter_calls"] = saved[FRAMEWORK_EPOCH]
-
-
-def drop_refused_state(loader: object) -> None:
-    """Takes from a StatefulDataLoader the state on which its `iter` failed, and would again."""
-    if "next_iter_state" in getattr(loader, "__dict__", ()):
-        vars(loader)["next_iter_state"] = None
-
-
-def _find_request(wrapper: object) -> StateRequest:
-    """Tells who is asking, by the nearest caller that is neither ours nor the wrapper's method."""
-    through_subclass = False
-    for frame in frames():
-        module, package = module_of(frame), package_of(frame)
-        if module == f"{OURS}.integrations.accelerate":
-            return StateRequest(Asker.PREPARED_LOADER, through_subclass)
-        if module == "accelerate.data_loader":
-            return StateRequest(Asker.ACCELERATE_SNAPSHOT, through_subclass)
-        if package in LIGHTNING_PACKAGES and module.endswith(".combined_loader"):
-            return StateRequest(Asker.TRAINER_SWEEP, through_subclass)
-        if package in LIGHTNING_PACKAGES or package == ACCELERATE_PACKAGE:
-            return StateRequest(Asker.FRAMEWORK_CHECKPOINT, through_subclass)
-        if package != OURS:
-            if not runs_method_of(frame, type(wrapper)):
-                break
-            through_subclass = True
-    return StateRequest(Asker.USER, through_subclass)
-
-
-def _save_fabric_epoch(wrapper: object, saved: dict[str, Any], position: object) -> None:
-    """Adds to `saved` the number of the epoch with which Fabric's loader must go on, if any."""
-    fabric_loader = _find_fabric_loader(wrapper)
-    if fabric_loader is None:
+    try:
+        if isinstance(order, str):
+            raise TypeError(f"This loader cannot resume: {order}")
+        check_state_dict(order, saved)
+        stop()
+        progress.load(order, trainer.aligned(saved) if trainer else saved)
+    except Exception as error:
+        if trainer is None:
+            raise
+        trainer.warn_of_lost_position(error)
         return
-    epochs_begun = vars(fabric_loader).get("_num_iter_calls", 0)
-    is_under_way = position is not None
+    progress.collated.must_repeat = trainer is None
+    if trainer is None:
+        _loaded_by_trainer.pop(progress, None)
+    if fabric_loader is not None and FRAMEWORK_EPOCH in saved:
+        vars(fabric_loader)["_num_iter_calls"] = saved[FRAMEWORK_EPOCH]
+
+
+def start_iteration(
+    wrapper: Any, progress: Progress, start: Callable[[], Iterator[Any]]
+) -> Iterator[Any]:
+    """Serves `iter(wrapper)`. It drops a loaded position that `start` cannot go on from."""
+    trainer = (_calling_framework(wrapper) or _Framework()).trainer
+    if trainer is not None and trainer.is_restarting:
+        if trainer.reenters_epoch:
+            return iter(())  # it then ends that epoch, and calls `iter` again
+        if progress not in _loaded_by_trainer:
+            trainer.warn_of_lost_position(_NO_POSITION)
+    loaded, trainer = progress.latest, _loaded_by_trainer.get(progress)
+    if not isinstance(loaded, Loaded):
+        return start()
+
+    # A loader with a state of its own may refuse it with any error.
+    mismatch = Exception if trainer and loaded.order.kind == "loader" else ReplayError
+    try:
+        return start()
+    except mismatch as error:
+        progress.restart(None)
+        if trainer is None:
+            raise
+        trainer.warn_of_lost_position(error)
+    if "next_iter_state" in getattr(wrapper.loader, "__dict__", ()):
+        wrapper.loader.next_iter_state = None  # or a StatefulDataLoader would fail on it again
+    return start()
+
+
+def _is_under_way(saved: Saved, position: object) -> bool:
+    has_begun = position.is_started if isinstance(position, Loaded) else position is not None
     if saved["kind"] == "loader" and isinstance(saved["state"], Mapping):
-        is_under_way = not saved["state"].get(_FINISHED, not is_under_way)
-    saved[FRAMEWORK_EPOCH] = saved["epoch"] if is_under_way else epochs_begun
+        return not saved["state"].get(FINISHED, not has_begun)
+    return has_begun
 
 
-def _find_fabric_loader(wrapper: object) -> object | None:
-    """Returns the result of `fabric.setup_dataloaders(wrapper)`, if it is being saved or loaded.
-
-    Fabric unwraps it before calling us, so it is found only in the `state` argument of
-    `Fabric.save` or `Fabric.load`. Reading that frame's variables keeps them alive until it
-    returns, which it does as soon as the checkpoint is done.
-    """
-    for frame in frames():
-        is_fabric = package_of(frame) in LIGHTNING_PACKAGES and module_of(frame).endswith(".fabric")
-        if is_fabric and frame.f_code.co_name in ("save", "load"):
-            for value in (frame.f_locals.get("state") or {}).values():
-                if getattr(value, "__dict__", {}).get("_dataloader") is wrapper:
-                    fabric_loader: object = value
-                    return fabric_loader
-    return None
+def _overrides_state_dict(wrapper: object) -> bool:
+    return sum("state_dict" in vars(cls) for cls in type(wrapper).__mro__) > 1
 
 
 def _is_empty(state: object) -> bool:
-    """Returns whether `state` is the `{}` that stands for no position."""
     return isinstance(state, Mapping) and not state

@@ -22,7 +22,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._callers import is_in_constructor_of
+from .._callers import frames
 from .._options import Options
 from . import _frameworks as frameworks
 
@@ -76,7 +76,7 @@ class Forwarding(DataLoader[Any]):
             return
 
         holder = _holder_of(vars(self).get("loader"), name)
-        if is_in_constructor_of(type(self)):
+        if _is_in_constructor_of(type(self)):
             self._own |= {name}
         elif hasattr(holder, name):
             setattr(holder, name, value)
@@ -126,6 +126,16 @@ def own_state(wrapper: Forwarding) -> dict[str, Any]:
     """
     mirrored = wrapper._mirrored - wrapper._own
     return {name: value for name, value in vars(wrapper).items() if name not in mirrored}
+
+
+def _is_in_constructor_of(cls: type) -> bool:
+    """Whether the `__init__` of `cls`, or of one of its bases, is among our callers.
+
+    It does not look for `self` in `f_locals`, as reading those keeps a frame's variables alive.
+    """
+    constructors = (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
+    bodies = [getattr(inspect.unwrap(function), "__code__", None) for function in constructors]
+    return any(frame.f_code is body for frame in frames() for body in bodies)
 
 
 def _not_defined_by_subclass(wrapper: Forwarding, names: set[str]) -> list[str]:

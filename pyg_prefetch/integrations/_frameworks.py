@@ -5,7 +5,7 @@ and with another index sampler. We call those extra arguments injected. Accelera
 build a plain `DataLoader` from the wrapper's attributes, and so drop the wrapper, which we refuse.
 
 Both work through ordinary attributes and arguments, for which a user should get the ordinary result
-or error. So several functions here look at who is calling. Checkpoints are in `checkpoints.py`.
+or error. So several functions here look at who is calling.
 """
 
 import inspect
@@ -21,7 +21,6 @@ from .._ranks import world_size
 T = TypeVar("T")
 
 LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
-ACCELERATE_PACKAGE = "accelerate"
 
 # The attribute with which Accelerate marks what it has prepared.
 PREPARED_FLAG = "_is_accelerate_prepared"
@@ -83,7 +82,7 @@ def wrapper_being_rebuilt(cls: type[T], loader: object) -> T | None:
 
 def refuse_rebuilding(name: str) -> None:
     """Raises if Accelerate is reading the attribute `name` in order to rebuild the wrapper."""
-    if name in _ADVICE_BY_ATTRIBUTE and calling_package() == ACCELERATE_PACKAGE:
+    if name in _ADVICE_BY_ATTRIBUTE and calling_package() == "accelerate":
         raise TypeError(f"Accelerate would drop the PrefetchLoader. {_ADVICE_BY_ATTRIBUTE[name]}")
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from .._dataloaders import altered_copy, has_state, index_samplers_of
 from .._loader import PrefetchLoader, rewrapped
-from ._checkpoints import FRAMEWORK_EPOCH
+from ._checkpoints import FRAMEWORK_EPOCH, beneath_accelerate
 from ._frameworks import PREPARED_FLAG
 
 __all__ = ["prepare"]
@@ -46,10 +46,13 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
     prepared = accelerator.prepare_data_loader(loader, device_placement=False)
     shard = _shard_of(loader, prepared.base_dataloader)
     prepared.base_dataloader = wrap(shard, **options)
+    beneath_accelerate.add(prepared.base_dataloader)
     setattr(prepared, PREPARED_FLAG, True)  # a later `accelerator.prepare` then leaves it alone
     prepared.cycle = _no_cycle
     if not has_state(shard):  # Accelerate itself saves a StatefulDataLoader
         _create_sampler_generator(shard)
+        # Accelerate would take a state before every batch, which is slow. The wrapper keeps track.
+        vars(prepared)["_update_state_dict"] = lambda: None
         prepared.state_dict = partial(_save_prepared, prepared)
         prepared.load_state_dict = partial(_load_prepared, prepared)
     return prepared
