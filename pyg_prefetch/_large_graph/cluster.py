@@ -20,7 +20,7 @@ from .._files import replacing
 from .._internals import ClusterDataBase
 from .._memo import content_hash
 from .features.host import is_dense_array
-from .graph.doubts import check_attributes
+from .graph.checks import check_attributes
 from .graph.topology import check_ids
 from .graph.view import GraphView, view_of
 from .subgraph import check_homogeneous, checked_count

@@ -21,7 +21,7 @@ from .._prefetch import memory
 from .._prefetch.memory import Allocate
 from .._refusal import Refusal
 from .engine import Engine
-from .graph.doubts import check_one_order, check_pyg_keeps_edge_order, check_times
+from .graph.checks import check_one_order, check_pyg_keeps_edge_order, check_times
 from .graph.inputs import Inputs, LinkInputs, read_inputs
 from .graph.pairs import finder_of
 from .graph.sample import SampleSpec, Task

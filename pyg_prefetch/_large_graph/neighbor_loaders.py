@@ -11,13 +11,9 @@ from torch_geometric import loader as pyg
 from .._memo import Memos, memos_of
 from .bare import BareLoader
 from .find import find_sampler
-from .graph.inputs import (
-    check_seed_arguments,
-    labels_beside_negatives,
-    read_input_nodes,
-    with_flat_columns,
-)
+from .graph.inputs import check_seed_arguments, read_input_nodes, with_flat_columns
 from .graph.view import view_of
+from .links.labels import labels_beside_negatives
 from .links.options import LinkOptions, link_options_in_use, refuse_leak, refuse_link_options
 from .neighbor import NeighborSampler, implicit_sampler, sample_links
 from .node_link import NodeLinkSampler, is_unchanged

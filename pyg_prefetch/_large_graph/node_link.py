@@ -31,23 +31,24 @@ from .._prefetch import memory
 from .._prefetch.memory import Allocate
 from .._refusal import Refusal
 from .engine import Engine
-from .graph import doubts
+from .graph.checks import check_attributes, check_one_order, check_precision, check_times
 from .graph.edits import EditWatch
-from .graph.errors import check_inputs
 from .graph.inputs import (
     Inputs,
     LinkInputs,
     NodeInputs,
-    check_label_shift,
+    check_inputs,
     check_pair_shape,
     read_input_nodes,
     read_inputs,
+    unreached_seeds,
     with_flat_columns,
 )
 from .graph.sample import Task
 from .graph.topology import Topology
 from .graph.view import GraphView, view_of
 from .layout import ChooseFeature, Layout, NodeLinkLayout
+from .links.labels import check_label_shift, check_negatives, given_labels
 from .outputs import Output, PygEngine, by_type
 from .sampler import Sampler
 from .workers import kept_for_workers
@@ -145,7 +146,7 @@ class NodeLinkSampler(Sampler):
             memos_of(self.loader).get("range", Identity(self.loader.input_data), check)
 
     def advise(self) -> None:
-        if self.has_hops() and (message := doubts.unreached_seeds(self.graph, self.inputs)):
+        if self.has_hops() and (message := unreached_seeds(self.graph, self.inputs)):
             memos_of(self.loader).get("unreached seeds", None, partial(warn, message))
 
     def check_arguments(self) -> None:
@@ -155,7 +156,7 @@ class NodeLinkSampler(Sampler):
         memos_of(loader).get("validation", stamp, self._check_once)
         if (topology := self.topology()) is not None:
             self._edit_watch(topology).check(graph)
-        doubts.check_attributes(graph)
+        check_attributes(graph)
 
     def _edit_watch(self, topology: Topology) -> EditWatch:
         sampler = self.base_sampler
@@ -177,14 +178,14 @@ class NodeLinkSampler(Sampler):
         if isinstance(inputs, NodeInputs) and hasattr(self.loader, "input_nodes"):
             read_input_nodes(graph, self.loader.input_nodes)
         self.check_graph()
-        doubts.check_one_order(graph)
+        check_one_order(graph)
         if (topology := self.topology()) is not None:
-            doubts.check_precision("The seeds' time", inputs.time)
-            doubts.check_times(graph, topology, self._edit_watch(topology).time_attr)
+            check_precision("The seeds' time", inputs.time)
+            check_times(graph, topology, self._edit_watch(topology).time_attr)
         if isinstance(inputs, LinkInputs) and inputs.negatives is not None:
-            given = doubts.given_labels(self.loader, graph, inputs)
+            given = given_labels(self.loader, graph, inputs)
             if topology is not None:
-                doubts.check_negatives(topology, inputs, given)
+                check_negatives(topology, inputs, given)
             if given is not None and inputs.label is not None:
                 check_label_shift(given.cpu(), inputs.label)
 

@@ -20,9 +20,14 @@ from torch_geometric.sampler.base import SubgraphType
 
 from .._facts import SamplerFacts
 from .._internals import SAMPLER_METHODS
-from .graph.doubts import check_attributes, check_times
+from .graph.checks import (
+    check_attributes,
+    check_edges,
+    check_new_weights,
+    check_sorted_graph,
+    check_times,
+)
 from .graph.edits import EditWatch
-from .graph.errors import check_edges, check_new_weights, check_sorted_graph
 from .graph.sorting import sorted_arrays_in, sorted_graph_in
 from .graph.topology import Topology
 from .graph.view import view_of

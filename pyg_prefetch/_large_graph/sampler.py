@@ -84,7 +84,6 @@ class Sampler(ABC):
         """`graph`, which is first read again if the user has changed it. A layout needs this."""
         if not self.graph.shows(self.loader.data):
             self.graph = self.read_graph()
-        self.graph.watch()
         return self.graph
 
     @property

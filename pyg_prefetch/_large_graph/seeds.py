@@ -20,7 +20,7 @@ from .graph.pairs import finder_of
 from .graph.sample import Removal, SampleSpec, ScoredPairs, Seeds, Task
 from .graph.times import earliest, limits, times_of
 from .graph.topology import Topology
-from .links.negatives import SeededNegatives, draw_negatives
+from .links.negatives import draw_negatives
 from .links.options import LinkRules
 from .outputs import by_type
 
@@ -101,12 +101,8 @@ def _link_seeds(
         no_groups: object = {} if is_hetero else torch.empty(0, dtype=torch.long, device="cpu")
         return SamplerOutput(None, None, None, None, batch=no_groups)
 
-    negatives, known_links = inputs.negatives, None if rules is None else rules.known_links
-    if type(negatives) is NegativeSampling:
-        negatives = SeededNegatives(negatives, rng_seed)
-    has_node_times = inputs.time is not None and bool(topology.node_times)
-    if negatives is not None and (has_node_times or known_links is not None):
-        negatives = draw_negatives(inputs, negatives, topology, disjoint, known_links)
+    known_links = None if rules is None else rules.known_links
+    negatives = draw_negatives(inputs, rng_seed, topology, disjoint, known_links)
     node_counts = topology.num_nodes if is_hetero else topology.num_nodes[None]
     given = replace(inputs, time=None).to_pyg()
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata

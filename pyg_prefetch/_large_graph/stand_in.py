@@ -16,8 +16,8 @@ from .._facts import SamplerFacts
 from .._keys import end_types
 from .._memo import Identity, memos_of
 from .._refusal import Refusal
-from .graph.doubts import check_attributes
-from .graph.errors import check_edges, check_inputs, check_sorted_graph
+from .graph.checks import check_attributes, check_edges, check_sorted_graph
+from .graph.inputs import check_inputs
 from .graph.sorting import sorted_graph_in
 from .graph.topology import MissingCountError, SortedGraph, Topology, count_of
 from .links.options import refuse_link_options

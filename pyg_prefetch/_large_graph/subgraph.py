@@ -22,12 +22,12 @@ from .assembler import Assembler
 from .bare import free_assembler_after
 from .features.choice import light_feature
 from .graph.attribute import Attribute
-from .graph.doubts import check_attributes, check_one_order
+from .graph.checks import check_attributes, check_one_order
 from .graph.edits import EditWatch
 from .graph.sample import Sample
 from .graph.sorting import read_ordered_topology
 from .graph.topology import Topology
-from .graph.view import Contents, DataView, GraphView, view_of
+from .graph.view import Contents, GraphView, view_of
 from .sampler import Sampler, checksum_of
 
 
@@ -61,7 +61,7 @@ def topology_of(data: object, loader_name: str, is_reversed: bool = False) -> To
     return read_ordered_topology(graph, is_reversed)
 
 
-class SubgraphView(DataView):
+class SubgraphView(GraphView):
     """A `Data` with the attributes that its loader adds."""
 
     def __init__(self, data: Data, topology: Topology, added: list[Attribute]) -> None:

@@ -15,7 +15,7 @@ from torch_geometric.utils import coalesce, sort_edge_index
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._large_graph.graph import errors
+from pyg_prefetch._large_graph.graph import checks
 
 
 def overriding(base):
@@ -272,8 +272,8 @@ def test_seed_that_is_never_drawn_may_be_out_of_range(load):
 
 
 def test_graph_is_checked_once(load, monkeypatch):
-    calls, check = [], errors.check_ids
-    monkeypatch.setattr(errors, "check_ids", lambda *args: calls.append(1) or check(*args))
+    calls, check = [], checks.check_ids
+    monkeypatch.setattr(checks, "check_ids", lambda *args: calls.append(1) or check(*args))
     loader = load(graph())
     list(loader), list(loader)
     assert len(calls) == 2  # the sources and the targets

@@ -1,4 +1,4 @@
-"""The one reader of a loader's *inputs*: its seed nodes or links, with their times and labels."""
+"""Reads and checks a loader's seed nodes or links, with their times and labels."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,10 +13,10 @@ from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamp
 
 from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types
 from .topology import check_ids
-from .view import GraphView
+from .view import GraphView, check_is_tensor, shape_error
 
 
-@dataclass(slots=True)
+@dataclass
 class Inputs(ABC):
     """The seeds of a whole loader, or of one batch. Each tensor has an entry per seed."""
 
@@ -27,10 +27,6 @@ class Inputs(ABC):
     @abstractmethod
     def ends(self) -> list[tuple[NodeType, Tensor]]:
         """The seed nodes, or the sources and then the targets of the links, with their types."""
-
-    @abstractmethod
-    def take(self, positions: np.ndarray) -> "Inputs":
-        """The inputs of the batch for which the index sampler has drawn `positions`."""
 
     @abstractmethod
     def extras(self) -> dict[str, Tensor]:
@@ -47,6 +43,15 @@ class Inputs(ABC):
         None in place of an index means that the batch must not have that attribute.
         """
 
+    def take(self, positions: np.ndarray) -> "Inputs":
+        """The inputs of the batch for which the index sampler has drawn `positions`."""
+        indices, fields = torch.from_numpy(positions), vars(self)
+        rows = {name: value[indices] for name, value in fields.items() if isinstance(value, Tensor)}
+        return type(self)(**{**fields, "input_id": indices, **rows})
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
     @property
     def has_own_negatives(self) -> bool:
         """Whether negatives are drawn by the user's code, and so from the user's RNGs."""
@@ -54,26 +59,13 @@ class Inputs(ABC):
 
     @property
     def nodes_per_seed(self) -> float:
-        """How many nodes the sampling starts from, for each seed in a batch.
-
-        Estimates of a batch's size build on it.
-        """
+        """How many nodes the sampling starts from, for each seed in a batch."""
         return 1
 
-    def tensors(self) -> list[Tensor]:
-        """All the tensors that `take` reads, so that the layout can guard their memory.
-
-        Pickling them for a spawned worker would move it, which must wait while a thread reads.
-        """
-        found = [ids for _, ids in self.ends()] + list(self.extras().values())
-        return found if self.input_id is None else [*found, self.input_id]
-
     def check_range(self, node_counts: dict[NodeType, int]) -> None:
-        """Raises unless every seed is a node of the graph."""
         check_seed_ids(self.ends(), node_counts)
 
     def check_time_shape(self) -> None:
-        """Raises unless there is one time for each seed, or none at all."""
         if self.time is not None and self.time.ndim != 1:
             name = next(name for name, values in self.extras().items() if values is self.time)
             raise ValueError(
@@ -97,23 +89,12 @@ class Inputs(ABC):
         return valid
 
 
-@dataclass(slots=True)
+@dataclass
 class NodeInputs(Inputs):
-    """The seeds of a node loader."""
-
     nodes: Tensor
 
     def ends(self) -> list[tuple[NodeType, Tensor]]:
         return [(self.input_type, self.nodes)]
-
-    def take(self, positions: np.ndarray) -> "NodeInputs":
-        indices = torch.from_numpy(positions)
-        return NodeInputs(
-            self.input_type,
-            indices if self.input_id is None else self.input_id[indices],
-            None if self.time is None else self.time[indices],
-            self.nodes[indices],
-        )
 
     def extras(self) -> dict[str, Tensor]:
         return {} if self.time is None else {"input_time": self.time}
@@ -126,10 +107,8 @@ class NodeInputs(Inputs):
         return {(self.input_type, "input_id"): 0, (self.input_type, "seed_time"): 1}
 
 
-@dataclass(slots=True)
+@dataclass
 class LinkInputs(Inputs):
-    """The seeds of a link loader, and how negatives are drawn for them."""
-
     sources: Tensor
     targets: Tensor
     label: Tensor | None
@@ -139,24 +118,11 @@ class LinkInputs(Inputs):
         source_type, target_type = end_types(self.input_type)
         return [(source_type, self.sources), (target_type, self.targets)]
 
-    def take(self, positions: np.ndarray) -> "LinkInputs":
-        indices = torch.from_numpy(positions)
-        return LinkInputs(
-            self.input_type,
-            indices if self.input_id is None else self.input_id[indices],
-            None if self.time is None else self.time[indices],
-            self.sources[indices],
-            self.targets[indices],
-            None if self.label is None else self.label[indices],
-            self.negatives,
-        )
-
     def extras(self) -> dict[str, Tensor]:
         given = {"edge_label_time": self.time, "edge_label": self.label}
         return {name: values for name, values in given.items() if values is not None}
 
     def to_pyg(self) -> EdgeSamplerInput:
-        """These links as the `EdgeSamplerInput` that PyG's functions take."""
         return EdgeSamplerInput(
             self.input_id, self.sources, self.targets, self.label, self.time, self.input_type
         )
@@ -230,7 +196,6 @@ def _as_ids(ids: Tensor) -> Tensor:
 
 
 def looks_like_mask(ids: Tensor, node_count: int | None) -> bool:
-    """Whether there is a zero or a one for every node."""
     return len(ids) > 2 and len(ids) == node_count and bool(((ids == 0) | (ids == 1)).all())
 
 
@@ -265,38 +230,41 @@ def read_input_nodes(graph: GraphView, given: Any) -> Any:
     return seeds if node_type is None else (node_type, seeds)
 
 
-def labels_beside_negatives(labels: Tensor, shifted: Tensor) -> Tensor:
-    """The labels of links that get binary negatives, which are labelled zero.
+def check_inputs(graph: GraphView, inputs: Inputs, reads_all: bool) -> None:
+    """Raises for seeds that cannot be sampled, or that would get another's time or label.
 
-    If `labels` began at zero, PyG has `shifted` them up by one. That is right only for classes.
+    Unless an epoch `reads_all` of them, too few times or labels may be harmless.
     """
-    if labels.shape[1:].numel() > 1:  # rows of flags or values, which differ from a row of zeros
-        return labels
-    values = labels.detach().double()
-    is_class = (values == values.round()).all() and torch.equal(shifted.double(), values + 1)
-    if (values == 0).any() and not is_class:
+    for _, ids in inputs.ends():
+        if ids.ndim != 1:
+            raise ValueError(f"The seeds have shape {list(ids.shape)}, but must be a list of ids")
+    inputs.check_time_shape()
+    seed_type, seeds = inputs.ends()[0]
+    if isinstance(inputs, NodeInputs) and looks_like_mask(seeds, graph.node_counts.get(seed_type)):
         raise ValueError(
-            "edge_label has zeros, which is the label of neg_sampling's negatives, and is no list "
-            "of classes that could be raised by one. Shift it yourself, or leave neg_sampling out"
+            "input_nodes is a mask, which PyG's loader has read as nodes 0 and 1 many times over. "
+            "Pass a tensor of dtype bool"
         )
-    return shifted
+    for name, values in inputs.extras().items():
+        if len(values) > len(seeds) or (len(values) < len(seeds) and reads_all):
+            raise ValueError(
+                f"{name} has {len(values)} entries for {len(seeds)} seeds. "
+                "Select it as you did the seeds"
+            )
 
 
-def check_label_shift(labels: Tensor, used: Tensor) -> None:
-    """Raises if PyG's constructor has corrupted `labels` in making the `used` ones."""
-    if (
-        used.shape == labels.shape
-        and labels_beside_negatives(labels, used) is not used
-        and (used == labels + 1).all()
-    ):
-        raise ValueError(
-            "PyG's link loader has added one to the rows of edge_label, which corrupts them. "
-            "Import LinkNeighborLoader from pyg_prefetch"
-        )
+def unreached_seeds(graph: GraphView, inputs: Inputs) -> str:
+    """A warning if no edge type ends at the seeds. Their batches are right, but have no edges."""
+    target_types = {end_types(edge_type)[1] for edge_type in graph.edge_types}
+    if not target_types.isdisjoint(node_type for node_type, _ in inputs.ends()):
+        return ""
+    return (
+        f"No edge type ends at the seeds' type {inputs.ends()[0][0]!r}, so the batches have no "
+        "edges. Add the reverse edges, as ToUndirected does"
+    )
 
 
 def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeType, int]) -> None:
-    """Raises unless the ids in `ends` are those of nodes of their types."""
     for node_type, ids in ends:
         if node_type not in counts:
             raise ValueError(f"The seeds have the unknown node type {node_type!r}")
@@ -306,12 +274,8 @@ def check_seed_ids(ends: Iterable[tuple[NodeType, Tensor]], counts: dict[NodeTyp
 def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None:
     """Raises a clear error for seed `arguments` on which PyG's constructor would fail obscurely."""
     for name in ("input_time", "edge_label_time", "edge_label", "input_id"):
-        values = arguments.get(name)
-        if not (values is None or isinstance(values, Tensor)):
-            raise TypeError(
-                f"{name} is a {type(values).__name__}, not a tensor. "
-                "Convert it with torch.as_tensor"
-            )
+        if arguments.get(name) is not None:
+            check_is_tensor(name, arguments[name])
     if "input_nodes" in arguments:
         _check_input_nodes(graph, arguments["input_nodes"])
     else:
@@ -319,7 +283,6 @@ def check_seed_arguments(graph: GraphView, arguments: Mapping[str, Any]) -> None
 
 
 def _check_input_nodes(graph: GraphView, given: Any) -> None:
-    """Raises unless `input_nodes` has a form that PyG takes for such a graph."""
     if not graph.is_hetero:
         if isinstance(given, str | Mapping) or _starts_with_name(given):
             raise TypeError("input_nodes names a node type, but the graph has none. Pass the ids")
@@ -342,7 +305,6 @@ def _check_input_nodes(graph: GraphView, given: Any) -> None:
 
 
 def _check_edge_label_index(graph: GraphView, given: Any) -> None:
-    """Raises unless `edge_label_index` has a form that PyG takes for such a graph."""
     pairs, is_sequence = given, isinstance(given, list | tuple)
     if graph.is_hetero or (graph.is_behind_user_code and is_sequence):
         if _starts_with_name(given) and all(isinstance(part, str) for part in given):
@@ -355,15 +317,9 @@ def _check_edge_label_index(graph: GraphView, given: Any) -> None:
                 "(edge_type, pairs). For several types, make a loader for each"
             )
         pairs = given[1]
-    if pairs is None:
-        return
-    if not isinstance(pairs, Tensor):
-        raise TypeError(
-            f"edge_label_index holds a {type(pairs).__name__}, not a tensor of shape [2, n]. "
-            "Convert it with torch.as_tensor, or torch.stack"
-        )
-    if pairs.ndim != 2:
-        raise ValueError(f"edge_label_index has shape {list(pairs.shape)}, not [2, n]")
+    if pairs is not None:
+        check_is_tensor("edge_label_index", pairs)
+        check_pair_shape(pairs)
 
 
 def _check_edge_type(graph: GraphView, given: Any) -> None:
@@ -378,15 +334,11 @@ def _check_edge_type(graph: GraphView, given: Any) -> None:
 
 
 def _starts_with_name(given: object) -> bool:
-    """Whether `given` is a sequence that starts with a string, as ('user', ids) does."""
     return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
 
 
-def check_pair_shape(edge_label_index: object) -> None:
-    """Raises for links of shape [n, 2], whose first two rows PyG would take for all the links."""
-    is_typed = isinstance(edge_label_index, tuple | list)
-    pairs = edge_label_index[-1] if is_typed else edge_label_index  # type: ignore[index]
-    if isinstance(pairs, Tensor) and len(pairs) > 2 and pairs.shape[1:] == (2,):
-        raise ValueError(
-            f"edge_label_index has shape {list(pairs.shape)}, not [2, n]. Transpose it"
-        )
+def check_pair_shape(edge_label_index: Any) -> None:
+    """Raises unless the links have shape [2, n]. Of [n, 2], PyG would take the first two rows."""
+    pairs = edge_label_index[-1] if isinstance(edge_label_index, tuple | list) else edge_label_index
+    if isinstance(pairs, Tensor) and (pairs.ndim < 2 or len(pairs) > pairs.shape[1] == 2):
+        raise shape_error("edge_label_index", pairs)

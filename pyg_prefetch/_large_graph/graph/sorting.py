@@ -13,7 +13,7 @@ from torch_geometric.sampler.utils import sort_csc, to_csc
 from torch_geometric.utils import index_sort
 
 from ..._keys import EdgeType, NodeType, StoreKey, end_types, of_type
-from .errors import check_edges, check_sorted_graph
+from .checks import check_edges, check_sorted_graph
 from .reuse import made_once
 from .times import ordinals
 from .topology import Csc, SortedGraph, TensorsByType, Topology, count_of, row_dtype
@@ -34,7 +34,7 @@ def read_topology(
     check_edges(graph)
     node_times, edge_times = _read_times(graph, time_attr)
     weights = _read_weights(graph, weight_attr)
-    csc, orders = {}, {}
+    csc, orders = dict[EdgeType, Csc](), TensorsByType()
     if isinstance(graph, StoreView):
         csc, orders = graph.sorted_edges()
     else:

@@ -4,11 +4,10 @@ The rest of the package asks a `GraphView`, and does not know which of them it i
 """
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -44,30 +43,82 @@ class Contents(NamedTuple):
     completers: list[Completer]  # add the rest to a batch at hand-over, such as a joined frame
 
 
-class GraphView(ABC):
-    """A graph as it stands at one moment. Make a new view when this one no longer `shows` it."""
+class GraphView:
+    """A `Data` or `HeteroData` as it stands. Make a new view when this one no longer `shows` it.
 
-    is_hetero: bool
+    A sampler's `edge_counts` tell which attributes are per edge, if the user has deleted the edges.
+    """
+
     is_behind_user_code = False  # whether reading its features calls the user's code
 
-    # Why the graph path cannot make its batches, why they have to be whole on the host before
-    # they are moved, and why they cannot be padded.
+    # Why only PyG's code can make its batches, why they have to be whole on the host before they
+    # are moved, and why they cannot be padded.
     path_refusal: Refusal | None = None
     direct_refusal: Refusal | None = None
     pad_refusal: Refusal | None = None
 
-    def __init__(self, data: Any) -> None:
-        self.data = self.plain = data  # the second is in the form that PyG's code reads rightly
-        self.edge_types: list[EdgeType] = []
-        self.stores: dict[StoreKey, dict[str, Any]] = {}  # the attributes that lie in memory
+    def __init__(self, data: Any, edge_counts: Mapping[EdgeType, int]) -> None:
+        self.data, self.plain = data, _in_plain_form(data)
+        self.is_hetero = isinstance(data, HeteroData)
+        stores = keyed_stores(self.plain)
+        self.stores = {key: contents(store) for key, store in stores.items()}
+        self.edge_types: list[EdgeType] = self.plain.edge_types if self.is_hetero else [None]
+        self._node_stores = dict(self.plain.node_items()) if self.is_hetero else stores
+        self._sampled_edge_counts = edge_counts
         self._first_stamp = self._stamp()
+        self.path_refusal = self._find_path_refusal()
+        if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
+            self.direct_refusal = Refusal(
+                f"{type(data).__name__} has its own way to move, and needs the batch on the host"
+            )
 
-    def watch(self) -> None:  # noqa: B027
-        """Does nothing, since a view takes its stamp when it is made."""
+    def _find_path_refusal(self) -> Refusal | None:
+        """Why we could not build the batches that PyG's loader builds of this graph."""
+        for cls in type(self.data).__mro__:
+            if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
+                continue
+            if any(getattr(member, "fset", None) for member in vars(cls).values()):
+                return Refusal(f"{cls.__name__} has a property setter")
+        if self._of_edge_types("adj"):
+            return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
+        return None
 
     def shows(self, data: object) -> bool:
         """Whether `data` is this graph, with no attribute added, removed, replaced or reshaped."""
         return data is self.data and self._stamp() == self._first_stamp
+
+    def _stamp(self) -> object:
+        stores = keyed_stores(self.data)
+        names, values = [], list[Any]()
+        for attributes in map(contents, stores.values()):
+            names.append(list(attributes))
+            values += attributes.values()
+        for frame in [value for value in values if type(value) is TensorFrame]:
+            values += frame.y, *frame.feat_dict.values()
+        return list(stores), names, fingerprint(*values, with_edits=False)
+
+    @cached_property
+    def _stated_node_counts(self) -> dict[NodeType, int | None]:
+        """Each type's `num_nodes`, which is None if PyG cannot infer it."""
+        return {node_type: store.num_nodes for node_type, store in self._node_stores.items()}
+
+    @cached_property
+    def node_counts(self) -> dict[NodeType, int]:
+        return {node_type: count or 0 for node_type, count in self._stated_node_counts.items()}
+
+    @property
+    def uncounted_types(self) -> set[NodeType]:
+        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
+        return {node_type for node_type, n in self._stated_node_counts.items() if n is None}
+
+    @cached_property
+    def edge_counts(self) -> dict[EdgeType, int]:
+        # Not `num_edges`, which may trust the length of an attribute instead.
+        counts = {edge_type: index.shape[1] for edge_type, index in self.edge_indices.items()}
+        for edge_type, adjacency in self.adjacencies.items():
+            if edge_type not in counts:
+                counts[edge_type] = adjacency.num_edges()
+        return counts
 
     @cached_property
     def edge_indices(self) -> TensorsByType:
@@ -87,6 +138,42 @@ class GraphView(ABC):
     def _of_edge_types(self, name: str) -> dict[EdgeType, Any]:
         found = {key: self.stores.get(key, {}).get(name) for key in self.edge_types}
         return {key: value for key, value in found.items() if value is not None}
+
+    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
+        """The sources and the targets of one type's edges, on the host, by edge id."""
+        if edge_type in self.adjacencies:
+            sources, targets = self.adjacencies[edge_type].edges()
+        else:
+            sources, targets = self.edge_indices.get(edge_type, _no_edges())
+        return sources.cpu(), targets.cpu()
+
+    @cached_property
+    def contents(self) -> Contents:
+        """The attributes that its batches get, apart from the edges themselves."""
+        found = Contents([], [])
+        for key, store in keyed_stores(self.plain).items():
+            is_sampled = key is not None or not self.is_hetero
+            for name, value in contents(store).items():
+                if isinstance(value, ATOMS):
+                    continue
+                if is_sampled and name in ("num_nodes", "edge_index"):
+                    continue
+                if name == "adj_t" and key in self.adjacencies:
+                    continue
+                level, dim = self._level_of(key, name) if is_sampled else ("graph", 0)
+                live = contents(keyed_stores(self.data)[key])
+                attribute = Attribute((key, name), level, value, dim, live)
+                if type(value) is TensorFrame and level != "graph":
+                    frame = FrameParts(attribute)
+                    found.attributes.extend(frame.parts)
+                    found.completers.append(frame.join)
+                else:
+                    found.attributes.append(attribute)
+        return found
+
+    @property
+    def types_with_edge_rows(self) -> set[EdgeType]:
+        return {each.slot[0] for each in self.contents.attributes if each.level == "edge"}
 
     @cached_property
     def feature_bytes(self) -> tuple[int, int]:
@@ -109,182 +196,23 @@ class GraphView(ABC):
                 return False
         return all(each.layout is None for each in self.adjacencies.values())
 
-    @property
-    def uncounted_types(self) -> set[NodeType]:
-        """The node types with neither features nor a `num_nodes`, which `node_counts` has as 0."""
-        return set()
-
-    def row_counts(self) -> dict[Slot, int]:
-        """The number of rows of every array in memory, to find those that do not fit."""
-        return {}
-
-    @property
-    @abstractmethod
-    def node_counts(self) -> dict[NodeType, int]: ...
-
-    @property
-    @abstractmethod
-    def edge_counts(self) -> dict[EdgeType, int]:
-        """The number of edges of each type that has any stored."""
-
-    @property
-    @abstractmethod
-    def contents(self) -> Contents:
-        """The attributes that its batches get, apart from the edges themselves."""
-
-    @abstractmethod
-    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
-        """The sources and the targets of one type's edges, on the host, by edge id."""
-
-    @abstractmethod
     def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
         """The attributes called `name`: those of node types, and those of edge types."""
-
-    @abstractmethod
-    def blank_batch(self) -> BaseData:
-        """A new graph of the batches' class, with its attributes in the order of PyG's batches."""
-
-    @abstractmethod
-    def _stamp(self) -> object: ...
-
-
-def view_of(
-    data: object, batch_class: type | None = None, edge_counts: Mapping[EdgeType, int] | None = None
-) -> GraphView:
-    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need.
-
-    A sampler's `edge_counts` tell which attributes are per edge, if the user has deleted the edges.
-    """
-    if isinstance(data, Data | HeteroData):
-        return DataView(data, edge_counts or {})
-    try:
-        DataType.from_data(data)
-    except ValueError as error:
-        raise TypeError(f"data is not a graph: {error}") from None
-    return StoreView(data, batch_class)
-
-
-def _in_plain_form(data: Any) -> Any:
-    """`data`, or a shallow copy without what PyG misreads: pandas, odd ids, being a `Batch`."""
-    plain = data
-    if isinstance(data, Batch):  # its `batch_size` would hide the number of seeds
-        plain = copy.copy(data)
-        graph_class = next(base for base in type(data).__mro__ if not issubclass(base, Batch))
-        object.__setattr__(plain, "__class__", graph_class)
-    for key, store in keyed_stores(data).items():
-        for name, value in contents(store).items():
-            if type(value).__module__.startswith("pandas"):
-                value = np.asarray(value)
-            elif name == "edge_index" and isinstance(value, Tensor) and value.dtype in _ODD_IDS:
-                value = value.to(_ODD_IDS[value.dtype])
-            else:
-                continue
-            plain = copy.copy(data) if plain is data else plain
-            contents(keyed_stores(plain)[key])[name] = value
-    return plain
-
-
-def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
-    """The dict of attributes of one store of `graph`, to write to. A missing store is added."""
-    # Not `graph[key]`, which would take a node type for a relation of the same name.
-    if key is None:
-        return contents(keyed_stores(graph)[None])
-    if isinstance(key, str):
-        return contents(graph.get_node_store(key))
-    return contents(graph.get_edge_store(*key))
-
-
-class DataView(GraphView):
-    """A `Data` or a `HeteroData`."""
-
-    def __init__(self, data: Data | HeteroData, edge_counts: Mapping[EdgeType, int]) -> None:
-        super().__init__(data)
-        self.is_hetero = isinstance(data, HeteroData)
-        self.plain = plain = _in_plain_form(data)
-        self._sampled_edge_counts = edge_counts
-        self._node_stores: dict[NodeType, Any] = keyed_stores(plain)
-        self._edge_stores: dict[EdgeType, Any] = self._node_stores
-        self.stores = {key: contents(store) for key, store in self._node_stores.items()}
-        if self.is_hetero:
-            self._node_stores = dict(plain.node_items())
-            self._edge_stores = dict(plain.edge_items())
-        self.edge_types = list(self._edge_stores)
-        self.path_refusal = self._find_path_refusal()
-        if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
-            self.direct_refusal = Refusal(
-                f"{type(data).__name__} has its own way to move, and needs the batch on the host"
-            )
-
-    def _find_path_refusal(self) -> Refusal | None:
-        """Why we could not build the batches that PyG's loader builds of this graph."""
-        for cls in type(self.data).__mro__:
-            if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
-                continue
-            if any(getattr(member, "fset", None) for member in vars(cls).values()):
-                return Refusal(f"{cls.__name__} has a property setter")
-        if self._of_edge_types("adj"):
-            return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
-        return None
-
-    @cached_property
-    def _stated_node_counts(self) -> dict[NodeType, int | None]:
-        """Each type's `num_nodes`, which is None if PyG cannot infer it."""
-        return {node_type: store.num_nodes for node_type, store in self._node_stores.items()}
-
-    @cached_property
-    def node_counts(self) -> dict[NodeType, int]:
-        return {node_type: count or 0 for node_type, count in self._stated_node_counts.items()}
-
-    @property
-    def uncounted_types(self) -> set[NodeType]:
-        return {node_type for node_type, n in self._stated_node_counts.items() if n is None}
-
-    @cached_property
-    def edge_counts(self) -> dict[EdgeType, int]:
-        # Not `num_edges`, which may trust the length of an attribute instead.
-        counts = {edge_type: index.shape[1] for edge_type, index in self.edge_indices.items()}
-        for edge_type, adjacency in self.adjacencies.items():
-            if edge_type not in counts:
-                counts[edge_type] = adjacency.num_edges()
-        return counts
-
-    def edges(self, edge_type: EdgeType) -> tuple[Tensor, Tensor]:
-        if edge_type in self.adjacencies:
-            sources, targets = self.adjacencies[edge_type].edges()
-        else:
-            sources, targets = self.edge_indices.get(edge_type, _no_edges())
-        return sources.cpu(), targets.cpu()
-
-    @cached_property
-    def contents(self) -> Contents:
-        found = Contents([], [])
-        for key, store in keyed_stores(self.plain).items():
-            is_sampled = key is not None or not self.is_hetero
-            for name, value in contents(store).items():
-                if isinstance(value, ATOMS):
-                    continue
-                if is_sampled and name in ("num_nodes", "edge_index"):
-                    continue
-                if name == "adj_t" and key in self.adjacencies:
-                    continue
-                level, dim = self._level_of(key, name) if is_sampled else ("graph", 0)
-                live = contents(keyed_stores(self.data)[key])
-                attribute = Attribute((key, name), level, value, dim, live)
-                if type(value) is TensorFrame and level != "graph":
-                    frame = FrameParts(attribute)
-                    found.attributes.extend(frame.parts)
-                    found.completers.append(frame.join)
-                else:
-                    found.attributes.append(attribute)
-        return found
-
-    def find(self, name: str) -> tuple[dict[NodeType, object], dict[EdgeType, object]]:
         of_nodes = {key: store[name] for key, store in self._node_stores.items() if name in store}
-        of_edges = {key: store[name] for key, store in self._edge_stores.items() if name in store}
+        of_edges = self._of_edge_types(name)
         if self.is_hetero or not of_nodes:
             return of_nodes, of_edges
         # The one store of a `Data` holds both, and PyG tells them apart by length and by name.
         return (of_nodes, {}) if self._level_of(None, name)[0] == "node" else ({}, of_edges)
+
+    def row_counts(self) -> dict[Slot, int]:
+        """The number of rows of every array in memory, to find those that do not fit."""
+        return {
+            (key, name): rows[0]
+            for key in dict.fromkeys([*self._node_stores, *self.edge_types])
+            for name in self.stores.get(key, ())
+            if "adj" not in name and (rows := self._rows_of(key, name))
+        }
 
     def _rows_of(self, key: StoreKey, name: str) -> tuple[int, int] | None:
         """An attribute's number of rows and their dimension, or None if it has no rows."""
@@ -317,50 +245,9 @@ class DataView(GraphView):
             return "edge", dim
         return ("node", dim) if rows == nodes else ("graph", 0)
 
-    def row_counts(self) -> dict[Slot, int]:
-        counts = {}
-        for key, store in (self._node_stores | self._edge_stores).items():
-            for name in contents(store):
-                if "adj" not in name and (rows := self._rows_of(key, name)):
-                    counts[key, name] = rows[0]
-        return counts
-
     def blank_batch(self) -> BaseData:
+        """A new graph of the batches' class, with its attributes in the order of PyG's batches."""
         return copy.copy(self.plain)
-
-    def _stamp(self) -> object:
-        stores = keyed_stores(self.data)
-        names, values = [], []
-        for attributes in map(contents, stores.values()):
-            names.append(list(attributes))
-            values += attributes.values()
-        for frame in [value for value in values if type(value) is TensorFrame]:
-            values += frame.y, *frame.feat_dict.values()
-        return list(stores), names, fingerprint(*values, with_edits=False)
-
-
-def _no_edges() -> Tensor:
-    return torch.empty(2, 0, dtype=torch.int64, device="cpu")
-
-
-def _plain_edge_index(edge_type: EdgeType, edge_index: object) -> Tensor:
-    """`edge_index` as a tensor of shape [2, n], or an error that says how to make it one."""
-    subject = f"edge_index{of_type(edge_type)}"
-    if not isinstance(edge_index, Tensor):
-        raise TypeError(
-            f"{subject} is a {type(edge_index).__name__}, not a tensor. "
-            "Convert it with torch.as_tensor"
-        )
-    if edge_index.layout != torch.strided:
-        raise TypeError(f"{subject} is a sparse matrix. Store its transpose as adj_t instead")
-    if edge_index.ndim != 2 or edge_index.shape[0] != 2:
-        if edge_index.shape == (0,):  # as `torch.tensor([])` gives
-            return _no_edges()
-        remedy = "Transpose it" if edge_index.shape[1:] == (2,) else "Stack sources over targets"
-        raise ValueError(f"{subject} has shape {list(edge_index.shape)}, not [2, n]. {remedy}")
-    if edge_index.is_floating_point() and not edge_index.numel():  # as `torch.empty(2, 0)` gives
-        return _no_edges()
-    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
 
 
 class StoreView(GraphView):
@@ -372,7 +259,9 @@ class StoreView(GraphView):
 
     def __init__(self, data: Any, batch_class: type | None) -> None:
         self._features, self._structure = data
-        super().__init__(data)
+        self.data = self.plain = data
+        self.stores, self._node_stores = {}, {}  # nothing lies in memory
+        self._first_stamp = self._stamp()
         self._batch_class = batch_class
         # A type may be stored in several layouts. PyG samples from the first of these.
         preferred = [EdgeLayout.CSC, EdgeLayout.COO, EdgeLayout.CSR]
@@ -488,11 +377,83 @@ class StoreView(GraphView):
         return fingerprint(*self.data), [(attr.group_name, attr.attr_name) for attr in attrs]
 
 
+def view_of(
+    data: object, batch_class: type | None = None, edge_counts: Mapping[EdgeType, int] | None = None
+) -> GraphView:
+    """A view of `data`. `batch_class` is a loader's `custom_cls`, which only stores need."""
+    if isinstance(data, Data | HeteroData):
+        return GraphView(data, edge_counts or {})
+    try:
+        DataType.from_data(data)
+    except ValueError as error:
+        raise TypeError(f"data is not a graph: {error}") from None
+    return StoreView(data, batch_class)
+
+
 def _with_index(attr: Any, index: Tensor | None) -> Any:
     """A copy of a `TensorAttr` that asks for the rows `index`, or for all."""
     attr = copy.copy(attr)
     attr.index = index
     return attr
+
+
+def _in_plain_form(data: Any) -> Any:
+    """`data`, or a shallow copy without what PyG misreads: pandas, odd ids, being a `Batch`."""
+    plain = data
+    if isinstance(data, Batch):  # its `batch_size` would hide the number of seeds
+        plain = copy.copy(data)
+        graph_class = next(base for base in type(data).__mro__ if not issubclass(base, Batch))
+        object.__setattr__(plain, "__class__", graph_class)
+    for key, store in keyed_stores(data).items():
+        for name, value in contents(store).items():
+            if type(value).__module__.startswith("pandas"):
+                value = np.asarray(value)
+            elif name == "edge_index" and isinstance(value, Tensor) and value.dtype in _ODD_IDS:
+                value = value.to(_ODD_IDS[value.dtype])
+            else:
+                continue
+            plain = copy.copy(data) if plain is data else plain
+            contents(keyed_stores(plain)[key])[name] = value
+    return plain
+
+
+def _plain_edge_index(edge_type: EdgeType, edge_index: Any) -> Tensor:
+    subject = f"edge_index{of_type(edge_type)}"
+    check_is_tensor(subject, edge_index)
+    if edge_index.layout != torch.strided:
+        raise TypeError(f"{subject} is a sparse matrix. Store its transpose as adj_t instead")
+    # As `torch.tensor([])` and `torch.empty(2, 0)` give.
+    if edge_index.shape == (0,) or (edge_index.shape == (2, 0) and edge_index.is_floating_point()):
+        return _no_edges()
+    if edge_index.ndim != 2 or edge_index.shape[0] != 2:
+        raise shape_error(subject, edge_index)
+    return cast(Tensor, edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index)
+
+
+def _no_edges() -> Tensor:
+    return torch.empty(2, 0, dtype=torch.int64, device="cpu")
+
+
+def check_is_tensor(subject: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{subject} is a {type(value).__name__}, not a tensor. Convert it with torch.as_tensor"
+        )
+
+
+def shape_error(subject: str, pairs: Tensor) -> ValueError:
+    remedy = "Transpose it" if pairs.shape[1:] == (2,) else "Stack sources over targets"
+    return ValueError(f"{subject} has shape {list(pairs.shape)}, not [2, n]. {remedy}")
+
+
+def add_store(graph: BaseData, key: StoreKey) -> dict[str, object]:
+    """The dict of attributes of one store of `graph`, to write to. A missing store is added."""
+    # Not `graph[key]`, which would take a node type for a relation of the same name.
+    if key is None:
+        return contents(keyed_stores(graph)[None])
+    if isinstance(key, str):
+        return contents(graph.get_node_store(key))
+    return contents(graph.get_edge_store(*key))
 
 
 def features_device(data: object, device_type: str) -> torch.device | None:

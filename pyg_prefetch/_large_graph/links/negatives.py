@@ -6,6 +6,7 @@ link's time or, with `true_negatives`, if it is an edge of the graph or one of t
 
 import math
 from functools import cache, cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -74,31 +75,6 @@ def prepare_negatives(inputs: LinkInputs, topology: Topology, redraws: bool) -> 
             Candidates(endpoint, node_count, weights, each)  # its sum is kept
 
 
-class SeededNegatives(NegativeSampling):  # type: ignore[misc]
-    """Makes first draws from a batch's RNG seed, and not from the global RNG."""
-
-    def __init__(self, original: NegativeSampling, rng_seed: int) -> None:
-        super().__init__(original.mode, original.amount, original.src_weight, original.dst_weight)
-        self.rng = np.random.default_rng(rng_seed)
-
-    def sample(self, num_samples: int, endpoint: str, num_nodes: int) -> Tensor:
-        """Draws `num_samples` nodes for one end, uniformly or by that end's weights."""
-        weights = self.src_weight if endpoint == "src" else self.dst_weight
-        if weights is None:
-            return torch.from_numpy(self.rng.integers(num_nodes, size=num_samples))
-        if not _suits_multinomial(weights, num_nodes):
-            candidates = Candidates(endpoint, num_nodes, weights)
-            return torch.from_numpy(candidates.draw(self.rng, num_samples))
-        generator = torch.Generator().manual_seed(int(self.rng.integers(2**32)))
-        try:
-            return torch.multinomial(
-                weights.double(), num_samples, replacement=True, generator=generator
-            )
-        except RuntimeError:
-            Candidates(endpoint, num_nodes, weights)  # its error names the weights and their fault
-            raise
-
-
 class _DrawnNegatives(NegativeSampling):  # type: ignore[misc]
     """Hands PyG's `edge_sample` the negatives that have been drawn already."""
 
@@ -111,70 +87,82 @@ class _DrawnNegatives(NegativeSampling):  # type: ignore[misc]
 
 
 class _End:
-    """Draws one end of a batch's negatives. Negative i has the time of link `i % links`.
+    """Draws one end of a batch's negatives from `rng`, or else with the user's own class.
 
-    A user's subclass of `NegativeSampling` can only be asked again, whatever is wanted of it.
+    That class can only be asked again, whatever is wanted of it. `link_limits` has the latest time
+    that each link may see. Negative i has the time of link `i % links`.
     """
 
     def __init__(
         self,
         inputs: LinkInputs,
-        negatives: NegativeSampling,
         topology: Topology,
         endpoint: str,
         node_type: NodeType,
+        rng: np.random.Generator | None,
+        link_limits: Tensor | None,
     ) -> None:
-        self._inputs, self._negatives, self._topology = inputs, negatives, topology
-        self._endpoint, self._node_type = endpoint, node_type
-        self._is_users = not isinstance(negatives, SeededNegatives)
+        self._endpoint, self._rng, self._link_limits = endpoint, rng, link_limits
+        self._links, self._negatives = inputs.sources, cast(NegativeSampling, inputs.negatives)
+        self._weights = None if rng is None else _weights_of(self._negatives, endpoint)
         self._node_count = topology.num_nodes[node_type]
-        self._count = math.ceil(len(inputs.sources) * negatives.amount)
-        # A limit is the latest time that a link's, or a negative's, nodes may have. These three
-        # are None unless both the links and this end's nodes have times.
-        self._node_times: Tensor | None = None
-        self._link_limits: Tensor | None = None
-        self._limits: np.ndarray | None = None
-        if inputs.time is not None and node_type in topology.node_times:
+        self._count = math.ceil(len(self._links) * self._negatives.amount)
+        # These are None unless both the links and this end's nodes have times.
+        self._order = self._node_times = self._limits = None
+        if link_limits is not None and node_type in topology.node_times:
+            self._order = time_order_of(topology, node_type)
             self._node_times = topology.node_times[node_type]
-            self._link_limits = limits(inputs.time, topology.has_float_times)
-            self._limits = np.resize(self._link_limits.numpy(), self._count)
+            self._limits = np.resize(link_limits.numpy(), self._count)
 
     @cached_property
     def _candidates(self) -> Candidates:
-        order = None if self._limits is None else time_order_of(self._topology, self._node_type)
-        weights = _weights_of(self._negatives, self._endpoint)
-        return Candidates(self._endpoint, self._node_count, weights, order)
+        return Candidates(self._endpoint, self._node_count, self._weights, self._order)
 
     def first_draws(self) -> np.ndarray:
         """A node for each negative, which exists at its time if any does."""
-        count, links, negatives = self._count, self._inputs.sources, self._negatives
-        if self._is_users:
-            times = self._link_limits, self._node_times
+        links, negatives = self._links, self._negatives
+        if self._rng is None:
+            times = (None, None) if self._limits is None else (self._link_limits, self._node_times)
             drawn = neg_sample(links, negatives, self._node_count, *times, self._endpoint)
-            return self._checked(drawn, count)
-        if self._limits is not None:  # equally many per link, so that saved runs keep their draws
-            count = len(links) * math.ceil(negatives.amount)
-        drawn = negatives.sample(count, self._endpoint, self._node_count)
-        nodes: np.ndarray = drawn.numpy()[: self._count]
+            return self._checked(drawn, self._count)
+        if self._limits is None:
+            return self._draw_among_all(self._rng, self._count)
+        # Equally many per link, so that saved runs keep their draws.
+        nodes = self._draw_among_all(self._rng, len(links) * math.ceil(negatives.amount))
+        nodes = nodes[: self._count]
         too_new = np.flatnonzero(~self.exist(nodes, np.arange(self._count)))
         if len(too_new):
             nodes[too_new] = self.redraw(too_new)
         return nodes
 
+    def _draw_among_all(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        weights, node_count = self._weights, self._node_count
+        if weights is None:
+            return rng.integers(node_count, size=count)
+        if not _suits_multinomial(weights, node_count):
+            return Candidates(self._endpoint, node_count, weights).draw(rng, count)
+        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
+        try:
+            drawn = torch.multinomial(weights.double(), count, True, generator=generator)
+        except RuntimeError:
+            Candidates(self._endpoint, node_count, weights)  # its error names the weights' fault
+            raise
+        return drawn.numpy()
+
     def redraw(self, which: np.ndarray) -> np.ndarray:
         """Another node for each of the negatives `which`."""
-        if self._is_users:
+        if self._rng is None:
             drawn = self._negatives.sample(len(which), self._endpoint, self._node_count)
             return self._checked(drawn, len(which))
         latest = None if self._limits is None else self._limits[which]
-        return self._candidates.draw(self._negatives.rng, len(which), latest)
+        return self._candidates.draw(self._rng, len(which), latest)
 
     def draw_other(self, negative: int, barred: np.ndarray) -> int | None:
         """A node for one negative that is not `barred`, or None if none can be found."""
-        if self._is_users:
+        if self._rng is None:
             return None
         latest = None if self._limits is None else self._limits[negative]
-        return self._candidates.draw_other(self._negatives.rng, barred, latest)
+        return self._candidates.draw_other(self._rng, barred, latest)
 
     def exist(self, nodes: np.ndarray, which: np.ndarray) -> np.ndarray:
         """Whether each of `nodes` exists at the time of its negative in `which`."""
@@ -261,14 +249,20 @@ class KnownLinks:
 
 def draw_negatives(
     inputs: LinkInputs,
-    negatives: NegativeSampling,
+    rng_seed: int,
     topology: Topology,
     disjoint: bool,
     known_links: KnownLinks | None,
-) -> NegativeSampling:
+) -> NegativeSampling | None:
     """Draws one batch's negatives. Returns a `NegativeSampling` that hands them to PyG's code."""
+    negatives = inputs.negatives
+    has_node_times = inputs.time is not None and bool(topology.node_times)
+    if negatives is None or (inputs.has_own_negatives and not (has_node_times or known_links)):
+        return negatives
+    rng = None if inputs.has_own_negatives else np.random.default_rng(rng_seed)
+    link_limits = None if inputs.time is None else limits(inputs.time, topology.has_float_times)
     ends = {
-        endpoint: _End(inputs, negatives, topology, endpoint, node_type)
+        endpoint: _End(inputs, topology, endpoint, node_type, rng, link_limits)
         for endpoint, node_type in _drawn_ends(inputs, negatives).items()
     }
     nodes = {endpoint: end.first_draws() for endpoint, end in ends.items()}
@@ -276,10 +270,7 @@ def draw_negatives(
         if negatives.is_triplet():  # PyG deals them out in turns if disjoint, and else in runs
             spread = np.tile if disjoint else np.repeat
             nodes["src"] = spread(inputs.sources.numpy(), negatives.amount)
-        latest = None
-        if inputs.time is not None:  # negative i has the time of link `i % links`
-            latest = limits(inputs.time, topology.has_float_times).numpy()
-            latest = np.resize(latest, len(nodes["dst"]))
+        latest = None if link_limits is None else np.resize(link_limits.numpy(), len(nodes["dst"]))
         _replace_known_links(nodes, ends, known_links, latest)
     return _DrawnNegatives(negatives, nodes)
 

@@ -14,7 +14,6 @@ import torch
 from ..._callers import warn
 from ..._keys import EdgeType, are_twins, end_types
 from ..._memo import fingerprint, memos_of
-from ..graph.doubts import are_own_edges, given_labels
 from ..graph.inputs import LinkInputs, read_inputs
 from ..graph.pairs import finder_of, is_reverse
 from ..graph.sample import Removal
@@ -22,6 +21,7 @@ from ..graph.sorting import read_topology
 from ..graph.topology import Topology
 from ..graph.view import GraphView, view_of
 from .exclusion import removal_from, types_that_fit
+from .labels import are_own_edges, given_labels
 from .negatives import KnownLinks
 
 
