@@ -198,14 +198,10 @@ def node_counts_in(store: Any) -> list[int]:
     return counts
 
 
-def describe_batch(
-    batch: Any, count: int, slices: object, increments: object, node_counts: dict[Any, list[int]]
-) -> None:
+def describe_batch(batch: Any, count: int, slices: object, increments: object) -> None:
     """Gives a `Batch` of `count` graphs the records that `to_data_list` needs to split it."""
-    stores = keyed_stores(batch)
-    for key, counts in node_counts.items():
-        stores[key].__dict__["_num_nodes"] = counts
-    stores[None].__dict__.update(_num_graphs=count, _slice_dict=slices, _inc_dict=increments)
+    state = keyed_stores(batch)[None].__dict__
+    state.update(_num_graphs=count, _slice_dict=slices, _inc_dict=increments)
 
 
 def batch_state(batch: Any) -> list[object]:
@@ -218,12 +214,9 @@ def batch_state(batch: Any) -> list[object]:
     ]
 
 
-def blank_batch(graph: Any) -> Any:
-    """Returns the empty `Batch` from which PyG starts to collate graphs like `graph`.
-
-    The collate path fills copies of it. This runs the constructor of the graph's class.
-    """
-    return Batch(_base_cls=type(graph)).stores_as(graph)
+def blank_batch(graph_class: type) -> Any:
+    """Returns the empty `Batch` from which PyG starts. It runs the constructor of `graph_class`."""
+    return Batch(_base_cls=graph_class)
 
 
 def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:

@@ -23,10 +23,9 @@ class CollatePath(Path):
         assert facts is not None
         allocate = self.batch_memory(may_pin=decision.joins_on_pool)
         order = context.progress.collated
-        collate = CollateStages(self.loader, facts, context.memos, order, allocate, stats)
-        collate.set_up()
+        collate = CollateStages(self.loader, context.memos, order, allocate, stats)
 
-        chain: list[Stage | Ahead] = [Stage("gathering", collate.select)]
+        chain: list[Stage | Ahead] = []
         if decision.joins_on_pool or (decision.background_depth and facts.items_from != "code"):
             guard_pickling()
             chain.append(Stage("", collate.hold))

@@ -13,8 +13,8 @@ from .._large_graph.sampler import Sampler
 from .._memo import attributes_stamp
 from .._order.progress import Resumable
 from .._prefetch.stages import Chain, Epoch, Stage
+from .._small_graphs.corrections import with_true_ids
 from .._small_graphs.items import with_own_items
-from .._small_graphs.narrow_ids import with_true_ids
 from .._stats import Stats
 from .context import Context
 from .path import Destination, Path

@@ -1,167 +1,219 @@
-"""`GraphCollator`: selects a batch from its items where that is known to give PyG's result.
+"""Turns a batch's indices into a `Selection`, or has PyG join the graphs where we might differ.
 
-A `Selection` holds a batch's values, found but not yet copied. Joining puts them into a copy of
-its `blank`, an empty `Batch` of the right class. A `Schema` says how each attribute is joined.
+All of this may run the user's code, so it belongs on the caller's thread. Before we join graphs
+of a new kind, a trial joins a few of them in both ways and compares the results.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+from torch_geometric.data import Batch
 from torch_geometric.loader.dataloader import Collater
 
 from .. import _internals as internals
-from .._prefetch.memory import allocate_pageable
-from .comparison import check_against_pyg
-from .from_graphs import select_from_graphs
-from .join import join_selection
-from .narrow_ids import WideningCollater
-from .schema import (
+from .._dataloaders import first_overridden, has_state
+from .._memo import Memos
+from .._source import Unsupported
+from .corrections import NARROW_DTYPES, join_with_pyg, with_true_ids
+from .items import (
     AnyGraph,
-    CannotJoinError,
-    Schema,
-    has_own_version,
+    attributes_of,
+    evenly_spread,
+    have_equal_contents,
     is_single_graph,
-    outline_of,
-    schema_of,
+    read_items,
+    with_own_items,
 )
-from .selection import Selection, imitate_workers
+from .join import Selection
+from .schema import Schema, schema_key
+from .stored import StoredGraphs, gives_plain_slices, innermost_dataset, storage_stamp, stored_ids
 
-# Each new schema costs a batch that is made twice. A data set with more is left to PyG.
-_MAX_SCHEMAS = 32
-
-
-class ReadyBatch(NamedTuple):
-    """A batch that is already joined, so that the stages for a `Selection` pass it on."""
-
-    batch: object
-    why_left_to_pyg: str = ""
+_MOST_SCHEMAS = 32  # each costs a trial, so a data set with more is left to PyG
 
 
-class GraphCollator:
-    """Turns the items that were read for a batch into a `Selection`, or has PyG join them.
+def is_pyg_dataloader(loader: object) -> bool:
+    # PyG's class sets `follow_batch`, which shows it even if its `collate_fn` was replaced.
+    return isinstance(loader, DataLoader) and (
+        isinstance(getattr(loader, "collate_fn", None), Collater) or "follow_batch" in vars(loader)
+    )
 
-    The first batch of each schema is also made by PyG's `collate_fn`, and the two are compared.
-    This object is kept between epochs so that it remembers which schemas have passed.
+
+def check_loader(loader: Any) -> None:
+    """Raises `Unsupported` unless this is PyG's plain `DataLoader` over a map-style data set."""
+    name = type(loader).__name__
+    if not is_pyg_dataloader(loader):
+        raise Unsupported(f"{name} is not PyG's DataLoader")
+    if method := first_overridden(loader, DataLoader, internals.TORCH_LOADER_METHODS):
+        raise Unsupported(f"{name} overrides {method}")
+    if has_state(loader):
+        raise Unsupported(f"{name} has a state_dict of its own")
+    if type(loader.collate_fn) is not Collater:
+        raise Unsupported("the loader has its own collate_fn")
+    if isinstance(loader.dataset, IterableDataset):
+        raise Unsupported(f"{type(loader.dataset).__name__} is an IterableDataset")
+    if loader.batch_sampler is None:
+        raise Unsupported("the loader has batch_size=None")
+    if loader.num_workers and loader.worker_init_fn is not None:
+        raise Unsupported("the loader has a worker_init_fn")
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether reading an item runs no code of the user's.
+
+    Only then may another thread join a batch later: such code may reuse the items' memory.
+    """
+    dataset = innermost_dataset(dataset)
+    return type(dataset) in (list, tuple) or gives_plain_slices(dataset)
+
+
+def estimate_batch_bytes(loader: Any) -> float:
+    """Tells whether joining is worth a thread. It is 0 unless the data set `is_in_memory`."""
+    dataset = innermost_dataset(loader.dataset)
+    if gives_plain_slices(dataset):
+        graph, count = internals.joined_graphs(dataset), max(1, dataset.len())
+    elif type(dataset) in (list, tuple) and dataset and is_single_graph(dataset[0]):
+        graph, count = dataset[0], 1
+    else:
+        return 0
+    tensors = [value for value in attributes_of(graph).values() if isinstance(value, Tensor)]
+    total = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+    return float(total / count * (getattr(loader.batch_sampler, "batch_size", None) or 32))
+
+
+class GraphCollator(Collater):  # type: ignore[misc]
+    """Reads one epoch's batches of a loader. PyG's `Collater` takes tuples and dicts apart for it.
+
+    The constructor raises `Unsupported` if the loader has to make its own batches, or if its
+    workers would be faster than we are. Only we can resume an epoch, so `is_resuming` accepts the
+    slower way. `memos` keeps the trials' results between epochs.
     """
 
-    def __init__(self, collate_fn: Collater, has_workers: bool) -> None:
-        self.collate_fn = WideningCollater(collate_fn)
-        self.follow_batch = set(collate_fn.follow_batch or ())
-        self.exclude_keys = set(collate_fn.exclude_keys or ())
-        self._has_workers = has_workers  # whether the bare loader would join in worker processes
-        # An empty batch for each schema that has passed. It is None if the graphs' class has a
-        # constructor of its own, since copies of one blank would share whatever that has made.
-        self._blanks: dict[Schema, AnyGraph | None] = {}
-        self._failures: dict[Schema, str] = {}
-        self._schemas_by_outline: dict[Hashable, Schema] = {}
+    def __init__(self, loader: Any, memos: Memos, is_resuming: bool = False) -> None:
+        check_loader(loader)
+        self._replaces_workers = loader.num_workers > 0
+        if self._replaces_workers and not is_in_memory(loader.dataset):
+            raise Unsupported(
+                "the loader's workers run the data set's code or its transform. "
+                "Use pack(dataset), or num_workers=0"
+            )
+        pygs = loader.collate_fn
+        follow_batch, exclude_keys = list(pygs.follow_batch or ()), list(pygs.exclude_keys or ())
+        super().__init__(with_own_items(loader.dataset), follow_batch, exclude_keys)
+        self.reason = ""  # why some of the epoch's batches were made in a slower way, for `stats`
+        self._settings = follow_batch, exclude_keys, self._replaces_workers
+        # Each schema that has passed its trial, and for the others the reason.
+        self._schemas: dict[Hashable, Schema | str] = memos.get("schemas", self._settings, dict)
+        self._stored: StoredGraphs | None = None
+        self._has_met_graphs = False
 
-    def select(self, items: Any) -> Selection | ReadyBatch:
-        """Returns the selection of one batch's items, or the finished batch if it was made here."""
-        if type(items) not in (list, tuple) or not items:  # as a `__getitems__` may return
-            return ReadyBatch(self.collate_fn(items), "the data set gave no list of items")
-        if not is_single_graph(items[0]):
-            return self._join_nested(items)
-        pygs_batch = None
+        self._may_use_pyg = False  # for a trial, which would only take time and random numbers
         try:
-            schema = self._schema_for(items[0])
-            selection = select_from_graphs(schema, items)
-            if schema not in self._blanks:
-                self._check_worth_comparing(schema)
-                pygs_batch = self.collate_fn(items)
-                self.compare(selection, items[0], pygs_batch)
-        except Exception as error:  # PyG makes this batch below, or raises its own error for it
-            reason = describe_failure(error)
-        else:
-            if pygs_batch is not None and not self._has_workers:
-                return ReadyBatch(pygs_batch)  # so that the graphs' constructor runs only once
-            return self.complete(selection, items[0])
-        if pygs_batch is None:
-            pygs_batch = self.collate_fn(items)
-        return ReadyBatch(pygs_batch, reason)
+            self._try_dataset(getattr(loader.batch_sampler, "batch_size", None), memos)
+        except Exception as error:  # an error of PyG's is raised again by the batch that has it
+            if self._replaces_workers and not is_resuming:
+                raise Unsupported(
+                    f"{_describe(error)}, so the loader's workers are needed. Pass num_workers=0"
+                ) from None
+            self.reason = f"the items are read one by one: {_describe(error)}"
+        self._may_use_pyg = True
 
-    def compare(self, selection: Selection, first_graph: AnyGraph, pygs_batch: AnyGraph) -> None:
-        """Joins a selection, and raises unless that gives PyG's batch of the same graphs.
+    def read(self, indices: Any, as_array: np.ndarray | None) -> Selection | Any:
+        """Returns a `Selection`, for any thread to join, or else the finished batch.
 
-        It sets the selection's `blank`, and records whether the schema has passed or failed, so
-        that later batches need no comparison.
+        `indices` are as the batch sampler gave them. `as_array` holds them if they are integers.
         """
-        if has_own_version(type(first_graph), "__init__"):
-            selection.blank = pygs_batch  # an extra call of the user's constructor might be noticed
-            blank = None
-        else:
-            selection.blank = blank = internals.blank_batch(first_graph)
-        try:
-            check_against_pyg(join_selection(selection, allocate_pageable), pygs_batch)
-        except Exception as error:
-            self._failures[selection.schema] = describe_failure(error)
-            raise
-        self._blanks[selection.schema] = blank
-
-    def complete(self, selection: Selection, first_graph: AnyGraph) -> Selection:
-        """Readies a selection whose schema has passed `compare` for joining, in place.
-
-        It gets its `blank`. If the bare loader has workers, it is made to give the dtypes and the
-        copied objects that a worker would send: PyG joins differently in a worker.
-        """
-        blank = self._blanks[selection.schema]
-        selection.blank = internals.blank_batch(first_graph) if blank is None else blank
-        if self._has_workers:
-            imitate_workers(selection)
-        return selection
-
-    def _schema_for(self, first_graph: AnyGraph) -> Schema:
-        """Returns a batch's schema, which is worked out only once for graphs that look alike."""
-        outline, known = outline_of(first_graph), self._schemas_by_outline
-        schema = known.get(outline)
-        if schema is None:
-            schema = schema_of(first_graph, self.follow_batch, self.exclude_keys)
-            if len(known) < _MAX_SCHEMAS and not has_own_version(schema.graph_class, "__cat_dim__"):
-                known[outline] = schema
-        return schema
-
-    def _check_worth_comparing(self, schema: Schema) -> None:
-        """Raises `CannotJoinError` if a schema has failed before, or is one too many to try."""
-        if schema in self._failures:
-            raise CannotJoinError(self._failures[schema])
-        if len(self._blanks) + len(self._failures) >= _MAX_SCHEMAS:
-            raise CannotJoinError(f"the graphs come in more than {_MAX_SCHEMAS} different forms")
-
-    def _join_nested(self, items: Any) -> ReadyBatch:
-        """Joins items that are not graphs, such as tuples and dicts that hold some.
-
-        The result carries the first reason, if any, why graphs in them were left to PyG.
-        """
-        reasons = []  # one for each list of graphs, which is "" if we have joined it
-
-        def join_graphs(graphs: Any) -> object:
-            selected = self.select(graphs)
-            if isinstance(selected, Selection):
-                selected = ReadyBatch(join_selection(selected, allocate_pageable))
-            reasons.append(selected.why_left_to_pyg)
-            return selected.batch
-
-        batch = _NestedCollater(self.collate_fn, join_graphs)(items)
-        if not reasons:
-            item_type = type(items[0]).__name__
-            return ReadyBatch(batch, f"the items, of type {item_type}, hold no Data or HeteroData")
-        return ReadyBatch(batch, next((reason for reason in reasons if reason), ""))
-
-
-class _NestedCollater(Collater):  # type: ignore[misc]
-    """PyG's `Collater`, which takes tuples and dicts apart, with our way to join graphs."""
-
-    def __init__(self, original: Collater, join_graphs: Callable[[Any], object]) -> None:
-        super().__init__(original.dataset, original.follow_batch, original.exclude_keys)
-        self._join_graphs = join_graphs
+        if self._stored is not None and as_array is not None:
+            try:
+                return self._stored.select(as_array)
+            except Exception as error:  # the data set gives these items, or raises its own error
+                self.reason = f"some items were read one by one: {_describe(error)}"
+        selected = self._select_or_join(read_items(self.dataset, indices))
+        if not self._has_met_graphs:
+            self.reason = "PyG joins the batches: the data set's items hold no Data or HeteroData"
+        return selected
 
     def __call__(self, items: Any) -> object:
-        if is_single_graph(items[0]):
-            return self._join_graphs(items)
-        return super().__call__(items)  # it calls this method for each part of the items
+        selected = self._select_or_join(items)
+        return selected.join() if type(selected) is Selection else selected
+
+    def _select_or_join(self, items: Any) -> object:
+        if not is_single_graph(items[0]):
+            batch = super().__call__(items)  # which calls this object for each part of the items
+            return with_true_ids(batch) if isinstance(batch, Batch) else batch
+        self._has_met_graphs = True
+        graphs = items if type(items) is list else list(items)
+        try:
+            return self._schema_for(graphs).select(graphs)
+        except Exception as error:  # PyG makes this batch below, or raises its own error for it
+            if not self._may_use_pyg:
+                raise
+            self.reason = f"PyG joined at least one batch: {_describe(error)}"
+        return join_with_pyg(graphs, self)
+
+    def _schema_for(self, graphs: list[AnyGraph]) -> Schema:
+        key = schema_key(graphs[0])
+        schema = self._schemas.get(key)
+        if schema is None:
+            if len(self._schemas) >= _MOST_SCHEMAS:
+                raise Unsupported(f"the graphs come in more than {_MOST_SCHEMAS} different forms")
+            schema = Schema(graphs[0], self.follow_batch, self.exclude_keys)
+            few = graphs[: _trial_size(len(graphs))]
+            schema = self._difference_from_pyg(schema.select(few), few) or schema
+            self._schemas[key] = schema
+        if isinstance(schema, str):
+            raise Unsupported(schema)
+        return schema
+
+    def _try_dataset(self, batch_size: int | None, memos: Memos) -> None:
+        """Tries an `InMemoryDataset`'s storage, or a list for which workers could be started."""
+        dataset, owner = self.dataset, innermost_dataset(self.dataset)
+        if not is_in_memory(owner):
+            return
+        if len(dataset) == 0:
+            raise Unsupported("the data set is empty")
+        indices = evenly_spread(len(dataset), _trial_size(batch_size))
+        if gives_plain_slices(owner):
+            ids = stored_ids(dataset)
+            stamp = self._settings, storage_stamp(owner), ids.tobytes()
+            stored = memos.get("storage", stamp, lambda: self._try_storage(owner, ids, indices))
+            stored.check_cache(internals.cached_graphs(owner))
+            self._stored = stored
+        elif self._replaces_workers:
+            self(read_items(dataset, indices))
+            if not self._has_met_graphs:
+                raise Unsupported("the data set's items hold no Data or HeteroData")
+
+    def _try_storage(self, dataset: Any, ids: np.ndarray, indices: list[int]) -> StoredGraphs:
+        stored = StoredGraphs(dataset, ids, self.follow_batch, self.exclude_keys)
+        graphs = list(map(stored.graph_at, indices))
+        if difference := self._difference_from_pyg(stored.select(np.array(indices)), graphs):
+            raise Unsupported(difference)
+        return stored
+
+    def _difference_from_pyg(self, selection: Selection, graphs: list[AnyGraph]) -> str:
+        """Says how joining `selection` differs from what the bare loader does, or gives ""."""
+        if self._replaces_workers:
+            for rule in selection.rules:
+                _, name = rule.slot
+                increments = selection.increments.get(rule.slot)
+                if rule.dtype in NARROW_DTYPES and increments is not None and increments.ndim > 1:
+                    return f"the graphs' {name!r} is {rule.dtype}, which only a worker would keep"
+                values = selection.columns[rule.slot].values
+                if rule.method == "list" and not isinstance(values[0], (str, bytes)):
+                    return f"the graphs' {name!r} is an object, which only a worker would copy"
+        batches = selection.join(), join_with_pyg(graphs, self)
+        if not have_equal_contents(*map(internals.batch_state, batches)):
+            return "a batch that was made both ways differed from PyG's own"
+        return ""
 
 
-def describe_failure(error: Exception) -> str:
-    """Says why a batch could not be joined, in words for `stats.reason`."""
-    if isinstance(error, CannotJoinError):
-        return str(error)
-    return f"joining the graphs raised {error!r}"
+def _trial_size(batch_size: int | None) -> int:
+    """Small batches suggest large graphs, which take long to join."""
+    return min(max(2, (batch_size or 0) // 2), 8)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"joining the graphs raised {error!r}"

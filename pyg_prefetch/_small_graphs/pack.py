@@ -4,24 +4,28 @@ import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
-from .. import _internals as internals
 from .._keys import slot_name
 from .._options import check_count
 from .._order import rng as _rng
-from .comparison import have_equal_contents
-from .items import read_items, with_own_items, without_filling_caches
+from .items import (
+    attributes_of,
+    evenly_spread,
+    have_equal_contents,
+    read_items,
+    with_own_items,
+    without_filling_caches,
+)
 from .packer import Packer
-from .schema import AnyGraph
 
 _MOST_ITEMS_PER_CHUNK = 256
 _LEAST_CHUNKS_PER_WORKER = 32  # so that large graphs are shared out evenly, a few at a time
@@ -40,13 +44,16 @@ def pack(
 ) -> InMemoryDataset:
     """Reads every graph of `dataset` once, with its transform, and stores them all in memory.
 
-    A `PrefetchLoader` cuts batches straight out of the result, without an object per graph.
+    Use it where reading or transforming the items is slow. A `PrefetchLoader` cuts batches straight
+    out of the result, without an object per graph, which is the fastest way to load small graphs.
+    Packing needs at most about twice the memory of its result, which `torch.save` can store.
 
     Args:
         dataset: Any data set or iterable of `Data` or `HeteroData` with the same attributes.
         num_workers: Processes that read the items. With 0, this process reads them.
         log: Whether to show a progress bar.
-        allow_random: Whether to keep one draw of a data set that gives random graphs.
+        allow_random: Whether to keep one draw of a data set that gives random graphs. By default
+            that is an error, as it would freeze an augmentation.
 
     Returns:
         An `InMemoryDataset` with no transform.
@@ -55,6 +62,18 @@ def pack(
         ValueError: If the graphs differ in their attributes, or one has an id outside itself.
             Without `allow_random`, also if reading draws from a global RNG, or if one of a few
             items that are read again comes out differently.
+        TypeError: If an item is not a single graph, or the graphs differ in class.
+
+    Example:
+        >>> from torch_geometric.datasets import FakeDataset
+        >>> from torch_geometric.loader import DataLoader
+        >>> from torch_geometric.transforms import AddSelfLoops
+        >>> from pyg_prefetch import PrefetchLoader, pack
+        >>> dataset = FakeDataset(100, avg_num_nodes=20, transform=AddSelfLoops())
+        >>> packed = pack(dataset, log=False)  # the transform runs now, and not in every epoch
+        >>> loader = PrefetchLoader(DataLoader(packed[:80], batch_size=32, shuffle=True))
+        >>> [batch.num_graphs for batch in loader]
+        [32, 32, 16]
     """
     _check_arguments(dataset, num_workers)
     if type(dataset) in (list, tuple):  # sending it to workers would cost more than reading it
@@ -63,15 +82,17 @@ def pack(
     length = len(dataset) if _is_indexed(dataset) else None
     progress = tqdm(desc="Packing", total=length, disable=not log)
     with progress, without_filling_caches(dataset):
-        packer = None
-        for chunk in _packed_chunks(dataset, int(num_workers), allow_random):
-            if packer is None:
-                packer = chunk
-            else:
-                packer.extend(chunk)
-            progress.update(packer.count - progress.n)
+        if length is None:
+            chunks = _chunks_of_stream(dataset, allow_random)
+        else:
+            chunks = _chunks_by_index(dataset, int(num_workers), allow_random)
+        packer = next(chunks, None)
         if packer is None:
             raise ValueError("pack needs at least one graph, but the data set is empty")
+        progress.update(packer.count)
+        for chunk in chunks:
+            packer.extend(chunk)
+            progress.update(chunk.count)
         packed = packer.take_dataset()
         if not (isinstance(dataset, Iterator) or allow_random):
             _check_second_read(dataset, packed)
@@ -79,7 +100,6 @@ def pack(
 
 
 def _check_arguments(dataset: object, num_workers: int) -> None:
-    """Raises if `pack` can tell, before it reads an item, that its arguments will not do."""
     check_count("num_workers", num_workers, 0)
     if isinstance(dataset, BaseData) or not (_is_indexed(dataset) or isinstance(dataset, Iterable)):
         raise TypeError(f"pack needs a data set of graphs, got {type(dataset).__name__}")
@@ -91,94 +111,82 @@ def _check_arguments(dataset: object, num_workers: int) -> None:
 
 
 def _is_indexed(dataset: object) -> bool:
-    """Whether a data set is map-style: it has a length, and gives items by index."""
     has_items = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     return has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 
-def _packed_chunks(dataset: Any, num_workers: int, allow_random: bool) -> Iterator[Packer]:
-    """Yields the data set's items in order, a few hundred at a time, and packed."""
-    if not _is_indexed(dataset):
-        items = itertools.chain(dataset)  # which calls `iter` only when its draws are watched
-        for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
-            with _refusing_draws(allow_random):
-                chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
-            if chunk is None:
-                return
-            yield chunk
-    chunks = _Chunks(dataset, num_workers, allow_random)
+def _chunks_of_stream(dataset: Iterable[Any], allow_random: bool) -> Iterator[Packer]:
+    items = itertools.chain(dataset)  # which calls `iter` only when its draws are watched
+    for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
+        with _refusing_draws(allow_random):
+            chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
+        if chunk is None:
+            return
+        yield chunk
+
+
+def _chunks_by_index(dataset: Any, num_workers: int, allow_random: bool) -> Iterator[Packer]:
+    indices = range(len(dataset))
+    even_share = len(indices) // (_LEAST_CHUNKS_PER_WORKER * max(1, num_workers))
+    size = max(1, min(even_share, _MOST_ITEMS_PER_CHUNK))
+    runs: Any = [indices[start : start + size] for start in indices[::size]]
     if num_workers == 0:
-        yield from map(chunks.__getitem__, range(len(chunks)))
+        yield from (_pack_run(dataset, allow_random, run) for run in runs)
         return
     workers = DataLoader(
-        chunks,
+        runs,
         batch_size=None,
         num_workers=num_workers,
-        collate_fn=_pickled,
+        collate_fn=partial(_pack_in_worker, dataset, allow_random),
         generator=torch.Generator(),
     )
     yield from map(pickle.loads, workers)
 
 
-def _pickled(chunk: Any) -> bytes:
-    """Turns a `Packer` into the bytes that a worker sends.
+def _pack_in_worker(dataset: Any, allow_random: bool, run: Any) -> bytes:
+    """Packs some items, and pickles the result itself.
 
     Left to the worker's queue, each tensor in a list or dict would keep a file open for good, and
     a value that cannot be pickled would make `pack` wait for ever.
     """
+    chunk = _pack_run(dataset, allow_random, run)
     try:
         return pickle.dumps(chunk)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        last_index = chunk.first_index + chunk.count - 1
         raise TypeError(
-            f"pack cannot send items {chunk.first_index} to {last_index} from a worker: {error}. "
+            f"pack cannot send items {run[0]} to {run[-1]} from a worker: {error}. "
             "Pass num_workers=0"
         ) from error
 
 
-class _Chunks(Dataset[Packer]):
-    """A data set whose items are packed runs of another's items, for workers to make."""
-
-    def __init__(self, dataset: Any, num_workers: int, allow_random: bool) -> None:
-        self._dataset, self._length, self._allow_random = dataset, len(dataset), allow_random
-        even_share = self._length // (_LEAST_CHUNKS_PER_WORKER * max(1, num_workers))
-        self._chunk_size = max(1, min(even_share, _MOST_ITEMS_PER_CHUNK))
-
-    def __len__(self) -> int:
-        return len(range(0, self._length, self._chunk_size))
-
-    def __getitem__(self, number: int) -> Packer:
-        start = number * self._chunk_size
-        indices = list(range(start, min(start + self._chunk_size, self._length)))
-        with _refusing_draws(self._allow_random):
-            if getattr(self._dataset, "__getitems__", None):
-                items = self._dataset.__getitems__(indices)
-            else:  # one at a time, as the data set may reuse a buffer for the next
-                items = (self._read_item(index) for index in indices)
-            chunk = _pack_items(start, items)
-        if chunk is None or chunk.count != len(indices):
-            raise ValueError(
-                f"pack asked __getitems__ for the {len(indices)} items from {start} on, but got "
-                f"{chunk.count if chunk else 0}. It must return one graph per index"
-            )
-        return chunk
-
-    def _read_item(self, index: int) -> Any:
-        """Reads one item, and explains the error of a data set whose keys are not indices."""
-        try:
-            return self._dataset[index]
-        except KeyError as error:
-            if error.args != (index,):
-                raise
-            raise TypeError(
-                f"pack reads items by the indices from 0 on, but this "
-                f"{type(self._dataset).__name__} raised KeyError for {index}. If it has other "
-                "keys, pass a list of its graphs"
-            ) from error
+def _pack_run(dataset: Any, allow_random: bool, run: range) -> Packer:
+    with _refusing_draws(allow_random):
+        if getattr(dataset, "__getitems__", None):
+            items = dataset.__getitems__(list(run))
+        else:  # one at a time, as the data set may reuse a buffer for the next
+            items = (_read_item(dataset, index) for index in run)
+        chunk = _pack_items(run.start, items)
+    if chunk is None or chunk.count != len(run):
+        raise ValueError(
+            f"pack asked __getitems__ for the {len(run)} items from {run.start} on, but got "
+            f"{chunk.count if chunk else 0}. It must return one graph per index"
+        )
+    return chunk
 
 
-def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:
-    """Copies consecutive items into a new `Packer`'s buffers. Returns None if there are none."""
+def _read_item(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except KeyError as error:
+        if error.args != (index,):
+            raise
+        raise TypeError(
+            f"pack reads items by the indices from 0 on, but this {type(dataset).__name__} raised "
+            f"KeyError for {index}. If it has other keys, pass a list of its graphs"
+        ) from error
+
+
+def _pack_items(first_index: int, items: Iterable[Any]) -> Packer | None:
     packer = None
     for item in items:
         if packer is None:
@@ -190,7 +198,6 @@ def _pack_items(first_index: int, items: Iterable[AnyGraph]) -> Packer | None:
 
 @contextmanager
 def _refusing_draws(allow_random: bool) -> Iterator[None]:
-    """Raises `ValueError` if the block moves a global RNG of its process, unless allowed to."""
     before = _rng.capture()
     yield
     if not (allow_random or _rng.is_same(before, _rng.capture())):
@@ -199,38 +206,21 @@ def _refusing_draws(allow_random: bool) -> Iterator[None]:
 
 def _check_second_read(dataset: Any, packed: InMemoryDataset) -> None:
     """Reads a few items again, and raises if one differs, as a generator of its own may cause."""
-    if _is_indexed(dataset):
-        indices = np.unique(np.linspace(0, len(packed) - 1, _ITEMS_READ_AGAIN).astype(int)).tolist()
-        items: Iterator[tuple[int, Any]] = (
-            (index, read_items(dataset, [index])[0]) for index in indices
-        )
-    else:
-        items = _first_items(dataset)
     private = _rng.PrivateGenerators(_rng.seeded(_SECOND_READ_RNG_SEED))
     with private.as_globals(), without_filling_caches(packed):
-        differences = [(index, _first_difference(packed[index], again)) for index, again in items]
-    for index, difference in differences:
-        if difference:
-            raise ValueError(
-                f"Reading item {index} twice gave different graphs, in {difference}. "
-                f"{_REMEDY_FOR_RANDOM}"
-            )
-
-
-def _first_items(dataset: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-    yield from zip(range(_ITEMS_READ_AGAIN), dataset, strict=False)
-
-
-def _first_difference(packed: AnyGraph, again: AnyGraph) -> str:
-    """Names an attribute in which a graph read again differs from the packed one, or gives ""."""
-    packed_stores = internals.keyed_stores(packed)
-    for key, store in internals.keyed_stores(again).items():
-        stored_values = internals.contents(packed_stores[key]) if key in packed_stores else {}
-        values = internals.contents(store)
-        for name in {**values, **stored_values}:
-            if not _is_stored_as(values.get(name), stored_values.get(name)):
-                return slot_name((key, name))
-    return ""
+        if _is_indexed(dataset):
+            indices = evenly_spread(len(packed), _ITEMS_READ_AGAIN)
+            items = (read_items(dataset, [index])[0] for index in indices)
+        else:
+            indices, items = list(range(_ITEMS_READ_AGAIN)), dataset
+        for index, graph in zip(indices, items, strict=False):
+            again, stored = attributes_of(graph), attributes_of(packed[index])
+            for slot in again | stored:
+                if not _is_stored_as(again.get(slot), stored.get(slot)):
+                    raise ValueError(
+                        f"Reading item {index} twice gave different graphs, in {slot_name(slot)}. "
+                        f"{_REMEDY_FOR_RANDOM}"
+                    )
 
 
 def _is_stored_as(value: Any, stored: Any) -> bool:

@@ -6,11 +6,13 @@ and turns the result into an `InMemoryDataset`, from which batches are cut with 
 
 from array import array
 from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, InMemoryDataset
 from torch_geometric.data.separate import separate
 from torch_geometric.data.storage import N_KEYS, NodeStorage
@@ -18,10 +20,16 @@ from torch_geometric.data.storage import N_KEYS, NodeStorage
 from .. import _internals as internals
 from .._keys import Slot, StoreKey, slot_name
 from .._prefetch.memory import raw_dtype
-from .comparison import have_equal_contents
-from .id_ranges import check_id_ranges
-from .join import running_totals
-from .schema import AnyGraph, JoinMethod, is_ordinary_tensor, is_single_graph, tensor_method
+from .items import (
+    AnyGraph,
+    attributes_of,
+    have_equal_contents,
+    is_ordinary_tensor,
+    is_single_graph,
+    overrides,
+)
+from .join import JoinMethod, running_totals
+from .schema import tensor_method
 
 
 class ValueForm(NamedTuple):
@@ -78,7 +86,6 @@ class PackedAttribute:
         self.tensor_bytes += np.from_dlpack(as_integers).swapaxes(0, dim).tobytes()
 
     def extend(self, later: "PackedAttribute") -> None:
-        """Appends the values of later graphs, which were packed apart."""
         if later.form is not None:
             self._require(later.form, later.form_index)
         if later.empty_form is not None:
@@ -98,10 +105,7 @@ class PackedAttribute:
             )
 
     def _note_empty(self, form: ValueForm) -> None:
-        """Keeps the form of an empty tensor, to use if the attribute is empty in every graph.
-
-        The form with the most dimensions wins, since `torch.tensor([])` tells no real shape.
-        """
+        # The form with the most dimensions wins, since `torch.tensor([])` tells no real shape.
         if self.empty_form is None or len(form.shape) > len(self.empty_form.shape):
             self.empty_form = form
 
@@ -138,7 +142,7 @@ class Packer:
         self.first_index, self.count = first_index, 0
         self.graph_class = type(graph)
         self.store_keys = list(internals.keyed_stores(graph))
-        self.attributes = {slot: PackedAttribute(slot) for slot in _slots_of(graph)}
+        self.attributes = {slot: PackedAttribute(slot) for slot in attributes_of(graph)}
         self._set_by_constructor = internals.private_attributes(self._new_graph())
         self.append(graph)
 
@@ -146,8 +150,8 @@ class Packer:
         """Packs the next item, or raises an error that names its index."""
         index = self.first_index + self.count
         _check_is_graph(index, graph)
-        stores = internals.keyed_stores(graph)
-        self._check_alike(index, type(graph), set(stores), _slots_of(graph))
+        stores, values = internals.keyed_stores(graph), attributes_of(graph)
+        self._check_alike(index, type(graph), set(stores), set(values))
         for slot, value in internals.private_attributes(graph).items():
             if not have_equal_contents(value, self._set_by_constructor.get(slot)):
                 raise ValueError(
@@ -155,20 +159,21 @@ class Packer:
                     "stores only public attributes. Rename it without the underscore, or delete it"
                 )
         for (key, name), attribute in self.attributes.items():
-            attribute.append(index, graph, stores[key], internals.contents(stores[key])[name])
-        check_id_ranges(index, graph)
+            attribute.append(index, graph, stores[key], values[key, name])
+        for slot, value in values.items():
+            _check_ids(index, graph, stores[slot[0]], slot, value)
         self.count += 1
 
     def extend(self, later: "Packer") -> None:
         """Appends the items that follow ours, which were packed apart."""
-        keys, slots = set(later.store_keys), list(later.attributes)
+        keys, slots = set(later.store_keys), set(later.attributes)
         self._check_alike(later.first_index, later.graph_class, keys, slots)
         for slot, attribute in self.attributes.items():
             attribute.extend(later.attributes[slot])
         self.count += later.count
 
     def _check_alike(
-        self, index: int, graph_class: type, store_keys: set[StoreKey], slots: list[Slot]
+        self, index: int, graph_class: type, store_keys: set[StoreKey], slots: set[Slot]
     ) -> None:
         """Raises unless item `index` has the class, stores and attributes of the first item."""
         if graph_class is not self.graph_class:
@@ -176,7 +181,7 @@ class Packer:
                 f"pack needs graphs of one class, but item {index} is a {graph_class.__name__} "
                 f"and item {self.first_index} is a {self.graph_class.__name__}"
             )
-        odd = [slot_name(slot) for slot in set(slots) ^ self.attributes.keys()]
+        odd = [slot_name(slot) for slot in slots ^ self.attributes.keys()]
         odd = odd or [f"a store {key!r}" for key in store_keys ^ set(self.store_keys)]
         if odd:
             raise ValueError(
@@ -258,7 +263,6 @@ def _copy_of(value: Any) -> Any:
 
 
 def _check_is_graph(index: int, item: object) -> None:
-    """Raises `TypeError`, naming the index, unless an item is a single graph."""
     if not is_single_graph(item):
         remedy = "Put all of an item's values into one graph"
         if isinstance(item, Batch):
@@ -269,7 +273,43 @@ def _check_is_graph(index: int, item: object) -> None:
         )
 
 
-def _slots_of(graph: AnyGraph) -> list[Slot]:
-    """Returns the store key and the name of each of a graph's attributes."""
-    stores = internals.keyed_stores(graph)
-    return [(key, name) for key, store in stores.items() for name in internals.contents(store)]
+def _check_ids(index: int, graph: AnyGraph, store: Any, slot: Slot, value: Any) -> None:
+    """Raises if an integer that `__inc__` shifts would point into another graph of a batch."""
+    key, name = slot
+    if isinstance(value, Mapping):  # PyG shifts each part as if it were an attribute
+        for part_name, part in value.items():
+            _check_ids(index, graph, store, (key, str(part_name)), part)
+    elif isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+        for part in value:
+            _check_ids(index, graph, store, slot, part)
+    # What is named like `batch` is shifted by its own largest value.
+    if "batch" in name or name == "num_nodes" or not _holds_integers(value):
+        return
+    counts = graph.__inc__(name, value, store)
+    # An increment of 0 means "not ids", except for the edges of a graph that has no nodes.
+    are_edges = name == "edge_index" and not overrides(type(graph), "__inc__")
+    if type(counts) is int and counts == 0 and not are_edges:
+        return
+    ids, counts = _as_array(value), _as_array(counts)
+    is_outside = ((ids < 0) | (ids >= counts)) & ((counts > 0) | are_edges)
+    if is_outside.any():
+        bad_id, count = (array[is_outside][0] for array in np.broadcast_arrays(ids, counts))
+        raise ValueError(
+            f"pack found {bad_id} in {slot_name(slot)} of item {index}, whose ids must be at least "
+            f"0 and below {count}. In a batch it would point into another graph. Count ids from 0, "
+            "or set num_nodes. If these are not ids, give them a name without 'index', or an "
+            "__inc__ of 0, since PyG would shift them"
+        )
+
+
+def _holds_integers(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        return type(value) is int
+    is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+    return is_dense and not (value.is_floating_point() or value.is_complex()) and value.numel() > 0
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, (EdgeIndex, Index)):
+        value = value.as_tensor()
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)

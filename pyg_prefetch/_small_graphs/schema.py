@@ -1,130 +1,245 @@
-"""Works out from one graph how PyG would join the attributes of graphs like it.
+"""Works out from one graph how PyG would join graphs like it, and finds their values.
 
-With this *schema*, the collate path handles an attribute of all a batch's graphs in a few calls,
-where PyG asks each graph in turn.
+We then handle an attribute of all a batch's graphs in a few calls, where PyG asks each in turn.
 """
 
+import functools
 import operator
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Data
 from torch_geometric.data.storage import N_KEYS, NodeStorage
 
 from .. import _internals as internals
 from .._keys import Slot, StoreKey, end_types
+from .._order import rng as _rng
+from .._source import Unsupported
+from .items import AnyGraph, attributes_of, is_ordinary_tensor, overrides
+from .join import AttributeRule, AttributeValues, JoinMethod, Selection
 
-AnyGraph: TypeAlias = Data | HeteroData
+# The methods of a graph's class that decide how it is joined. A notebook may replace them.
+join_methods_of = operator.attrgetter("__inc__", "__cat_dim__", "num_nodes", "stores_as")
 
-# Tensors are concatenated or stacked, Python numbers become a tensor, and the rest become a list.
-JoinMethod: TypeAlias = Literal["concatenate", "stack", "numbers", "list"]
-
-# All that a schema depends on in a tensor, unless the graph's class has its own `__cat_dim__`.
+_requires_grad = operator.attrgetter("requires_grad")
 _traits_of = operator.attrgetter(
     "dtype", "ndim", "is_cpu", "layout", "requires_grad", "is_quantized", "is_nested"
 )
 
-# The methods of a graph's class that decide how it is joined. A notebook may replace them.
-class_rules_of = operator.attrgetter("__inc__", "__cat_dim__", "num_nodes", "stores_as")
 
+class Schema:
+    """How a batch that starts with `graph` is joined. As in PyG, the first graph decides.
 
-class CannotJoinError(Exception):
-    """Raised when our batch might differ from PyG's, so PyG joins it. `stats.reason` says why."""
-
-
-class AttributeRule(NamedTuple):
-    """How the values of one attribute are joined."""
-
-    slot: Slot
-    method: JoinMethod
-    dim: int  # along which the values are joined. It may be negative
-    dtype: torch.dtype | None  # of the first graph's value, if that is a tensor
-    is_followed: bool  # whether it is in the loader's `follow_batch`
-
-
-class Schema(NamedTuple):
-    """How a batch is joined. As in PyG, the first graph of the batch decides."""
-
-    graph_class: type
-    # The attribute names of each store, excluded ones too. All graphs of a batch must have these.
-    names: tuple[tuple[StoreKey, tuple[str, ...]], ...]
-    rules: tuple[AttributeRule, ...]
-    # The stores that get a `batch` and a `ptr` vector.
-    node_stores: tuple[StoreKey, ...]
-    # The attribute that tells each of those stores' node count. None if the graphs must be asked.
-    node_count_sources: tuple[Slot, ...] | None
-    # The attributes that hold node indices. None if each graph's `__inc__` must be asked.
-    node_indices: tuple[Slot, ...] | None
-
-
-def is_single_graph(item: object) -> bool:
-    """Whether a data set's item is one `Data` or `HeteroData`, and not itself a `Batch`."""
-    return isinstance(item, (Data, HeteroData)) and not isinstance(item, Batch)
-
-
-def has_own_version(graph_class: type, name: str) -> bool:
-    """Whether a graph class overrides the method or property `name` of `Data` or `HeteroData`.
-
-    If it does, our shortcuts for PyG's default behaviour may not hold.
+    The constructor raises `Unsupported` if only PyG can join such graphs.
     """
-    return getattr(graph_class, name) not in (getattr(Data, name), getattr(HeteroData, name))
 
-
-def is_ordinary_tensor(value: object) -> bool:
-    """Whether a value is a dense CPU tensor that needs no gradient and is of no subclass.
-
-    Only such tensors can be joined by copying their bytes.
-    """
-    return (
-        type(value) is Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_quantized or value.is_nested)
-    )
-
-
-def schema_of(graph: AnyGraph, follow_batch: set[str], exclude_keys: set[str]) -> Schema:
-    """Returns the schema of a batch that starts with `graph`. It may raise `CannotJoinError`."""
-    # PyG readies each batch with `stores_as`. We do so once, and copy it, maybe on the pool.
-    for method_name in ("stores_as", "__copy__"):
-        if has_own_version(type(graph), method_name):
-            raise CannotJoinError(f"{type(graph).__name__} has a {method_name} of its own")
-    stores = internals.keyed_stores(graph)
-    names, rules, node_stores = [], [], []
-    for key, store in stores.items():
-        values = internals.contents(store)
-        names.append((key, tuple(values)))
-        for name, value in values.items():
+    def __init__(self, graph: AnyGraph, follow_batch: list[str], exclude_keys: list[str]) -> None:
+        self.graph_class = type(graph)
+        check_graph_class(self.graph_class)
+        stores = internals.keyed_stores(graph)
+        # All graphs of a batch must have these attributes, the excluded ones too.
+        self.names = {key: tuple(internals.contents(store)) for key, store in stores.items()}
+        self.rules = []
+        for (key, name), value in attributes_of(graph).items():
             if name in exclude_keys or name == "ptr":  # PyG never joins a `ptr`
                 continue
             if is_ordinary_tensor(value):
-                method, dim = tensor_method(graph, store, name, value)
+                method, dim = tensor_method(graph, stores[key], name, value)
                 dtype = value.dtype
             else:
                 method, dim, dtype = non_tensor_method(name, value), 0, None
-            rules.append(AttributeRule((key, name), method, dim, dtype, name in follow_batch))
-        if isinstance(store, NodeStorage) and store.can_infer_num_nodes:
-            node_stores.append(key)
+            self.rules.append(AttributeRule((key, name), method, dim, dtype, name in follow_batch))
 
-    sources = _node_count_sources(graph, node_stores, rules)
-    indices = None if sources is None else _node_indices(graph, node_stores, rules)
-    return Schema(type(graph), tuple(names), tuple(rules), tuple(node_stores), sources, indices)
+        # The stores that get a `batch` and a `ptr` vector.
+        self.node_stores = [
+            key
+            for key, store in stores.items()
+            if isinstance(store, NodeStorage) and store.can_infer_num_nodes
+        ]
+        self.node_count_sources = self._find_node_count_sources()
+        self.node_indices = self._find_node_indices()
+        self._blank: AnyGraph = None
+
+    def select(self, graphs: list[AnyGraph]) -> Selection:
+        """Collects the values of `graphs`. Raises `Unsupported` unless all fit this schema."""
+        contents, columns = self.contents_of(graphs), {}
+        # Attributes of equal sizes share one array, so that joining sums it up only once.
+        size_arrays: dict[tuple[int, ...], np.ndarray] = {}
+        for rule in self.rules:
+            (key, name), dim = rule.slot, rule.dim
+            values = list(map(operator.itemgetter(name), contents[key]))
+            check_values(rule, values)
+            if rule.method == "concatenate":
+                sizes = tuple([value.shape[dim] for value in values])
+            else:
+                sizes = (1,) * len(values)
+            if sizes not in size_arrays:
+                size_arrays[sizes] = np.array(sizes, np.int64)
+            columns[key, name] = AttributeValues(size_arrays[sizes], values)
+
+        if self.node_count_sources is None:
+            node_counts = self.ask_node_counts(graphs)
+        else:
+            node_counts = default_node_counts(self.node_count_sources, columns)
+        if self.node_indices is None:
+            increments = self.ask_increments(graphs, contents)
+        else:
+            increments = default_increments(self.node_indices, node_counts)
+        batch = self.empty_batch(graphs[0])
+        return Selection(self.rules, len(graphs), columns, node_counts, increments, batch)
+
+    def contents_of(self, graphs: list[AnyGraph]) -> dict[StoreKey, list[Any]]:
+        """Returns each graph's dict of attributes, having checked that all have the same names."""
+        if set(map(type, graphs)) != {self.graph_class}:
+            raise Unsupported("the graphs are of different classes")
+        contents = internals.contents_of_all(graphs)
+        for key, names in self.names.items():
+            if set(map(tuple, contents.get(key, ()))) != {names}:
+                raise Unsupported("the graphs have different attributes, or in different orders")
+        return contents
+
+    def ask_node_counts(self, graphs: list[AnyGraph]) -> dict[StoreKey, np.ndarray]:
+        stores = internals.stores_of_all(graphs)
+        return {
+            key: _as_int64([store.num_nodes or 0 for store in stores[key]], "num_nodes")
+            for key in self.node_stores
+        }
+
+    def ask_increments(
+        self, graphs: list[AnyGraph], contents: dict[StoreKey, list[Any]]
+    ) -> dict[Slot, np.ndarray]:
+        stores, increments = internals.stores_of_all(graphs), {}
+        methods = [graph.__inc__ for graph in graphs]
+        for rule in self.rules:
+            key, name = rule.slot
+            if rule.method == "list" or name == "num_nodes":
+                continue
+            values = [mapping[name] for mapping in contents[key]]
+            if rule.method == "stack":
+                values = [value.unsqueeze(0) for value in values]
+            calls = zip(methods, values, stores[key], strict=True)
+            answers = [method(name, value, store) for method, value, store in calls]
+            increments[key, name] = _as_int64(answers, f"__inc__ of {name!r}")
+        return increments
+
+    def empty_batch(self, first_graph: AnyGraph) -> AnyGraph:
+        """Returns a new `Batch` of the right class, to be filled. Copying one is the fastest."""
+        if overrides(self.graph_class, "__init__"):  # copies would share whatever that has made
+            return internals.blank_batch(self.graph_class).stores_as(first_graph)
+        if self._blank is None:
+            self._blank = internals.blank_batch(self.graph_class).stores_as(first_graph)
+        return internals.shallow_copy(self._blank)[0]
+
+    def _find_node_count_sources(self) -> list[Slot] | None:
+        """The attribute that gives each store its `num_nodes`, or None if graphs must be asked."""
+        if overrides(self.graph_class, "__cat_dim__"):
+            return None
+        methods = {rule.slot: rule.method for rule in self.rules}
+        sources = []
+        for key in self.node_stores:
+            # In the order in which PyG looks.
+            candidates = [name for name in self.names[key] if name == "num_nodes"]
+            candidates += [name for name in self.names[key] if name in N_KEYS]
+            candidates += [name for name in self.names[key] if "node" in name]
+            if not candidates:
+                return None
+            source = key, candidates[0]
+            usable_method = "numbers" if candidates[0] == "num_nodes" else "concatenate"
+            if methods.get(source) != usable_method:
+                return None
+            sources.append(source)
+        return sources
+
+    def _find_node_indices(self) -> list[Slot] | None:
+        """The attributes that `__inc__` shifts by node counts, or None if graphs must be asked."""
+        has_own_rules = any(overrides(self.graph_class, name) for name in ("__inc__", "num_nodes"))
+        if has_own_rules or self.node_count_sources is None:
+            return None
+        indices = []
+        for key, name in (rule.slot for rule in self.rules if rule.method != "list"):
+            if "batch" in name:  # PyG shifts these by their own largest value
+                return None
+            if issubclass(self.graph_class, Data):
+                is_index = "index" in name or name == "face"
+            else:
+                is_index = "index" in name and isinstance(key, tuple)
+            if is_index:
+                if not set(end_types(key)) <= set(self.node_stores):
+                    return None
+                indices.append((key, name))
+        return indices
 
 
-def outline_of(graph: AnyGraph) -> Hashable:
-    """Returns a graph's class, attribute names and value types, which are quick to find.
+def default_node_counts(
+    sources: list[Slot], columns: dict[Slot, AttributeValues]
+) -> dict[StoreKey, np.ndarray]:
+    """Reads each graph's node counts off the attributes that PyG would infer them from."""
+    node_counts = {}
+    for key, name in sources:
+        column = columns[key, name]
+        node_counts[key] = _as_int64(column.values, name) if name == "num_nodes" else column.sizes
+    return node_counts
 
-    The collator caches schemas by outline. Graphs with equal outlines have the same schema, unless
-    their class has its own `__cat_dim__`.
-    """
-    outline: list[object] = [type(graph), class_rules_of(type(graph))]
+
+def default_increments(
+    node_indices: list[Slot], node_counts: dict[StoreKey, np.ndarray]
+) -> dict[Slot, np.ndarray]:
+    """Works out what PyG's own `__inc__` gives, for all graphs at once."""
+    increments: dict[Slot, np.ndarray] = {}
+    for key, name in node_indices:
+        if key is None:
+            increments[key, name] = node_counts[None]
+        else:  # one for the row of sources, and one for the row of targets
+            both_ends = [node_counts[end] for end in end_types(key)]
+            increments[key, name] = np.stack(both_ends, axis=1)[:, :, None]
+    return increments
+
+
+def _as_int64(answers: list[Any], question: str) -> np.ndarray:
+    if isinstance(answers[0], Tensor):
+        array = torch.stack(answers).numpy(force=True)
+    else:
+        array = np.array(answers, np.int64 if set(map(type, answers)) == {int} else None)
+    if array.dtype != np.int64:
+        raise Unsupported(f"the graphs' {question} is {array.dtype}, not int64")
+    return array
+
+
+def check_values(rule: AttributeRule, values: list[Any]) -> None:
+    """Raises `Unsupported` unless PyG would join these values as `rule` says."""
+    _, name = rule.slot
+    if rule.dtype is None:  # PyG goes by the first value, and by what is first inside a list
+        if non_tensor_method(name, values[0]) != rule.method:
+            raise Unsupported(f"the graphs' {name!r} differ in type")
+    elif set(map(type, values)) != {Tensor} or any(map(_requires_grad, values)):
+        raise Unsupported(f"the graphs' {name!r} is not always a tensor without a gradient")
+    elif rule.method == "stack" and len({value.shape for value in values}) > 1:
+        raise Unsupported(f"the graphs' {name!r} differ in shape")
+
+
+def schema_key(graph: AnyGraph) -> Hashable:
+    """Returns all that a graph's `Schema` depends on, which is much quicker to find."""
+    parts: list[object] = [type(graph), join_methods_of(type(graph)), own_cat_dims(graph)]
     for key, store in internals.keyed_stores(graph).items():
         values = internals.contents(store)
-        outline += key, tuple(values)
-        outline += [_traits_of(v) if type(v) is Tensor else type(v) for v in values.values()]
-    return tuple(outline)
+        parts += key, tuple(values)
+        parts += [_traits_of(v) if type(v) is Tensor else type(v) for v in values.values()]
+    return tuple(parts)
+
+
+def own_cat_dims(graph: AnyGraph) -> object:
+    """What a class's own `__cat_dim__` says of each tensor. It may differ from graph to graph."""
+    if not overrides(type(graph), "__cat_dim__"):
+        return None
+    stores = internals.keyed_stores(graph)
+    return tuple(
+        tensor_method(graph, stores[key], name, value)
+        for (key, name), value in attributes_of(graph).items()
+        if is_ordinary_tensor(value)
+    )
 
 
 def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tuple[JoinMethod, int]:
@@ -136,65 +251,31 @@ def tensor_method(graph: AnyGraph, store: Any, name: str, value: Tensor) -> tupl
 
 
 def non_tensor_method(name: str, value: object) -> JoinMethod:
-    """Says how PyG joins values like `value`, which is not an ordinary tensor.
-
-    Raises `CannotJoinError` for those that PyG treats specially, such as dicts and sparse tensors.
-    """
+    """Says how PyG joins a value that is no ordinary tensor, or raises if it is a special one."""
     if isinstance(value, (int, float)):
         return "numbers"
     if type(value) is Tensor:
-        raise CannotJoinError(f"the graphs' {name!r} is learned, sparse or on a device")
+        raise Unsupported(f"the graphs' {name!r} is learned, sparse or on a device")
     first_element = value[0] if isinstance(value, (list, tuple)) and value else value
     is_tensor_like = hasattr(first_element, "to")
     if is_tensor_like or isinstance(value, Mapping):
-        raise CannotJoinError(f"the graphs' {name!r} is of type {type(value).__name__}")
+        raise Unsupported(f"the graphs' {name!r} is of type {type(value).__name__}")
     return "list"
 
 
-def _node_count_sources(
-    graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
-) -> tuple[Slot, ...] | None:
-    """Returns the attribute from which PyG infers each store's `num_nodes`, or None if unsure."""
-    if has_own_version(type(graph), "__cat_dim__"):
-        return None
-    methods = {rule.slot: rule.method for rule in rules}
-    stores = internals.keyed_stores(graph)
-    sources = []
-    for key in node_stores:
-        names = internals.contents(stores[key])
-        # In the order in which PyG looks.
-        candidates = [name for name in names if name == "num_nodes"]
-        candidates += [name for name in names if name in N_KEYS]
-        candidates += [name for name in names if "node" in name]
-        if not candidates:
-            return None
-        source = candidates[0]
-        usable_method = "numbers" if source == "num_nodes" else "concatenate"
-        if methods.get((key, source)) != usable_method:
-            return None
-        sources.append((key, source))
-    return tuple(sources)
+def check_graph_class(graph_class: type) -> None:
+    """Raises `Unsupported` if it would matter that we make other graph objects than PyG does."""
+    for name in ("stores_as", "__copy__"):
+        if overrides(graph_class, name):
+            raise Unsupported(f"{graph_class.__name__} has a {name} of its own")
+    if overrides(graph_class, "__init__") and _constructor_draws(graph_class):
+        raise Unsupported("the graphs' constructor draws random numbers")
 
 
-def _node_indices(
-    graph: AnyGraph, node_stores: list[StoreKey], rules: list[AttributeRule]
-) -> tuple[Slot, ...] | None:
-    """Returns the attributes that `__inc__` shifts by node counts, or None if it may do more."""
-    if has_own_version(type(graph), "__inc__") or has_own_version(type(graph), "num_nodes"):
-        return None
-    indices = []
-    for rule in rules:
-        key, name = rule.slot
-        if rule.method == "list":
-            continue
-        if "batch" in name:  # PyG shifts these by their own largest value
-            return None
-        if isinstance(graph, Data):
-            is_index = "index" in name or name == "face"
-        else:
-            is_index = "index" in name and isinstance(key, tuple)
-        if is_index:
-            if not set(end_types(key)) <= set(node_stores):
-                return None
-            indices.append(rule.slot)
-    return tuple(indices)
+@functools.lru_cache
+def _constructor_draws(graph_class: type) -> bool:
+    unused = _rng.seeded(0)
+    private = _rng.PrivateGenerators(unused)
+    with private.as_globals():
+        internals.blank_batch(graph_class)
+    return not _rng.is_same(private.state, unused)

@@ -28,7 +28,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._small_graphs import collator, join, stages
+from pyg_prefetch._small_graphs import join
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 
@@ -163,13 +163,13 @@ def test_a_graphs_own_copy_stays_on_the_callers_thread(device, holder):
 @pytest.mark.parametrize("holder", [list, Graphs])
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}, {"num_threads": 0}])
 def test_large_batches_are_cut_on_threads(device, holder, options, monkeypatch):
-    threads, original = set(), stages.join_selection
+    threads, original = set(), join.Selection.join
 
     def noting_the_thread(*args):
         threads.add(threading.current_thread().name)
         return original(*args)
 
-    monkeypatch.setattr(stages, "join_selection", noting_the_thread)
+    monkeypatch.setattr(join.Selection, "join", noting_the_thread)
     graphs = [make_graph("plain", ["y"], 6000, 40_000) for _ in range(7)]
     bare, loader = (DataLoader(holder(graphs), 2, shuffle=True, num_workers=n) for n in (0, 2))
     assert same(run(PrefetchLoader(loader, device, **options), device), run(bare))
@@ -301,7 +301,7 @@ def edit_cached_hetero_graph(dataset):
     ("make", "reason"),
     [
         (lambda: DataLoader(OwnGet(molecules()), 4), ""),
-        (lambda: DataLoader(drawing_graphs(), 4, True), ""),
+        (lambda: DataLoader(drawing_graphs(), 4, True), "draws"),
         (lambda: DataLoader(Graphs(drawing_graphs()), 4, True), "draws"),
         (lambda: DataLoader(molecules(2, extras=["y"]) + molecules(4), 4), "different attributes"),
         (lambda: DataLoader([Data(a=1, b=2), Data(b=3, a=4)], 2), "different orders"),
@@ -358,13 +358,6 @@ def test_an_attribute_may_change_its_form_between_batches(device):
     assert_same_as_pyg(lambda: DataLoader(graphs, 2), device, reason="of type list")
 
 
-def test_graphs_that_look_alike_are_studied_once(monkeypatch):
-    studied, original = [], collator.schema_of
-    monkeypatch.setattr(collator, "schema_of", lambda *a: studied.append(a) or original(*a))
-    assert len(list(PrefetchLoader(DataLoader(molecules(12), 2), "cpu"))) == 6
-    assert len(studied) == 1
-
-
 @pytest.fixture
 def joined_by_pyg(monkeypatch):
     """The size of each batch that PyG has joined."""
@@ -383,9 +376,9 @@ def test_only_the_odd_batch_goes_to_pyg(joined_by_pyg):
     graphs[9].odd = 1
     loader = PrefetchLoader(DataLoader(OwnDataset(graphs), 4), "cpu")
     list(loader)
-    assert joined_by_pyg == [4, 4]  # the first is compared
+    assert joined_by_pyg == [2, 4]  # a few graphs are joined in both ways at first
     list(loader)
-    assert joined_by_pyg == [4, 4, 4]
+    assert joined_by_pyg == [2, 4, 4]
     assert "different attributes" in loader.stats.reason
     del graphs[9].odd
     list(loader)
@@ -460,7 +453,7 @@ def test_int32_indices_stay_int32_as_in_workers(holder):
     graphs = molecules(form="hetero")
     loader = DataLoader(holder(graphs), 4, num_workers=1)
     assert next(iter(loader))["b", "b"].edge_index.dtype == torch.int32
-    assert_same_as_pyg(lambda: loader, torch.device("cpu"))
+    assert_same_as_pyg(lambda: loader, torch.device("cpu"), "ordinary", "int32")
 
 
 def test_set_up_reads_only_the_subset():
@@ -522,6 +515,16 @@ def test_each_batch_has_private_state_of_its_own(device, holder):
     assert_same_as_pyg(lambda: loader.loader, device)
 
 
+class NeedsFeatures(Data):
+    def __init__(self, x):
+        super().__init__(x=x)
+
+
+def test_a_constructor_may_need_arguments(device):
+    graphs = [NeedsFeatures(graph.x) for graph in molecules()]
+    assert_same_as_pyg(lambda: DataLoader(graphs, 4), device)
+
+
 @pytest.mark.parametrize("n", [4, 3000])
 def test_joined_tensors_may_be_strided(device, n):
     dataset = Graphs([make_graph("plain", ["y"], n + i, 5) for i in range(9)])
@@ -570,11 +573,15 @@ def test_epochs_that_are_left_early_draw_as_with_workers(persistent, taken):
     assert same(list(epochs(lambda bare: PrefetchLoader(bare, "cpu"))), list(epochs(lambda x: x)))
 
 
-def test_objects_are_copied_as_workers_would():
-    graphs = molecules(extras=["array"])
-    for batch in PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu"):
+@pytest.mark.parametrize("holder", [list, Graphs])
+def test_objects_are_still_copied_by_the_workers(holder):
+    graphs = holder(molecules(extras=["array"]))
+    loader = PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu")
+    for batch in loader:
         batch.array[3][:] = -1
     assert graphs[3].array.tolist() == [0, 1, 2]
+    assert loader.stats.path == "ordinary"
+    assert "'array' is an object" in loader.stats.reason
 
 
 def test_a_type_that_some_graphs_lack_is_an_error():

@@ -1,5 +1,6 @@
 """`pack` keeps every graph as it was read, or says which item it cannot keep."""
 
+import doctest
 import gc
 import random
 import sys
@@ -50,6 +51,12 @@ def test_packed_batches_are_the_data_sets(form, extras, sizes, holder):
     assert same(list(map(by_name, loader)), list(map(by_name, DataLoader(graphs, 3))))
     assert loader.stats.reason == "" or len(graphs) == 1
     assert same(run(loader), run(loader.loader))
+
+
+def test_the_example_in_the_docstring():
+    (example,) = doctest.DocTestFinder().find(pack)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def points(count=70):

@@ -76,9 +76,10 @@ def test_private_attributes():
 
 def test_batch_description():
     theirs = Batch.from_data_list([Data(y=torch.ones(1), num_nodes=n) for n in (2, 3)])
-    ours = internals.blank_batch(Data())
+    ours = internals.blank_batch(Data)
     internals.contents(ours.stores[0]).update(theirs.items())
-    internals.describe_batch(ours, 2, theirs._slice_dict, theirs._inc_dict, {None: [2, 3]})
+    internals.describe_batch(ours, 2, theirs._slice_dict, theirs._inc_dict)
+    internals.set_node_counts(ours.stores[0], [2, 3])
     assert [graph.num_nodes for graph in ours.to_data_list()] == [2, 3]
     assert internals.batch_state(ours)[0].keys() == internals.batch_state(theirs)[0].keys()
 

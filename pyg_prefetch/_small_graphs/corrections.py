@@ -1,4 +1,4 @@
-"""Keeps ids of a narrow dtype from wrapping round when their graphs are joined.
+"""Mends, or refuses, the batches that PyG joins wrongly.
 
 PyG adds each graph's offset in the ids' own dtype, so in uint8 node 99 of the third graph of 100
 nodes becomes 43. The batch records the offsets, so the true ids can be worked out afterwards.
@@ -6,7 +6,6 @@ nodes becomes 43. The batch records the offsets, so the true ids can be worked o
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch_geometric.loader.dataloader import Collater
 
 from .. import _internals as internals
 from .._keys import Slot
-from .schema import AnyGraph, is_single_graph
+from .items import AnyGraph, attributes_of
 
 NARROW_DTYPES = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32))
 
@@ -25,31 +24,33 @@ NARROW_DTYPES = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32))
 _SAFE_INT32_OFFSET = 2**30
 
 
-class WideningCollater(Collater):  # type: ignore[misc]
-    """Joins as the `original` does, except that no id wraps round."""
-
-    def __init__(self, original: Collater) -> None:
-        super().__init__(original.dataset, original.follow_batch, original.exclude_keys)
-
-    def __call__(self, items: Any) -> Any:
-        if type(items) in (list, tuple) and items and all(map(is_single_graph, items)):
-            _check_same_types(items)
-            return with_true_ids(super().__call__(_with_common_dtypes(items)))
-        return with_true_ids(super().__call__(items))  # which calls this for the items' parts
+def join_with_pyg(graphs: list[AnyGraph], collater: Collater) -> AnyGraph:
+    """Joins graphs as `collater` does, except that no id wraps round and no type is lost."""
+    _check_same_types(graphs)
+    batch = Batch.from_data_list(
+        _with_common_dtypes(graphs),
+        follow_batch=collater.follow_batch,
+        exclude_keys=collater.exclude_keys,
+    )
+    return with_true_ids(batch)
 
 
-def _check_same_types(graphs: Sequence[AnyGraph]) -> None:
+def _check_same_types(graphs: list[AnyGraph]) -> None:
     """Raises where PyG would drop a node or edge type, or shift its edges into other graphs."""
-    stores = [internals.keyed_stores(graph) for graph in graphs]
-    for key in {key for each in stores for key, store in each.items() if len(store)}:
-        if any(key not in each for each in stores):
-            raise ValueError(
-                f"A batch cannot be joined, as only some graphs have {key!r}. Give every graph "
-                "each node and edge type, with empty tensors"
-            )
+    types = [
+        {key for key, store in internals.keyed_stores(graph).items() if key and len(store)}
+        for graph in graphs
+    ]
+    if odd_types := set.union(*types) - set.intersection(*types):
+        names = ", ".join(sorted(map(repr, odd_types)))
+        raise ValueError(
+            f"A batch cannot be joined, as only some graphs have {names}. Give every graph each "
+            "node and edge type, with empty tensors where it has none, such as "
+            "edge_index=torch.empty(2, 0, dtype=torch.long)"
+        )
 
 
-def _with_common_dtypes(items: Sequence[AnyGraph]) -> list[AnyGraph]:
+def _with_common_dtypes(items: list[AnyGraph]) -> list[AnyGraph]:
     """Gives narrow tensors the dtype that joining will give them, in copies of their graphs.
 
     Otherwise one graph's ids could wrap round in a dtype of which the batch shows no trace.
@@ -57,10 +58,9 @@ def _with_common_dtypes(items: Sequence[AnyGraph]) -> list[AnyGraph]:
     graphs = list(items)
     tensors: dict[Slot, dict[int, Tensor]] = defaultdict(dict)
     for position, graph in enumerate(graphs):
-        for key, store in internals.keyed_stores(graph).items():
-            for name, value in internals.contents(store).items():
-                if isinstance(value, Tensor):
-                    tensors[key, name][position] = value
+        for slot, value in attributes_of(graph).items():
+            if isinstance(value, Tensor):
+                tensors[slot][position] = value
     for (key, name), by_position in tensors.items():
         dtypes = {value.dtype for value in by_position.values()}
         if len(dtypes) == 1 or dtypes.isdisjoint(NARROW_DTYPES):
@@ -126,20 +126,18 @@ def _true_ids(batch: AnyGraph, store: Any, name: str, value: Any, slices: Any, o
     if isinstance(offsets, list) and isinstance(value, list):
         records = enumerate(zip(value, slices, offsets, strict=False))
         return _with_parts(value, {i: _true_ids(batch, store, name, *each) for i, each in records})
-    if not (isinstance(offsets, Tensor) and isinstance(value, Tensor)):
-        return value
-    least_risky_offset = _SAFE_INT32_OFFSET if value.dtype == torch.int32 else 1
-    if value.dtype not in NARROW_DTYPES or offsets.max() < least_risky_offset:
-        return value
-    return _unwrapped(value, batch.__cat_dim__(name, value, store) or 0, slices, offsets)
+    if isinstance(offsets, Tensor) and isinstance(value, Tensor) and value.dtype in NARROW_DTYPES:
+        return unwrapped(value, batch.__cat_dim__(name, value, store) or 0, slices, offsets)
+    return value
 
 
-def _unwrapped(ids: Tensor, dim: int, slices: Tensor, offsets: Tensor) -> Tensor:
+def unwrapped(ids: Tensor, dim: int, slices: Tensor, offsets: Tensor) -> Tensor:
     """Takes each graph's offset off in the narrow dtype, which undoes a wrap, and adds it in int64.
 
     Ids that no longer fit the records were edited after joining, and are returned as they are.
     """
-    if ids.ndim == 0 or ids.shape[dim] != slices[-1]:
+    least_risky_offset = _SAFE_INT32_OFFSET if ids.dtype == torch.int32 else 1
+    if offsets.max() < least_risky_offset or ids.ndim == 0 or ids.shape[dim] != slices[-1]:
         return ids
     # An id that wrapped round lies less than its offset above the dtype's least value.
     if ids.numel() == 0 or int(ids.min()) >= torch.iinfo(ids.dtype).min + int(offsets.max()):
