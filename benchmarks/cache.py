@@ -20,7 +20,7 @@ from torch_geometric.loader import NeighborLoader
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._large_graph.features import resident
 from pyg_prefetch._large_graph.features.cache import contents_of
-from pyg_prefetch._large_graph.features.host import HostFeature
+from pyg_prefetch._large_graph.features.feature import HostFeature
 from pyg_prefetch._paths.context import LoaderClient
 from pyg_prefetch._prefetch import memory
 
@@ -39,7 +39,7 @@ def node_ids(loader: PrefetchLoader, count: int) -> list[torch.Tensor]:
 
 def host_work(cache: FeatureCache, column: HostFeature, batches: list[torch.Tensor]) -> Any:
     """Returns a timer of the host's work on features, the hit rate, and the bytes per batch."""
-    rows = contents_of(cache).rows_of(column, column.storage_stamp())
+    rows = contents_of(cache).rows_of(column)
     allocate = partial(memory.Recycler().allocate, 2)
 
     def hits_and_bytes(ids: torch.Tensor) -> tuple[int, int]:

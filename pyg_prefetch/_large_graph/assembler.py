@@ -23,9 +23,7 @@ from .._prefetch.streams import Parcel, StreamTransfer
 from .._prefetch.transfer import Shipment
 from .._stats import padding_counts
 from .engine import Engine
-from .features.choice import light_feature
-from .features.feature import Rows
-from .features.late import ReadLate
+from .features.feature import LateFeature, Rows
 from .graph.attribute import Values, is_kept
 from .graph.sample import Sample
 from .layout import Column, Layout
@@ -102,7 +100,7 @@ class Draft:
         for attribute, _ in layout.columns:
             ids = layout.ids_of(attribute, self.sample)
             if attribute.slot in edited and attribute.slot not in self.fields and ids is not None:
-                late = Column(attribute, ReadLate(light_feature(attribute)))
+                late = Column(attribute, LateFeature(attribute))
                 self.rows.append((late, Rows([], ids=ids)))
         self.layout = layout
 

@@ -19,7 +19,7 @@ from .._callers import warn
 from .._files import replacing
 from .._internals import ClusterDataBase
 from .._memo import content_hash
-from .features.host import is_dense_array
+from .features.feature import is_dense_array
 from .graph.checks import check_attributes
 from .graph.topology import check_ids
 from .graph.view import GraphView, view_of

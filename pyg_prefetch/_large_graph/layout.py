@@ -12,8 +12,7 @@ from .._internals import contents, keyed_stores, set_directed_edges, shallow_cop
 from .._keys import Slot, StoreKey
 from .._memo import edit_stamp
 from .._prefetch.sharing import PicklingGuard
-from .features.feature import Feature
-from .features.host import is_dense_array, is_gatherable
+from .features.feature import Feature, is_dense_array, is_gatherable
 from .graph.attribute import Attribute, Values
 from .graph.inputs import Inputs, NodeInputs
 from .graph.sample import Sample

@@ -11,7 +11,7 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 from .._keys import EdgeType, StoreKey
 from .._prefetch.memory import Allocate
 from .engine import Engine
-from .features.host import HostFeature
+from .features.feature import HostFeature
 from .graph.sample import Sample, Task
 from .graph.view import GraphView
 

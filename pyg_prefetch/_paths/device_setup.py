@@ -21,24 +21,16 @@ from torch import Tensor
 
 from .._keys import slot_name
 from .._large_graph.assembler import Assembler, Pad
-from .._large_graph.features.cache import is_out_of_memory
+from .._large_graph.features.cache import CachedFeature, is_out_of_memory
 from .._large_graph.features.choice import (
     cache_candidate,
     host_array,
     pageable_refusal,
     uncached_feature,
 )
-from .._large_graph.features.feature import Feature
-from .._large_graph.features.host import HostFeature
+from .._large_graph.features.device import DeviceFeature, Placement, placement_of
+from .._large_graph.features.feature import Feature, HostFeature
 from .._large_graph.gpu.engine import LABEL_BYTES, DeviceEngine
-from .._large_graph.gpu.features import (
-    CachedDeviceFeature,
-    MirroredFeature,
-    PageableFeature,
-    PinnedFeature,
-    Placement,
-    placement_of,
-)
 from .._large_graph.gpu.structure import Structure, shared_structure, structure_bytes
 from .._large_graph.graph.attribute import Attribute
 from .._large_graph.graph.sample import Sample
@@ -60,7 +52,7 @@ class _Placed(NamedTuple):
     attribute: Attribute
     source: HostFeature
     placement: Placement
-    uncached: Feature
+    uncached: DeviceFeature
     feature: Feature  # the same, or a cache around it
 
 
@@ -112,7 +104,7 @@ class DeviceSetup:
         self._placed_at_set_up = None
         for each in placed:
             is_mirrored = not self._is_cached_whole(each.source)
-            if isinstance(each.uncached, MirroredFeature) and is_mirrored:
+            if each.placement is Placement.MIRROR and is_mirrored:
                 each.uncached.mirror()  # now, so that a lack of memory shows now
         outlines = list(map(self._outline, placed))
         memos_of(engine).get("comparison", outlines, partial(self._compare, engine, placed))
@@ -142,7 +134,7 @@ class DeviceSetup:
     def _is_cached_whole(self, source: HostFeature) -> bool:
         """Whether the feature cache holds every row of `source`."""
         cache = self._context.cache
-        held = None if cache is None else cache.rows_of(source, source.storage_stamp())
+        held = None if cache is None else cache.rows_of(source)
         return held is not None and held.is_whole
 
     def _has_all_rows(self, attribute: Attribute, source: HostFeature) -> bool:
@@ -167,19 +159,14 @@ class DeviceSetup:
         """Decides how a host array is read, for as long as the layout lasts."""
         transfer, cache = self._transfer, self._context.cache
         source = HostFeature(attribute.slot, array, attribute.dim)
-        uncached: Feature = PageableFeature(source)
         if not self._has_all_rows(attribute, source):  # the host's gather checks its ids
+            uncached = DeviceFeature(source, Placement.PAGEABLE, transfer)
             return _Placed(attribute, source, Placement.PAGEABLE, uncached, uncached)
         placement = placement_of(array, attribute.dim, saves_memory)
-        if placement is Placement.MIRROR:
-            uncached = MirroredFeature(source, transfer)
-        elif placement is Placement.PINNED:
-            uncached = PinnedFeature(source, transfer.device)
-        feature = uncached
+        uncached = DeviceFeature(source, placement, transfer)
+        feature: Feature = uncached
         if cache is not None and (candidate := cache_candidate(attribute, transfer.keep)):
-            feature = CachedDeviceFeature(
-                uncached, source, cache, transfer.stream, is_counted=candidate.is_ranked
-            )
+            feature = CachedFeature(uncached, cache, transfer.stream, candidate.is_ranked)
         return _Placed(attribute, source, placement, uncached, feature)
 
     def _make_engine(self) -> DeviceEngine:
@@ -236,7 +223,7 @@ class DeviceSetup:
     def _outline(self, placed: _Placed) -> object:
         """A stamp of all that decides which kernel reads an array. A new one repeats `_compare`."""
         source, cache = placed.source, self._context.cache
-        held = None if cache is None else cache.rows_of(source, source.storage_stamp())
+        held = None if cache is None else cache.rows_of(source)
         strides = source.value.stride() if isinstance(source.value, Tensor) else None
         form = source.name, source.dtype, source.row_shape, strides
         return form, placed.placement, None if held is None else held.is_whole

@@ -18,8 +18,8 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
+from pyg_prefetch._large_graph.features.device import DeviceFeature
 from pyg_prefetch._large_graph.gpu import engine
-from pyg_prefetch._large_graph.gpu.features import PinnedFeature
 from pyg_prefetch._prefetch.streams import StreamTransfer
 
 pytestmark = [
@@ -323,7 +323,7 @@ def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler")
 
 
-def wrong_rows(self, ids, cache, cache_indices, gather=PinnedFeature.gather):
+def wrong_rows(self, ids, cache, cache_indices, gather=DeviceFeature.gather):
     return gather(self, ids.flip(0), cache, cache_indices)
 
 
@@ -331,7 +331,7 @@ def wrong_rows(self, ids, cache, cache_indices, gather=PinnedFeature.gather):
     ("owner", "name", "fault", "message"),
     [
         (engine, "_next_rng_seed", lambda key: key // 2, "differ"),
-        (PinnedFeature, "gather", wrong_rows, "'x' differs"),
+        (DeviceFeature, "gather", wrong_rows, "'x' differs"),
         (engine.DeviceEngine, "start", no_compiler, "C compiler"),
     ],
 )
@@ -461,7 +461,7 @@ def test_an_empty_node_type(gpu, place):
 
 def test_pinned_labels_and_masks_are_mirrored(gpu, monkeypatch):
     data = small(gpu, mask=torch.arange(40) > 9).pin_memory("y", "mask")
-    monkeypatch.setattr(PinnedFeature, "gather", None)
+    monkeypatch.setattr(DeviceFeature, "gather", None)
     assert_same_as_host(lambda: nodes(data), gpu)
 
 

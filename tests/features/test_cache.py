@@ -13,8 +13,8 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import FeatureCache, PrefetchLoader
-from pyg_prefetch._large_graph.features import budget, resident
-from pyg_prefetch._large_graph.features.cache import CacheContents, contents_of
+from pyg_prefetch._large_graph.features import resident
+from pyg_prefetch._large_graph.features.cache import CacheContents, best_rows, contents_of
 from pyg_prefetch._paths.context import LoaderClient
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
@@ -55,7 +55,7 @@ def test_bad_sizes(size):
 
 def test_budget_goes_to_the_most_visited_rows_of_any_type():
     visits = [np.float32([9, 0, 5, 1]), np.float32([7, 2, 0])]
-    chosen = [budget.best_rows(visits, [10, 100], limit) for limit in (9, 120, 135, 999)]
+    chosen = [best_rows(visits, [10, 100], limit) for limit in (9, 120, 135, 999)]
     assert [[ids.tolist() for ids in both] for both in chosen] == [
         [[], []],
         [[0, 2], [0]],
@@ -230,7 +230,7 @@ def test_ranking_is_close_to_counting_visits_and_draws_nothing(cls, options, lea
         torch.cat([batch.n_id for batch in itertools.islice(batches, 300)]).bincount(None, 10_000)
         for _ in range(2)
     )
-    hits = asked[budget.best_rows([ours], [1], 2000)[0]].sum()
+    hits = asked[best_rows([ours], [1], 2000)[0]].sum()
     assert hits >= least * asked[counted.topk(2000).indices].sum()
 
 

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from pyg_prefetch._large_graph.features.host import HostFeature
+from pyg_prefetch._large_graph.features.device import DeviceFeature, Placement
+from pyg_prefetch._large_graph.features.feature import HostFeature
 from pyg_prefetch._large_graph.gpu.engine import DeviceEngine
-from pyg_prefetch._large_graph.gpu.features import PinnedFeature
 from pyg_prefetch._large_graph.gpu.structure import Structure
 from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds, Task
 from pyg_prefetch._large_graph.graph.topology import SortedGraph, Topology
@@ -50,5 +50,7 @@ ids, cache_indices = torch.arange(2), torch.arange(2, dtype=torch.int32)
 tables = torch.ones(2, 100), torch.ones(2, 6, dtype=torch.uint8)[:, ::2]
 for table, is_cached in itertools.product(tables, (False, True)):
     cache = (table.contiguous(), cache_indices) if is_cached else (None, None)
-    PinnedFeature(HostFeature("x", table), cpu).gather(ids, *cache)
+    DeviceFeature(HostFeature("x", table), Placement.PINNED, mock.Mock(device=cpu)).gather(
+        ids, *cache
+    )
 print(*sorted({name for name, *_ in done}))

@@ -33,7 +33,7 @@ import pyg_prefetch
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._internals import forget_workers
 from pyg_prefetch._large_graph import assembler as build
-from pyg_prefetch._large_graph.features import host as gather
+from pyg_prefetch._large_graph.features import feature as gather
 from pyg_prefetch._order import sampled as order
 from pyg_prefetch._prefetch import memory
 

@@ -16,7 +16,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._large_graph.features.host import HostFeature
+from pyg_prefetch._large_graph.features.feature import HostFeature
 from pyg_prefetch._order import rng as generators
 from pyg_prefetch._prefetch import memory
 

@@ -1,11 +1,10 @@
-"""`FeatureCache`: decides which rows stay on the device, and notices when they are stale.
+"""`FeatureCache`: chooses the rows that stay on the device, and notices when they are stale."""
 
-Node attributes with wide rows are *ranked*: they may be held in part, and the rows with the most
-*visits* win. A row's visits are how often an epoch is expected to read it.
-"""
-
-import weakref
+import re
 import zlib
+from fractions import Fraction
+from functools import partial
+from numbers import Integral
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,27 +12,36 @@ import torch
 from torch import Tensor
 
 from ..._keys import NodeType
-from ..._memo import edit_stamp
-from ..._prefetch import memory
+from ..._memo import fingerprint
+from ..._prefetch.memory import Allocate, allocate_pageable
 from ..._prefetch.streams import StreamTransfer
 from ..._weak import WeakList
-from .budget import best_rows, parse_size
-from .host import HostFeature
+from .device import DeviceFeature
+from .feature import Feature, HostFeature, Rows
 from .resident import ResidentRows
 
-NARROW_ROW_BYTES = 8  # a row up to this size is cheaper to send than to look up
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
 _PROBED_ROWS = 64
+_BINS = 1 << 16
 
 
 class FeatureCache:
-    """Keeps up to `max_bytes` of the most visited feature rows on the device.
+    """Keeps the most often sampled feature rows on the device, so that they need not be sent.
 
-    `max_bytes` is a number, or a string such as "4GB" or "512MiB". The first epoch fills the
-    cache for all the loaders that share it by then.
+    The first epoch fills the cache for all the loaders that share it by then.
+
+    Args:
+        max_bytes: The most device memory that the rows may take: a number, or a string such as
+            "4GB" or "512MiB".
+
+    Example:
+        >>> cache = FeatureCache("4GB")
+        >>> train = PrefetchLoader(train_loader, feature_cache=cache)
+        >>> valid = PrefetchLoader(valid_loader, feature_cache=cache)
     """
 
     def __init__(self, max_bytes: int | str) -> None:
-        self._contents = CacheContents(parse_size(max_bytes))
+        self._contents = CacheContents(_parse_size(max_bytes))
 
     @property
     def max_bytes(self) -> int:
@@ -65,8 +73,8 @@ class Candidate(NamedTuple):
     """An array that the cache may hold."""
 
     source: HostFeature
-    node_type: NodeType  # whose visits rank its rows, if it is ranked
-    is_ranked: bool  # if not, it is held whole or not at all
+    node_type: NodeType
+    is_ranked: bool  # whether it may be held in part, by its most visited rows
 
 
 class CacheClient(Protocol):
@@ -80,11 +88,10 @@ class CacheClient(Protocol):
 
 
 class _Observation(NamedTuple):
-    """An array as it was when the cache last looked at it."""
+    """An array as it was when the last epoch began."""
 
-    original: weakref.ref[Tensor | np.ndarray]
-    form: object  # its shape and dtype
-    edits: object  # a stamp of its memory, and of the edits that torch has counted
+    stamp: object  # `HostFeature.stamp`
+    edits: object  # those that torch has counted
     checksum: int  # of some rows, which shows most of the other edits that touch them all
 
 
@@ -98,31 +105,21 @@ class CacheContents:
 
     @property
     def nbytes(self) -> int:
-        """The device memory that the held rows take."""
         return sum(rows.nbytes for rows in self._held.values())
 
     def clear(self) -> None:
-        """Drops all rows, and forgets the arrays and the device that they were for."""
         self._held: dict[int, ResidentRows] = {}
         self._observed: dict[int, _Observation] = {}
         self._device: torch.device | None = None
 
-    def rows_of(self, source: HostFeature, storage_stamp: object) -> ResidentRows | None:
-        """The rows held of `source`, unless it was edited or given other memory in this epoch.
-
-        `storage_stamp` is what `source.storage_stamp()` gave when the caller was made.
-        """
+    def rows_of(self, source: HostFeature) -> ResidentRows | None:
+        """The rows held of `source`, unless it was edited or given other memory in this epoch."""
         rows, seen = self._held.get(id(source.original)), self._recall(source)
-        if seen is None or seen.edits != (edit_stamp(source.original), storage_stamp):
-            return None
-        return rows
+        return rows if seen and seen.edits == fingerprint(source.original) else None
 
     def _recall(self, source: HostFeature) -> _Observation | None:
-        """The last observation of `source`, if it was of this very array in its present shape."""
         seen = self._observed.get(id(source.original))
-        if seen is None or seen.original() is not source.original:
-            return None
-        return seen if seen.form == (source.num_rows, source.row_shape, source.dtype) else None
+        return seen if seen and seen.stamp == source.stamp else None
 
     def update(self, transfer: StreamTransfer) -> None:
         """Brings the cache in line with the features of all its loaders, as an epoch starts."""
@@ -157,7 +154,10 @@ class CacheContents:
             self.clear()
             to_upload = self._choose_rows(by_client, ranked)
         else:
-            to_upload = self._drop_stale_rows(sources, observed)
+            stale = [key for key in self._held if self._observed[key] != observed.get(key)]
+            edited = [key for key in stale if key in sources and self._recall(sources[key])]
+            to_upload = {key: self._held[key].ids() for key in edited}
+            self._held = {key: rows for key, rows in self._held.items() if key not in stale}
         for array_id, ids in to_upload.items():
             self._held[array_id] = ResidentRows(sources[array_id], ids, transfer)
         # What is left of the budget goes to whole arrays, the ranked ones first.
@@ -165,23 +165,6 @@ class CacheContents:
             if array_id not in self._held and self.nbytes + source.nbytes <= self.max_bytes:
                 self._held[array_id] = ResidentRows(source, None, transfer)
         self._observed, self._device = observed, transfer.device
-
-    def _drop_stale_rows(
-        self, sources: dict[int, HostFeature], observed: dict[int, _Observation]
-    ) -> dict[int, np.ndarray | None]:
-        """Drops the arrays that are gone or edited. Returns the ids that the edited ones had."""
-        still_held, edited = {}, {}
-        for array_id, rows in self._held.items():
-            before = self._recall(sources[array_id]) if array_id in sources else None
-            if before is None:
-                continue
-            now = observed[array_id]
-            if (before.edits, before.checksum) == (now.edits, now.checksum):
-                still_held[array_id] = rows
-            else:
-                edited[array_id] = rows.ids()
-        self._held = still_held
-        return edited
 
     def _choose_rows(
         self, by_client: dict[CacheClient, list[Candidate]], ranked: dict[int, HostFeature]
@@ -208,21 +191,100 @@ class CacheContents:
         }
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that memory ran out, which Triton and XPU say in their own types.
+class CachedFeature(Feature):
+    """Takes the rows that `cache` holds from there, and the others from `inner`.
 
-    Callers then say what did not fit, or fall back to the host engine.
+    The cache is asked for every batch, since it may be cleared, or the array edited, at any time.
+    With `is_counted`, its lookups and hits appear in `stats`.
     """
+
+    def __init__(
+        self,
+        inner: HostFeature | DeviceFeature,
+        cache: CacheContents,
+        stream: torch.Stream,
+        is_counted: bool,
+    ) -> None:
+        self._inner, self._cache, self._stream, self._is_counted = inner, cache, stream, is_counted
+
+    def read(self, ids: Tensor, allocate: Allocate) -> Rows:
+        inner = self._inner
+        held = self._cache.rows_of(inner.source if isinstance(inner, DeviceFeature) else inner)
+        hits: int | Tensor
+        if held is None:
+            rows, hits = inner.read(ids, allocate), 0
+        elif isinstance(inner, DeviceFeature):
+            rows, hits = inner.read_cached(held, ids, allocate)
+        else:  # only the misses are sent
+            tensors, hits = held.split(inner, ids, allocate)
+            rows = Rows(tensors, partial(held.merge, self._stream))
+        if not self._is_counted:
+            return rows
+        counts = ("cache_lookups", ids.shape[0]), ("cache_hits", hits)
+        return Rows(rows.tensors, rows.merge, counts)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that memory ran out, which Triton and XPU say in their own types."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def _observe(source: HostFeature) -> _Observation:
-    """Records an array's present state, so that the next epoch can tell if it has changed."""
     probed = torch.from_numpy(np.linspace(0, source.num_rows - 1, _PROBED_ROWS).astype(np.int64))
-    rows = source.gather(probed, memory.allocate_pageable).flatten().view(torch.uint8).numpy()
-    return _Observation(
-        weakref.ref(source.original),
-        form=(source.num_rows, source.row_shape, source.dtype),
-        edits=(edit_stamp(source.original), source.storage_stamp()),
-        checksum=zlib.crc32(rows.data),
-    )
+    rows = source.gather(probed, allocate_pageable).flatten().view(torch.uint8).numpy()
+    return _Observation(source.stamp, fingerprint(source.original), zlib.crc32(rows.data))
+
+
+def _parse_size(size: object) -> int:
+    """The number of bytes in a size such as 4096, 4e9, "4GB" or "512MiB"."""
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size)
+        if match is None:
+            raise ValueError(f"feature_cache must be a size like '4GB' or '512MiB', got {size!r}")
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if isinstance(size, bool) or not isinstance(size, Integral):
+        raise TypeError(
+            f"feature_cache must be a whole number of bytes or a size like '4GB', got {size!r}"
+        )
+    if int(size) < 0:
+        raise ValueError(f"feature_cache must not be negative, got {size!r}")
+    return int(size)
+
+
+def best_rows(visits: list[np.ndarray], row_bytes: list[int], budget: int) -> list[np.ndarray]:
+    """The ids of the rows to cache of each array, ascending, within `budget` bytes in all.
+
+    `visits` says how often an epoch is expected to read each row. A cached byte saves one byte per
+    visit, however wide its row. So the most visited rows win.
+    """
+    # The leading bits of a float order it, and counting those is much faster than sorting.
+    bins = [_leading_bits(each) for each in visits]
+    bytes_per_bin = np.zeros(_BINS, np.int64)
+    for row_bins, size in zip(bins, row_bytes, strict=True):
+        bytes_per_bin += np.bincount(row_bins, minlength=_BINS) * size
+    bytes_from_top = np.cumsum(bytes_per_bin[::-1])
+    whole_bins = int(np.searchsorted(bytes_from_top, budget, side="right"))
+    if whole_bins == _BINS:
+        return [np.arange(len(each)) for each in visits]
+
+    partial_bin = _BINS - 1 - whole_bins  # its rows share what the bins above it leave
+    bytes_left = budget - (int(bytes_from_top[whole_bins - 1]) if whole_bins else 0)
+    chosen = []
+    for row_bins, size in zip(bins, row_bytes, strict=True):
+        is_chosen = row_bins > partial_bin
+        ties = np.flatnonzero(row_bins == partial_bin)[: bytes_left // size]
+        is_chosen[ties] = True
+        bytes_left -= len(ties) * size
+        chosen.append(np.flatnonzero(is_chosen))
+    return chosen
+
+
+def _leading_bits(visits: np.ndarray) -> np.ndarray:
+    """The first 16 bits after the sign of each float32: a bin that grows with the value."""
+    bits: np.ndarray = np.abs(visits, dtype=np.float32).view(np.uint32)
+    leading: np.ndarray = (bits >> 15).astype(np.uint16)
+    return leading

@@ -1,32 +1,18 @@
-"""Chooses the `Feature` that reads each attribute, and says what a graph's attributes rule out.
-
-An attribute's *level* says whether it has a row per node, a row per edge, or belongs to the whole
-graph. `keep_on_host` is the wrapper's option that names attributes which are not to be moved.
-"""
+"""Chooses the `Feature` that reads each attribute, and says what a graph's attributes rule out."""
 
 from collections.abc import Collection
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from ..._keys import Slot, slot_name
 from ..._prefetch.streams import StreamTransfer
 from ..._refusal import Refusal
-from ..gpu.features import Placement, placement_of
 from ..graph.attribute import Attribute, is_kept
 from ..graph.view import GraphView
-from .cache import NARROW_ROW_BYTES, CacheContents, Candidate
-from .feature import Feature
-from .host import (
-    HostFeature,
-    TorchFeature,
-    can_torch_index,
-    is_dense_array,
-    is_gatherable,
-)
-from .late import IndexedFeature, LiveFeature
-from .through_cache import CachedHostFeature
+from .cache import CacheContents, CachedFeature, Candidate
+from .device import NARROW_ROW_BYTES, Placement, placement_of
+from .feature import Feature, HostFeature, LateFeature, is_dense_array, is_gatherable
 
 
 def host_array(attribute: Attribute) -> Tensor | np.ndarray | None:
@@ -38,30 +24,14 @@ def host_array(attribute: Attribute) -> Tensor | np.ndarray | None:
 
 
 def uncached_feature(attribute: Attribute, use_kernel: bool = True) -> Feature:
-    """The feature that reads an attribute where it lies, given ids on the host.
-
-    A dense host array is gathered ahead of the step. Anything else is read at hand-over: a tensor
-    that is learned or on a device, a list, a sparse matrix.
-    """
-    if (array := host_array(attribute)) is not None:
-        return HostFeature(attribute.slot, array, attribute.dim, use_kernel)
-    value, (_, name) = attribute.value, attribute.slot
-    if isinstance(value, Tensor) and is_dense_array(value):
-        return LiveFeature(attribute.store, name, value, attribute.dim)
-    return IndexedFeature(slot_name(attribute.slot), value, attribute.dim)
+    """The feature that reads an attribute where it lies, given ids on the host."""
+    if (array := host_array(attribute)) is None:
+        return LateFeature(attribute)
+    return HostFeature(attribute.slot, array, attribute.dim, use_kernel)
 
 
 def light_feature(attribute: Attribute) -> Feature:
-    """The feature for bare loaders and small batches, which our pool does not gather.
-
-    It leaves the gather to torch and its threads where it can, and never uses our numba kernel.
-    """
-    value = attribute.value
-    # A worker gathers into shared memory, and so has to say where the rows go.
-    if type(value) is Tensor and get_worker_info() is None:
-        is_simple = is_gatherable(value) and value.is_contiguous()
-        if is_simple and can_torch_index(value.dtype):
-            return TorchFeature(value, attribute.dim)
+    """The same for bare loaders and small batches, which leave the gather to torch's threads."""
     return uncached_feature(attribute, use_kernel=False)
 
 
@@ -70,12 +40,10 @@ def cached_feature(cache: CacheContents, transfer: StreamTransfer, attribute: At
     candidate = cache_candidate(attribute, transfer.keep)
     if candidate is None:
         return uncached_feature(attribute)
-    source = candidate.source
-    return CachedHostFeature(source, source, cache, transfer.stream, candidate.is_ranked)
+    return CachedFeature(candidate.source, cache, transfer.stream, candidate.is_ranked)
 
 
 def is_cacheable(attribute: Attribute, keep_on_host: Collection[str]) -> bool:
-    """Whether a cache may hold an attribute's rows."""
     array = host_array(attribute)
     if array is None or is_kept(attribute.slot, keep_on_host):
         return False
@@ -88,7 +56,6 @@ def cache_candidate(attribute: Attribute, keep_on_host: Collection[str]) -> Cand
     if array is None or not is_cacheable(attribute, keep_on_host):
         return None
     source = HostFeature(attribute.slot, array, attribute.dim)
-    # A ranked array may be held in part, by its most visited rows. Any other is held whole or not.
     is_ranked = attribute.level == "node" and source.row_bytes > NARROW_ROW_BYTES
     return Candidate(source, attribute.slot[0], is_ranked)
 

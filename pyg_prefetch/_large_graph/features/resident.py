@@ -1,7 +1,4 @@
-"""The rows of one host array that are kept on the device.
-
-They belong to the feature cache, or are a *mirror*: the device engine's copy of a whole array.
-"""
+"""Keeps rows of one host array on the device, for the feature cache or the device engine."""
 
 from collections.abc import Sequence
 
@@ -9,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._prefetch.memory import Allocate
+from ..._prefetch.memory import Allocate, raw_dtype
 from ..._prefetch.streams import StreamTransfer
-from .host import HostFeature, raw_dtype
+from .feature import HostFeature
 
 CHUNK_BYTES = 16 << 20  # the most pinned memory that filling takes at a time
 
@@ -19,7 +16,7 @@ CHUNK_BYTES = 16 << 20  # the most pinned memory that filling takes at a time
 class ResidentRows:
     """Holds the rows `ids` of `source`, which must ascend, or all of them if `ids` is None.
 
-    A row's *cache index* is its position among those held. Nothing changes after the constructor,
+    A row's cache index is its position among those held. Nothing changes after the constructor,
     so any thread and any stream may read them.
     """
 
@@ -123,5 +120,4 @@ def _directory(ids: np.ndarray, num_rows: int) -> np.ndarray:
 
 
 def _allocate_pinned(purpose: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An `Allocate` that gives pinned memory, however small the tensor is."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

@@ -24,8 +24,7 @@ from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
 from ..._memo import fingerprint
 from ..._prefetch.containers import ATOMS, classify
 from ..._refusal import Refusal
-from ..features.host import is_dense_array
-from ..features.late import is_scipy_matrix
+from ..features.feature import is_dense_array, is_scipy_matrix
 from .adjacency import Adjacency
 from .attribute import Attribute, Completer, FrameParts, Level, Values
 from .sample import Sample
