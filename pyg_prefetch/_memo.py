@@ -1,14 +1,13 @@
 """Keeping a value between epochs, and noticing when what it was made from has changed.
 
-A *stamp* is any value that describes the inputs of some work, and compares equal for as long as
-the work need not be done again. Settings are their own stamps. The functions here make stamps of
-arrays and other objects, which cannot be compared by value, or not quickly.
+The inputs of a value are described by a stamp, which is anything that compares equal while they
+stay the same. Settings are their own stamps. Arrays and other objects have a `fingerprint`, which
+is quick, and a `content_hash`, which misses nothing.
 """
 
 import hashlib
-import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 import numpy as np
@@ -21,8 +20,6 @@ from ._internals import version
 T = TypeVar("T")
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_shape_of = operator.attrgetter("shape")
-_is_learned = operator.attrgetter("requires_grad")
 
 
 class Memos:
@@ -43,11 +40,9 @@ class Memos:
         return cast(T, entry[1])
 
     def drop(self, name: str) -> None:
-        """Forgets one value, so that the next `get` makes it again."""
         self._entries.pop(name, None)
 
     def clear(self) -> None:
-        """Forgets all values."""
         self._entries = {}
 
 
@@ -65,8 +60,9 @@ def memos_of(owner: object) -> Memos:
 def fingerprint(*values: object, with_edits: bool = True) -> list[object]:
     """A stamp that is equal for the very same objects, if no array among them has changed.
 
-    It sees a tensor's storage and shape and, `with_edits`, the in-place edits that torch counts.
-    It reads no element, and does not keep arrays or instances of ordinary classes alive.
+    It sees a tensor's address and shape. `with_edits`, it also sees the in-place edits that torch
+    counts, and a new storage at the old address. It reads no element, and does not keep arrays or
+    instances of ordinary classes alive.
     """
     marks: list[object] = []
     for value in values:
@@ -80,7 +76,9 @@ def fingerprint(*values: object, with_edits: bool = True) -> list[object]:
                 continue
             marks += value.shape, value.requires_grad
             if type(value) in _PLAIN_TENSORS and value.layout is torch.strided:
-                marks += value.data_ptr(), value.stride(), weakref.ref(value.untyped_storage())
+                marks += value.data_ptr(), value.stride()
+                if with_edits:
+                    marks.append(weakref.ref(value.untyped_storage()))
         elif isinstance(value, np.ndarray):
             marks.append(value.shape)
     return marks
@@ -106,21 +104,6 @@ def attributes_stamp(*holders: object) -> Identity:
     return Identity(*holders, *values)
 
 
-def memory_stamp(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> list[object]:
-    """A stamp of where dense arrays lie and what shape they have, whatever their values.
-
-    It shows that a graph's array was moved or resized in place, so that what reads it must be made
-    again. It is taken for every batch, so it makes no Python call per array.
-    """
-    return [
-        *map(Tensor.data_ptr, tensors),
-        *map(Tensor.stride, tensors),
-        *map(_is_learned, tensors),
-        *map(_shape_of, tensors),
-        *map(_shape_of, arrays),
-    ]
-
-
 def edit_stamp(array: Tensor | np.ndarray) -> object:
     """A stamp that changes with every in-place edit that torch counts, and never for NumPy.
 
@@ -130,7 +113,7 @@ def edit_stamp(array: Tensor | np.ndarray) -> object:
 
 
 def content_hash(*values: Tensor | str) -> str:
-    """A short text that differs if any of the values does. It reads every element."""
+    """A short text that differs if any of the values does. Files hold it, so it must stay."""
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, str):

@@ -34,6 +34,14 @@ def test_an_edit_is_seen_unless_edits_are_left_out():
     assert fingerprint(x, with_edits=False) == without
 
 
+def test_other_values_at_the_same_address_count_as_an_edit():
+    memory = np.ones(3)
+    x = torch.from_numpy(memory)
+    before = fingerprint(x)
+    x.data = torch.from_numpy(memory)
+    assert fingerprint(x) != before
+
+
 def test_any_value_equals_only_itself():
     def make():
         with torch.inference_mode():

@@ -71,7 +71,7 @@ def check_one_order(graph: GraphView, ordered_types: Collection[EdgeType] = ()) 
         codes = [(row.long() << 32 | col.long()).numpy() for row, col in listed]
         if edge_type not in ordered_types and edge_type not in graph.types_with_edge_rows:
             codes = [np.sort(each) for each in codes]
-        if not np.array_equal(*codes):
+        if not np.array_equal(codes[0], codes[1]):
             raise ValueError(
                 f"adj_t and edge_index{of_type(edge_type)} do not list the same edges in the same "
                 "order, so it is unclear which the edges' attributes follow. Delete the other"

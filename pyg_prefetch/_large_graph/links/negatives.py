@@ -140,6 +140,8 @@ class _End:
         if weights is None:
             return rng.integers(node_count, size=count)
         if not _suits_multinomial(weights, node_count):
+            if self._order is None:
+                return self._candidates.draw(rng, count)
             return Candidates(self._endpoint, node_count, weights).draw(rng, count)
         generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
         try:
