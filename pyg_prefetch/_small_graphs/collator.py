@@ -201,7 +201,7 @@ class GraphCollator(Collater):  # type: ignore[misc]
                 increments = selection.increments.get(rule.slot)
                 if rule.dtype in NARROW_DTYPES and increments is not None and increments.ndim > 1:
                     return f"the graphs' {name!r} is {rule.dtype}, which only a worker would keep"
-                values = selection.columns[rule.slot].values
+                values = selection.attributes[rule.slot].values
                 if rule.method == "list" and not isinstance(values[0], (str, bytes)):
                     return f"the graphs' {name!r} is an object, which only a worker would copy"
         batches = selection.join(), join_with_pyg(graphs, self)

@@ -47,7 +47,7 @@ class Selection:
 
     rules: list[AttributeRule]
     num_graphs: int
-    columns: dict[Slot, AttributeValues]
+    attributes: dict[Slot, AttributeValues]
     node_counts: dict[StoreKey, np.ndarray]  # of each graph
     increments: dict[Slot, np.ndarray]  # each graph's `__inc__`, for the attributes that have one
     batch: AnyGraph  # an empty `Batch`, for `join` to fill
@@ -60,12 +60,12 @@ class Selection:
         """
         tensors = []
         for rule in self.rules:
-            column = self.columns[rule.slot]
-            if column.entries is not None:
-                tensors.append(column.values)
+            attribute = self.attributes[rule.slot]
+            if attribute.entries is not None:
+                tensors.append(attribute.values)
             elif rule.dtype is not None:
-                aliases = [tensor.detach() for tensor in column.values]
-                self.columns[rule.slot] = AttributeValues(column.sizes, aliases)
+                aliases = [tensor.detach() for tensor in attribute.values]
+                self.attributes[rule.slot] = AttributeValues(attribute.sizes, aliases)
                 tensors += aliases
         self.lock = PicklingGuard(tensors).lock
 
@@ -84,10 +84,10 @@ class Selection:
         with self.lock():
             for rule in self.rules:
                 key, name = rule.slot
-                column, contents = self.columns[key, name], internals.contents(stores[key])
+                attribute, contents = self.attributes[key, name], internals.contents(stores[key])
                 if name == "num_nodes":
-                    contents[name] = sum(column.values)
-                    internals.set_node_counts(stores[key], column.values)
+                    contents[name] = sum(attribute.values)
+                    internals.set_node_counts(stores[key], attribute.values)
                     continue
 
                 offsets = None
@@ -98,16 +98,20 @@ class Selection:
                     if offsets.ndim == 1 and offsets[-1] == 0:  # PyG then adds nothing
                         offsets = None
 
-                if id(column.sizes) not in known_slices:
-                    known_slices[id(column.sizes)] = torch.from_numpy(running_totals(column.sizes))
-                slices = known_slices[id(column.sizes)]
+                if id(attribute.sizes) not in known_slices:
+                    known_slices[id(attribute.sizes)] = torch.from_numpy(
+                        running_totals(attribute.sizes)
+                    )
+                slices = known_slices[id(attribute.sizes)]
 
-                join_column = _join_listed if column.entries is None else _join_stored
-                contents[name] = joined = join_column(rule, column, offsets, allocate)
+                join_values = _join_listed if attribute.entries is None else _join_stored
+                contents[name] = joined = join_values(rule, attribute, offsets, allocate)
                 if offsets is not None and joined.dtype in NARROW_DTYPES:
                     contents[name] = unwrapped(joined, rule.dim, slices, torch.from_numpy(offsets))
                 if rule.is_followed:
-                    contents[f"{name}_batch"], contents[f"{name}_ptr"] = batch_and_ptr(column.sizes)
+                    contents[f"{name}_batch"], contents[f"{name}_ptr"] = batch_and_ptr(
+                        attribute.sizes
+                    )
                 if key is None:
                     slice_dict[name], inc_dict[name] = slices, recorded_offsets
                 else:
@@ -135,10 +139,10 @@ def batch_and_ptr(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
 
 
 def _join_stored(
-    rule: AttributeRule, column: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
+    rule: AttributeRule, attribute: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
 ) -> Tensor:
     """Gathers with NumPy, which wakes no thread pool. The stored tensor is viewed as integers."""
-    sizes, stored, entries = column
+    sizes, stored, entries = attribute
     assert rule.dtype is not None
     assert entries is not None
     # The view is made for each batch, as sharing a tensor with a process moves its memory.
@@ -160,9 +164,9 @@ def _join_stored(
 
 
 def _join_listed(
-    rule: AttributeRule, column: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
+    rule: AttributeRule, attribute: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
 ) -> Any:
-    sizes, values, dim = column.sizes, column.values, rule.dim
+    sizes, values, dim = attribute.sizes, attribute.values, rule.dim
     if rule.method == "list":
         return values
     if rule.method == "numbers":
@@ -171,7 +175,7 @@ def _join_listed(
     if rule.method == "stack":
         joined = torch.stack(values)
     elif sizes.sum() >= LONG_VALUE * len(values) and _fit_together(values, offsets, dim):
-        return _join_long_values(rule, column, offsets, allocate)
+        return _join_long_values(rule, attribute, offsets, allocate)
     else:
         joined = torch.cat(values, dim)
     if offsets is None:
@@ -186,15 +190,15 @@ def _join_listed(
 
 
 def _join_long_values(
-    rule: AttributeRule, column: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
+    rule: AttributeRule, attribute: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
 ) -> Tensor:
     """Copies each value into its place, and adds its offset in the same pass."""
-    sizes, first = column.sizes.tolist(), column.values[0]
+    sizes, first = attribute.sizes.tolist(), attribute.values[0]
     shape = list(first.shape)
     shape[rule.dim] = sum(sizes)
     joined = allocate(rule.slot, shape, first.dtype)
     places = joined.split(sizes, rule.dim)
-    for i, (value, place) in enumerate(zip(column.values, places, strict=True)):
+    for i, (value, place) in enumerate(zip(attribute.values, places, strict=True)):
         if offsets is None:
             place.copy_(value)
         else:

@@ -65,7 +65,7 @@ class Schema:
 
     def select(self, graphs: list[AnyGraph]) -> Selection:
         """Collects the values of `graphs`. Raises `Unsupported` unless all fit this schema."""
-        contents, columns = self.contents_of(graphs), {}
+        contents, attributes = self.contents_of(graphs), {}
         # Attributes of equal sizes share one array, so that joining sums it up only once.
         size_arrays: dict[tuple[int, ...], np.ndarray] = {}
         for rule in self.rules:
@@ -78,18 +78,18 @@ class Schema:
                 sizes = (1,) * len(values)
             if sizes not in size_arrays:
                 size_arrays[sizes] = np.array(sizes, np.int64)
-            columns[key, name] = AttributeValues(size_arrays[sizes], values)
+            attributes[key, name] = AttributeValues(size_arrays[sizes], values)
 
         if self.node_count_sources is None:
             node_counts = self.ask_node_counts(graphs)
         else:
-            node_counts = default_node_counts(self.node_count_sources, columns)
+            node_counts = default_node_counts(self.node_count_sources, attributes)
         if self.node_indices is None:
             increments = self.ask_increments(graphs, contents)
         else:
             increments = default_increments(self.node_indices, node_counts)
         batch = self.empty_batch(graphs[0])
-        return Selection(self.rules, len(graphs), columns, node_counts, increments, batch)
+        return Selection(self.rules, len(graphs), attributes, node_counts, increments, batch)
 
     def contents_of(self, graphs: list[AnyGraph]) -> dict[StoreKey, list[Any]]:
         """Returns each graph's dict of attributes, having checked that all have the same names."""
@@ -174,13 +174,15 @@ class Schema:
 
 
 def default_node_counts(
-    sources: list[Slot], columns: dict[Slot, AttributeValues]
+    sources: list[Slot], attributes: dict[Slot, AttributeValues]
 ) -> dict[StoreKey, np.ndarray]:
     """Reads each graph's node counts off the attributes that PyG would infer them from."""
     node_counts = {}
     for key, name in sources:
-        column = columns[key, name]
-        node_counts[key] = _as_int64(column.values, name) if name == "num_nodes" else column.sizes
+        attribute = attributes[key, name]
+        node_counts[key] = (
+            _as_int64(attribute.values, name) if name == "num_nodes" else attribute.sizes
+        )
     return node_counts
 
 

@@ -109,7 +109,7 @@ class StoredGraphs:
         follow_batch: list[str],
         exclude_keys: list[str],
     ) -> None:
-        self._ids, self._attributes = ids, _stored_attributes(dataset)
+        self._ids, self._stored = ids, _stored_attributes(dataset)
         self._storage, self._slices = internals.joined_graphs(dataset), dataset.slices
         check_graph_class(type(self._storage))
         self._first_graph = self.graph_at(0)
@@ -120,7 +120,7 @@ class StoredGraphs:
         self._groups: list[tuple[np.ndarray, np.ndarray, list[tuple[AttributeRule, Tensor]]]] = []
         self._lists: list[tuple[AttributeRule, Sequence[Any]]] = []
         for rule in self._schema.rules:
-            values, slices = self._attributes[rule.slot]
+            values, slices = self._stored[rule.slot]
             if isinstance(values, Tensor):
                 self._add_tensor(rule, values, torch.as_tensor(slices))
             elif rule.dtype is None:
@@ -173,39 +173,40 @@ class StoredGraphs:
 
     def select(self, indices: np.ndarray) -> Selection:
         """Finds the values of the graphs at `indices`. It may raise `Unsupported`."""
-        schema, columns = self._schema, self._columns(indices)
+        schema, attributes = self._schema, self._find_values(indices)
         if schema.node_count_sources is None or schema.node_indices is None:
             self._ask_once(indices)
             node_counts = {key: table[indices] for key, table in self._node_counts.items()}
             increments = {slot: table[indices] for slot, table in self._increments.items()}
         else:
-            node_counts = default_node_counts(schema.node_count_sources, columns)
+            node_counts = default_node_counts(schema.node_count_sources, attributes)
             increments = default_increments(schema.node_indices, node_counts)
         batch = schema.empty_batch(self._first_graph)
-        return Selection(schema.rules, len(indices), columns, node_counts, increments, batch)
+        return Selection(schema.rules, len(indices), attributes, node_counts, increments, batch)
 
-    def _columns(self, indices: np.ndarray) -> dict[Slot, AttributeValues]:
-        columns = {}
+    def _find_values(self, indices: np.ndarray) -> dict[Slot, AttributeValues]:
+        attributes = {}
         for all_starts, all_sizes, members in self._groups:
             starts, sizes = all_starts[indices], all_sizes[indices]
             ends_in_batch = sizes.cumsum()
             total = ends_in_batch[-1]
             if total >= LONG_VALUE * len(indices):
                 for rule, tensor in members:
-                    columns[rule.slot] = AttributeValues(sizes, _views(rule, tensor, starts, sizes))
+                    views = _views(rule, tensor, starts, sizes)
+                    attributes[rule.slot] = AttributeValues(sizes, views)
                 continue
             # For each entry of the batch: how far its graph moves, plus its place in the batch.
             entries = (starts - ends_in_batch + sizes).repeat(sizes)
             entries += np.arange(total)
             for rule, tensor in members:
-                columns[rule.slot] = AttributeValues(sizes, tensor, entries)
+                attributes[rule.slot] = AttributeValues(sizes, tensor, entries)
         if self._lists:
             ids, one_each = self._ids[indices].tolist(), np.ones(len(indices), np.int64)
             for rule, stored in self._lists:
                 values = [stored[i] for i in ids]
                 check_values(rule, values)
-                columns[rule.slot] = AttributeValues(one_each, values)
-        return columns
+                attributes[rule.slot] = AttributeValues(one_each, values)
+        return attributes
 
     def _ask_once(self, indices: np.ndarray) -> None:
         """Records the node counts and increments of new graphs, which takes an object for each."""
@@ -251,7 +252,7 @@ class StoredGraphs:
 
     def _are_stored(self, slot: Slot, ids: list[int], values: list[Any]) -> bool:
         """Whether each value is the very object, or the very memory, that is stored for its id."""
-        stored, slices = self._attributes[slot]
+        stored, slices = self._stored[slot]
         if not isinstance(stored, Tensor):
             pairs = zip(values, (stored[i] for i in ids), strict=True)
             return all(a is b or (type(a) in (int, str) and a == b) for a, b in pairs)

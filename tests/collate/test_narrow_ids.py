@@ -1,5 +1,7 @@
 """Ids that fit each graph, but not their batch, become int64 and point to the right nodes."""
 
+import threading
+
 import pytest
 import torch
 from small_graphs import Graphs, OwnDataset, run
@@ -119,3 +121,17 @@ def test_padding_fits_and_all_batches_have_one_dtype(nodes, dtype):
         assert batch.edge_index.dtype == dtype
         assert batch.edge_index[:, batch.pad_edge_mask].tolist() == true_edges(nodes, real)
         assert not batch.pad_node_mask[batch.edge_index[:, ~batch.pad_edge_mask].long()].any()
+
+
+class OnlyOnTheMainThread(Data):
+    def __cat_dim__(self, *args, **kwargs):
+        assert threading.current_thread() is threading.main_thread()
+        return super().__cat_dim__(*args, **kwargs)
+
+
+def test_widening_on_a_thread_runs_no_code_of_the_users():
+    edge_index = torch.tensor([[0], [29_999]], dtype=torch.int16)
+    graphs = [OnlyOnTheMainThread(x=torch.rand(30_000, 8), edge_index=edge_index)] * 4
+    loader = PrefetchLoader(DataLoader(graphs, 2, num_workers=1), "cpu", num_threads=1)
+    assert [batch.edge_index.tolist() for batch in loader] == [[[0, 30_000], [29_999, 59_999]]] * 2
+    assert (loader.stats.path, loader.stats.reason) == ("collate", "")
