@@ -17,12 +17,10 @@ def frames() -> Iterator[FrameType]:
 
 
 def module_of(frame: FrameType) -> str:
-    """Returns the full name of the module whose code `frame` runs."""
     return str(frame.f_globals.get("__name__", ""))
 
 
 def package_of(frame: FrameType) -> str:
-    """Returns the name of the top-level package whose code `frame` runs."""
     return module_of(frame).partition(".")[0]
 
 

@@ -28,10 +28,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def index_samplers_of(loader: object) -> list[Any]:
-    """Returns the loader's distinct index samplers and batch samplers, nested ones included.
-
-    Any of them may have the `set_epoch`, the `generator` or the sharding that a caller looks for.
-    """
+    """The loader's distinct index samplers and batch samplers, nested ones included."""
     found: dict[int, Any] = {}
     owners = [loader]
     while owners:
@@ -58,11 +55,7 @@ def own_generators(loader: object) -> list[torch.Generator]:
 
 
 def altered_copy(loader: T, **changes: Any) -> T:
-    """Returns a shallow copy of `loader` with other attributes, even those that torch freezes.
-
-    This is how a loader gets another sampler, such as a rank's shard, while the user's stays as it
-    is. The copy does not share the loader's persistent workers.
-    """
+    """A shallow copy with other attributes, even those that torch freezes. It has no workers."""
     clone = copy.copy(loader)
     state = vars(clone)
     for name, value in state.items():

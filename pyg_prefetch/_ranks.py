@@ -8,10 +8,7 @@ import torch.distributed as dist
 
 
 def rank() -> int:
-    """Returns this process's rank, or 0 if torch.distributed is not in use.
-
-    Saved states record it, and GraphSAINT uses it so that each rank samples other subgraphs.
-    """
+    """This process's rank, or 0 if torch.distributed is not in use."""
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
@@ -27,10 +24,7 @@ def world_size() -> int:
 
 
 def is_one_of_several() -> bool:
-    """Returns whether this process is a rank of a job, or a child such as `mp.spawn` starts.
-
-    In such a process, a wrapper that was given no `device` uses the GPU that has its features.
-    """
+    """Whether this process is a rank of a job, or a child such as `mp.spawn` starts."""
     return world_size() > 1 or multiprocessing.parent_process() is not None
 
 

@@ -10,10 +10,9 @@ In each function, `order` is what saves and loads the position, or the reason wh
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
-from .._callers import frames, module_of, package_of, warn
-from .._dataloaders import has_state
+from .._callers import OURS, frames, module_of, package_of, warn
 from .._order.order import ReplayError, Saved
 from .._order.progress import (
     Loaded,
@@ -24,38 +23,94 @@ from .._order.progress import (
     state_dict_of,
 )
 from ._frameworks import LIGHTNING_PACKAGES
-from ._trainer import FINISHED, TrainerCounts
 
 # An extra key of a saved state. Fabric's and Accelerate's loaders count epochs themselves, and
 # pass their count to `set_epoch`. Unless it is restored, a resumed epoch has another order.
 FRAMEWORK_EPOCH = "framework_epoch"
+# The key with which a StatefulDataLoader's state says that the next `iter` starts a new epoch.
+_FINISHED = "_iterator_finished"
 
 _NO_POSITION = "The checkpoint holds no position for it"
 
-beneath_accelerate: WeakSet[object] = WeakSet()  # the wrappers that our `prepare` has made
-_loaded_by_trainer: WeakKeyDictionary[Progress, TrainerCounts] = WeakKeyDictionary()
+
+class _TrainerCounts:
+    """Where Lightning's Trainer is in its epoch, which is not always where the loader is.
+
+    It never reads a loader that has a length to its `StopIteration`. It may also hold batches that
+    it has not trained on: one read ahead of a loader without a length, and one whose step failed.
+    """
+
+    def __init__(self, fit_loop: Any) -> None:
+        progress = fit_loop.epoch_loop.batch_progress
+        current, total = progress.current, progress.total
+        held = current.ready - current.processed
+        is_over = progress.is_last_batch and held == 0
+
+        fetcher = vars(fit_loop)["_data_fetcher"]
+        if hasattr(fetcher, "batches"):  # otherwise it is gone, or the step fetches for itself
+            held = max(fetcher.fetched - current.processed, len(fetcher.batches))
+        elif (
+            fetcher is None and fit_loop.max_batches == float("inf") and not progress.is_last_batch
+        ):
+            held += 1
+
+        self.epoch = fit_loop.epoch_progress.current.completed + int(is_over)  # of its next batch
+        self.batches_done = current.processed  # in this epoch
+        self.batches_held = held  # taken from the loader, but not trained on
+        self.is_in_mid_epoch = current.processed > 0 and not is_over
+        self.is_restarting = fit_loop.restarting  # it is about to go on from a checkpoint
+        # It then enters an epoch that is over once more, unless `on_train_batch_end` saved it.
+        is_at_batch_end = total.ready == total.processed == total.completed + 1
+        self.reenters_epoch = fit_loop.restarting and is_over and not is_at_batch_end
+
+    def aligned(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Our state dict `saved`, set to a whole new epoch unless the Trainer is within one."""
+        if self.is_in_mid_epoch:
+            return dict(saved)
+        state = saved["state"]
+        if saved["kind"] != "loader":
+            state = {**state, "under_way": None}
+        elif isinstance(state, Mapping) and _FINISHED in state:
+            state = {**state, _FINISHED: True}
+        return {**saved, "epoch": self.epoch, "state": state}
+
+    def warn_of_lost_position(self, reason: object) -> None:
+        """Warns that the loader starts afresh, if the Trainer is in the middle of an epoch."""
+        if self.is_in_mid_epoch:
+            warn(
+                f"The Trainer resumes after batch {self.batches_done} of an epoch, but the loader "
+                "starts that epoch afresh, so it may repeat some samples and leave out others. "
+                f"{reason}"
+            )
+
+
+_loaded_by_trainer: WeakKeyDictionary[Progress, _TrainerCounts] = WeakKeyDictionary()
 
 
 class _Framework(NamedTuple):
-    """What a framework that is saving or loading a wrapper knows about its position."""
+    """What the framework that is saving or loading a wrapper does with it."""
 
-    is_unasked: bool = False  # it saves every loader that it has
-    trainer: TrainerCounts | None = None
+    is_unasked: bool = False  # it saves the loader though the user has not said so
+    reads_ahead: bool = False  # by one batch, as the result of our `prepare` does
+    trainer: _TrainerCounts | None = None
     fabric_loader: object = None  # the result of `fabric.setup_dataloaders(wrapper)`
 
 
-def _calling_framework(wrapper: Any) -> _Framework | None:
+def _calling_framework(wrapper: object) -> _Framework | None:
     """The framework whose checkpoint is being saved or loaded, or None for the user's own call.
 
-    Lightning gives a loader no hook, so this looks at the stack. Reading a frame's variables keeps
-    them alive until it returns, so it reads only frames that end with the checkpoint.
+    They give a loader no hook, so this looks at the stack. Reading a frame's variables keeps them
+    alive until it returns, so it reads only frames that end with the checkpoint.
     """
-    # Accelerate itself saves a loader that has a state, before it reads each batch.
-    found = _Framework(has_state(wrapper.loader)) if wrapper in beneath_accelerate else None
+    found = None
     for frame in frames():
         module, function = module_of(frame), frame.f_code.co_name
+        if module == f"{OURS}.integrations.accelerate":
+            return _Framework(reads_ahead=True)
+        if module == "accelerate.data_loader":  # it saves a StatefulDataLoader before each batch
+            return _Framework(is_unasked=True)
         if module == "accelerate.checkpointing":
-            return found or _Framework()
+            return _Framework()
         if package_of(frame) not in LIGHTNING_PACKAGES:
             continue
         if module.endswith(".combined_loader"):
@@ -64,8 +119,8 @@ def _calling_framework(wrapper: Any) -> _Framework | None:
         if module.endswith(".fit_loop") and function in ("on_save_checkpoint", "setup_data"):
             fit_loop = frame.f_locals["self"]
             loaders = getattr(vars(fit_loop)["_combined_loader"], "flattened", ())
-            is_ours = any(loader is wrapper for loader in loaders)
-            return _Framework(True, TrainerCounts(fit_loop)) if is_ours else found
+            if any(loader is wrapper for loader in loaders):
+                return _Framework(is_unasked=True, trainer=_TrainerCounts(fit_loop))
         if module.endswith(".fabric") and function in ("save", "load"):
             for value in (frame.f_locals.get("state") or {}).values():
                 if getattr(value, "__dict__", {}).get("_dataloader") is wrapper:
@@ -77,7 +132,7 @@ def _calling_framework(wrapper: Any) -> _Framework | None:
 def save_position(wrapper: Any, progress: Progress, order: Resumable | str) -> Saved:
     """Serves `wrapper.state_dict()`."""
     framework = _calling_framework(wrapper)
-    is_unasked, trainer, fabric_loader = framework or _Framework()
+    is_unasked, reads_ahead, trainer, fabric_loader = framework or _Framework()
     if isinstance(order, str):
         if framework is None:
             raise TypeError(f"This loader cannot resume: {order}")
@@ -88,8 +143,8 @@ def save_position(wrapper: Any, progress: Progress, order: Resumable | str) -> S
     position = progress.latest
     if trainer is not None and not isinstance(position, Loaded):
         position = progress.before(trainer.batches_held) if trainer.batches_done else None
-    elif wrapper in beneath_accelerate and not is_unasked and position is not None:
-        position = progress.before(1)  # its loader reads one batch ahead
+    elif reads_ahead and position is not None:
+        position = progress.before(1)
     saved = progress.save(order, position)
 
     if trainer is not None:
@@ -110,26 +165,22 @@ def load_position(
 ) -> None:
     """Serves `wrapper.load_state_dict(saved)`. It calls `stop` once `saved` has proved sound."""
     framework = _calling_framework(wrapper)
-    _, trainer, fabric_loader = framework or _Framework()
+    _, _, trainer, fabric_loader = framework or _Framework()
     if trainer is not None:
         _loaded_by_trainer[progress] = trainer
+    refusal = f"This loader cannot resume: {order}" if isinstance(order, str) else None
     if framework is not None and not is_state_dict(saved):
-        takes_own = not isinstance(order, str) and order.kind == "loader"
         # A subclass may have added keys of its own to the `{}`.
-        if _is_empty(saved) or (_overrides_state_dict(wrapper) and not takes_own):
+        if _is_empty(saved) or (_overrides_state_dict(wrapper) and order is not progress.own):
             if trainer is not None:
-                cannot_resume = f"This loader cannot resume: {order}"
-                trainer.warn_of_lost_position(
-                    cannot_resume if isinstance(order, str) else _NO_POSITION
-                )
+                trainer.warn_of_lost_position(refusal or _NO_POSITION)
             return
-        saved = state_dict_of(
-            "loader", trainer.epoch if trainer else progress.counter.number, saved
-        )
+        epoch = trainer.epoch if trainer else progress.counter.number
+        saved = state_dict_of("loader", epoch, saved)
 
     try:
         if isinstance(order, str):
-            raise TypeError(f"This loader cannot resume: {order}")
+            raise TypeError(refusal)
         check_state_dict(order, saved)
         stop()
         progress.load(order, trainer.aligned(saved) if trainer else saved)
@@ -176,7 +227,7 @@ def start_iteration(
 def _is_under_way(saved: Saved, position: object) -> bool:
     has_begun = position.is_started if isinstance(position, Loaded) else position is not None
     if saved["kind"] == "loader" and isinstance(saved["state"], Mapping):
-        return not saved["state"].get(FINISHED, not has_begun)
+        return not saved["state"].get(_FINISHED, not has_begun)
     return has_begun
 
 

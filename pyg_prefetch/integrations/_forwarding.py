@@ -1,20 +1,11 @@
 """Makes the wrapped loader's public attributes readable and writable through the wrapper.
 
-`wrapper.batch_size` should simply be `loader.batch_size`, and `__getattr__` alone would do that.
-But `__getattr__` is asked only for names that the wrapper lacks, and frameworks need two sets of
-entries in the wrapper's `vars()`:
+`__getattr__` alone would do that, but frameworks need entries in the wrapper's `vars()`: its
+arguments, from which Lightning rebuilds it, and the loader's settings, which Fabric copies.
 
-- Its constructor's arguments, from which Lightning rebuilds it. See `record_arguments`.
-- A mirror of the loader's settings, since Fabric copies `vars()` into a loader of its own. See
-  `mirror`.
-
-Those entries must not hide the loader's attributes: `wrapper.transform` is the loader's
-`transform`, not our option of that name. So each such name is also a property, which Python
-prefers to an entry in `vars()`. It returns the first of these that exists:
-
-1. the value that a subclass's constructor has set,
-2. the loader's attribute,
-3. the wrapper's recorded argument.
+Those entries must not hide the loader's attributes: `wrapper.transform` is the loader's, not our
+option of that name. So each such name is also a property, which Python prefers to an entry. It
+gives what a subclass's constructor has set, or else the loader's attribute, or else the entry.
 """
 
 import inspect
@@ -50,10 +41,6 @@ class Forwarding(DataLoader[Any]):
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
-        """Returns the loader's public attribute, or a default if Lightning needs a missing one.
-
-        It raises if Accelerate is reading the attribute to build a loader without the wrapper.
-        """
         frameworks.refuse_rebuilding(name)
         try:
             if name.startswith("_") or "loader" not in vars(self):
@@ -63,11 +50,7 @@ class Forwarding(DataLoader[Any]):
             return frameworks.default_for_lightning(name, missing)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Sets the attribute on the loader if the loader has it, and otherwise on the wrapper.
-
-        What a subclass's constructor sets always stays on the wrapper. The wrapper's options are
-        fixed, so assigning to one raises.
-        """
+        """Sets it on the loader if that has it, unless a subclass's constructor is setting it."""
         if name == "loader" and name in vars(self):
             self._replace_loader(value)
             return
@@ -112,18 +95,16 @@ def mirror(wrapper: Forwarding) -> None:
         wrapper_vars.pop(name, None)
 
     settings = {"dataset": loader_vars.get("dataset")}  # Lightning insists on this one
-    for name in _not_defined_by_subclass(wrapper, _MIRRORED & loader_vars.keys()):
-        settings[name] = loader_vars[name]
+    for name in _MIRRORED & loader_vars.keys():
+        if getattr(type(wrapper), name) is getattr(Forwarding, name):  # no subclass has defined it
+            settings[name] = loader_vars[name]
     wrapper._mirrored = frozenset(settings.keys() - wrapper_vars.keys())
     for name in wrapper._mirrored:
         wrapper_vars[name] = settings[name]
 
 
 def own_state(wrapper: Forwarding) -> dict[str, Any]:
-    """Returns `vars(wrapper)` without the mirrored settings, for pickling and copying.
-
-    It is for the loader to decide which of its settings are pickled.
-    """
+    """`vars(wrapper)` without the loader's settings, which it is for the loader to pickle."""
     mirrored = wrapper._mirrored - wrapper._own
     return {name: value for name, value in vars(wrapper).items() if name not in mirrored}
 
@@ -138,27 +119,14 @@ def _is_in_constructor_of(cls: type) -> bool:
     return any(frame.f_code is body for frame in frames() for body in bodies)
 
 
-def _not_defined_by_subclass(wrapper: Forwarding, names: set[str]) -> list[str]:
-    """Returns those `names` that the wrapper's class does not define for itself.
-
-    An entry in `vars()` would hide a subclass's member of the same name.
-    """
-    return [name for name in names if getattr(type(wrapper), name) is getattr(Forwarding, name)]
-
-
 def _holder_of(loader: Any, name: str) -> Any:
-    """Returns the object to which the attribute `name` is forwarded.
-
-    That is the loader, except for one setting that timm keeps on the loader's `collate_fn`.
-    """
+    """The loader, except for one setting that timm keeps on the loader's `collate_fn`."""
     if name == "mixup_enabled" and not hasattr(loader, name):
         return getattr(loader, "collate_fn", None)
     return loader
 
 
 def _forwarding_property(name: str) -> property:
-    """Returns a property that prefers the loader's attribute `name` to the entry in `vars()`."""
-
     def read(self: Forwarding) -> Any:
         entry = vars(self).get(name, _ABSENT)
         if name in self._own:

@@ -1,8 +1,8 @@
 """Lets Lightning and Accelerate treat the wrapper as a `DataLoader`. Neither is imported.
 
 Lightning shards a loader by calling its class again, with the arguments that it finds in `vars()`
-and with another index sampler. We call those extra arguments injected. Accelerate would instead
-build a plain `DataLoader` from the wrapper's attributes, and so drop the wrapper, which we refuse.
+and with another index sampler. Accelerate would instead build a plain `DataLoader` from the
+wrapper's attributes, and so drop the wrapper, which we refuse.
 
 Both work through ordinary attributes and arguments, for which a user should get the ordinary result
 or error. So several functions here look at who is calling.
@@ -34,17 +34,11 @@ _ADVICE_BY_ATTRIBUTE = {
     "collate_fn": "In place of skip_first_batches, set loader.skip_batches for one epoch",
 }
 
-# Lightning always injects both of these. It may add any other argument of `DataLoader`, but
-# those only repeat what these two, or the wrapped loader, already say.
-_SAMPLER_ARGUMENTS = {"sampler", "batch_sampler"}
 DATALOADER_ARGUMENTS = set(inspect.signature(DataLoader.__init__).parameters) - {"self"}
 
 
 class _NoDataset(IterableDataset[Any]):
-    """The data set shown to Lightning for a loader that has none.
-
-    Lightning does not try to shard an `IterableDataset`.
-    """
+    """Shown to Lightning for a loader that has no data set, so that it tries no sharding."""
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("The wrapped loader has no dataset")
@@ -87,17 +81,13 @@ def refuse_rebuilding(name: str) -> None:
 
 
 def default_for_lightning(name: str, missing: AttributeError) -> Any:
-    """Returns a value for an attribute that the loader lacks, if Lightning needs one.
-
-    Anyone else gets the error `missing`.
-    """
+    """A value for an attribute that the loader lacks. Anyone but Lightning gets `missing`."""
     if name in _LIGHTNING_DEFAULTS and calling_package() in LIGHTNING_PACKAGES:
         return _LIGHTNING_DEFAULTS[name]
     raise missing
 
 
 def refuse_prepared(loader: object) -> None:
-    """Raises if `loader` is one that Accelerate has prepared, which must not be wrapped."""
     if type(loader).__module__ == "accelerate.data_loader" and hasattr(loader, "gradient_state"):
         raise TypeError(
             "Reading ahead of a loader that Accelerate has prepared would break "
@@ -106,14 +96,17 @@ def refuse_prepared(loader: object) -> None:
 
 
 def with_injected_sampler(loader: Iterable[Any], injected: dict[str, Any]) -> Iterable[Any]:
-    """Returns `loader`, or a copy of it with the index sampler that Lightning has injected.
+    """Returns `loader`, or a copy of it with the index sampler that Lightning has passed.
 
-    `injected` holds the keyword arguments that `PrefetchLoader` itself does not know. Unless they
-    are Lightning's, they are a mistake, and raise a `TypeError`.
+    `injected` holds the keyword arguments that `PrefetchLoader` itself does not know. Apart from
+    the samplers, Lightning's only repeat what the loader says.
     """
     if not injected:
         return loader
-    _check_injected(injected)
+    is_lightnings = injected.keys() >= {"sampler", "batch_sampler"}  # it always passes both
+    if unknown := injected.keys() - (DATALOADER_ARGUMENTS if is_lightnings else ()):
+        shown = ", ".join(f"{name}={injected[name]!r}" for name in sorted(unknown))
+        raise TypeError(f"PrefetchLoader got unexpected arguments: {shown}")
     sampler, batch_sampler = injected["sampler"], injected["batch_sampler"]
     if sampler is None and batch_sampler is None:
         return loader
@@ -137,18 +130,7 @@ def with_injected_sampler(loader: Iterable[Any], injected: dict[str, Any]) -> It
     return altered_copy(loader, sampler=sampler, batch_sampler=batch_sampler)
 
 
-def _check_injected(injected: dict[str, Any]) -> None:
-    """Raises unless `injected` has both samplers and only `DataLoader`'s arguments."""
-    unknown = set(injected)
-    if unknown >= _SAMPLER_ARGUMENTS:
-        unknown -= DATALOADER_ARGUMENTS
-    if unknown:
-        shown = ", ".join(f"{name}={injected[name]!r}" for name in sorted(unknown))
-        raise TypeError(f"PrefetchLoader got unexpected arguments: {shown}")
-
-
 def _warn_of_own_iter(loader: DataLoader[Any]) -> None:
-    """Warns if the loader's class overrides `__iter__`, and so may not use its index sampler."""
     # The `__iter__` of our own loader classes only checks the inputs, and then calls its base's.
     others = (cls for cls in type(loader).__mro__ if cls.__module__.partition(".")[0] != OURS)
     owner = next(cls for cls in others if "__iter__" in vars(cls))
@@ -160,10 +142,7 @@ def _warn_of_own_iter(loader: DataLoader[Any]) -> None:
 
 
 def warn_if_unsharded(loader: object) -> None:
-    """Warns if Lightning, on several ranks, iterates over a loader that it could not shard.
-
-    Lightning itself says nothing.
-    """
+    """Lightning says nothing if it could not shard a loader over several ranks, so we do."""
     if world_size() == 1:
         return
     is_indexed = hasattr(loader, "dataset") and not isinstance(loader.dataset, IterableDataset)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from .._dataloaders import altered_copy, has_state, index_samplers_of
 from .._loader import PrefetchLoader, rewrapped
-from ._checkpoints import FRAMEWORK_EPOCH, beneath_accelerate
+from ._checkpoints import FRAMEWORK_EPOCH
 from ._frameworks import PREPARED_FLAG
 
 __all__ = ["prepare"]
@@ -46,13 +46,11 @@ def prepare(accelerator: Any, loader: Iterable[Any], **options: Any) -> Any:
     prepared = accelerator.prepare_data_loader(loader, device_placement=False)
     shard = _shard_of(loader, prepared.base_dataloader)
     prepared.base_dataloader = wrap(shard, **options)
-    beneath_accelerate.add(prepared.base_dataloader)
     setattr(prepared, PREPARED_FLAG, True)  # a later `accelerator.prepare` then leaves it alone
     prepared.cycle = _no_cycle
     if not has_state(shard):  # Accelerate itself saves a StatefulDataLoader
         _create_sampler_generator(shard)
-        # Accelerate would take a state before every batch, which is slow. The wrapper keeps track.
-        vars(prepared)["_update_state_dict"] = lambda: None
+        vars(prepared)["_update_state_dict"] = _take_no_state
         prepared.state_dict = partial(_save_prepared, prepared)
         prepared.load_state_dict = partial(_load_prepared, prepared)
     return prepared
@@ -85,8 +83,12 @@ def _create_sampler_generator(shard: object) -> None:
             sampler.generator = torch.Generator(device=torch.get_default_device())
 
 
+def _take_no_state() -> None:
+    """Accelerate would take a state before every batch, which is slow. The wrapper keeps track."""
+
+
 def _save_prepared(prepared: Any) -> Any:
-    """Returns the state of a prepared loader: the wrapper's, and Accelerate's count of epochs."""
+    """The wrapper's state, and Accelerate's count of epochs."""
     state = prepared.base_dataloader.state_dict()
     if not (isinstance(state, dict) and state):
         return state
@@ -99,7 +101,6 @@ def _save_prepared(prepared: Any) -> Any:
 
 
 def _load_prepared(prepared: Any, state: Any) -> None:
-    """Loads what `_save_prepared` returned: the wrapper's state, and Accelerate's epoch count."""
     epoch = prepared.iteration
     if isinstance(state, Mapping):
         state = dict(state)
@@ -111,5 +112,4 @@ def _load_prepared(prepared: Any, state: Any) -> None:
 
 
 def _no_cycle() -> None:
-    """Refuses `cycle()` on a prepared loader, which would otherwise forward it to the wrapper."""
     raise TypeError("cycle() would bypass Accelerate's shuffling across ranks: loop over epochs")

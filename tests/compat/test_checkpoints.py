@@ -1,6 +1,7 @@
 """Checkpoints that the user asks Fabric or Accelerate for. The Trainer's are in test_trainer."""
 
 import gc
+import pickle
 import warnings
 import weakref
 
@@ -168,6 +169,27 @@ def test_a_batch_that_accelerate_held_when_reading_failed_comes_again(tmp_path, 
     second.save(tmp_path)
     third.load(tmp_path)
     assert train(third.loader, 1) == seen[1 + resumed_batches :]
+
+
+def test_a_prepared_loader_can_be_pickled():
+    loader = WithAccelerate(PrefetchLoader(nodes(), "cpu"), set_up=True).loader
+    loader.gradient_state.dataloader_references = [None]  # global, and left by unfinished epochs
+    clone = pickle.loads(pickle.dumps(loader))
+    batches = iter(clone)
+    next(batches)
+    loader.load_state_dict(clone.state_dict())
+    assert len(list(loader)) == 3
+
+
+def test_a_subclass_that_is_not_hashable_resumes():
+    class Comparable(PrefetchLoader):
+        def __eq__(self, other):
+            return self.loader == other.loader
+
+    loader = Comparable(nodes(), "cpu")
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 3
 
 
 class Holding:
