@@ -4,10 +4,7 @@ import numpy as np
 from numba import carray
 
 from .columns import COLPTR, NUM_EDGES, ROW, ROW_BYTES
-from .intrinsics import count_bits, pointer
-from .jit import kernel, subroutine
-
-Array = np.ndarray
+from .jit import Array, count_bits, kernel, pointer, subroutine
 
 
 @subroutine

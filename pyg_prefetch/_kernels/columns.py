@@ -7,7 +7,7 @@ ROW = 1  # the address of its edges' source nodes
 ROW_BYTES = 2  # the size of one of those: 4 or 8
 NUM_EDGES = 3
 TIMES = 4  # the address of its edges' times, or 0
-WEIGHTS = 5  # the address of its table of weights (see `weights.py`), or 0
+WEIGHTS = 5  # the address of its weights and their running sums (see `sort.py`), or 0
 SRC_TYPE = 6  # the number of its source node type
 DST_TYPE = 7  # the number of its target node type
 

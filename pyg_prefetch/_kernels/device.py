@@ -1,7 +1,7 @@
 """The device engine's sampling and gathering, in Triton. The draws are those of the host's kernels.
 
-A *segment* is the nodes that one hop has added through one edge type, or the seeds of one type.
-An *expansion* takes one segment of the frontier through one edge type, in four launches:
+A segment is the nodes that one hop has added through one edge type, or the seeds of one type.
+An expansion takes one segment of the frontier through one edge type, in four launches:
 `count_edges`, `choose_edges`, `count_nodes` and `label_nodes`. Each counting kernel leaves a total
 per program. The kernel after it adds up the totals of earlier programs to find its place in the
 output, so the programs of a launch may run in any order.
@@ -10,8 +10,8 @@ No launch needs a size from the host. Sizes live in the array `marks`, and an ar
 `_mark` is a position in it. An expansion owns four entries from `own_mark` on: its RNG seed, the
 number of edges that it wanted, and the numbers of edges and of nodes in the batch after it.
 
-A node's *label* is its id within the batch. `labels` maps a node to that, or holds UNSEEN. Each
-edge *bids* for its source by writing the number of nodes so far plus its own position, and the
+A node's label is its id within the batch. `labels` maps a node to that, or holds UNSEEN. Each
+edge bids for its source by writing the number of nodes so far plus its own position, and the
 lowest bid wins. New nodes are then labelled in the order of their winning edges, as on the host.
 
 The arguments have no annotations because Triton reads those as types to convert to.

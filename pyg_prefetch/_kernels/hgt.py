@@ -1,11 +1,11 @@
-"""Samples HGT's nodes: in each round, a fixed number of each type, by their *budgets*.
+"""Samples HGT's nodes: in each round, a fixed number of each type, by their budgets.
 
 Each new node spreads a budget of 1 evenly over its in-edges of each type. The sources of those
-edges are *candidates* until they are taken.
+edges are candidates until they are taken.
 
-A node's *number* is its id plus `bases[its type]`. Its *bucket* is its index in `labels`: the
+A node's number is its id plus `bases[its type]`. Its bucket is its index in `labels`: the
 number itself, or the number's place in `hash_table` if that is not empty. Here a label only says
-whether a node is unseen, a candidate or taken. A *relation* is an edge type's row in the table of
+whether a node is unseen, a candidate or taken. A relation is an edge type's row in the table of
 `columns.py`, with its arrays' addresses.
 """
 
@@ -13,13 +13,9 @@ import numpy as np
 from numba import carray
 
 from .columns import COLPTR, DST_TYPE, NUM_EDGES, ROW, ROW_BYTES, SRC_TYPE
-from .intrinsics import pointer
-from .jit import kernel, subroutine
-from .lookup import find_bucket
-from .pick_few import pick_few, skip_draws
-from .rng import RNG_INCREMENT, mix, random_fraction
-
-Array = np.ndarray
+from .jit import Array, kernel, pointer, subroutine
+from .labels import find_bucket
+from .rng import RNG_INCREMENT, mix, pick_few, random_fraction, skip_draws
 
 _UNSEEN, _TAKEN = 0, -1  # any other label is a candidate's position plus one
 

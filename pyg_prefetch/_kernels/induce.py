@@ -9,13 +9,9 @@ from functools import cache
 
 import numpy as np
 
-from .intrinsics import prefetch
-from .jit import kernel, subroutine
-from .labels import claim_buckets, clear_labels, label_in_order
-from .lookup import find_bucket
-from .pick_few import pick_few, skip_draws
-
-Array = np.ndarray
+from .jit import Array, kernel, prefetch, subroutine
+from .labels import claim_buckets, clear_labels, find_bucket, label_in_order
+from .rng import pick_few, skip_draws
 
 # The rows of a table of edges, which has a column for each edge.
 SOURCE, TARGET, POSITION = 0, 1, 2  # its ends' labels, and where it is in the sorted graph

@@ -1,19 +1,40 @@
-"""Gives sampled nodes their labels, which are their ids within the batch.
+"""Looks nodes up, and gives sampled ones their labels, which are their ids within the batch.
 
-A node's *number* is its position among the graph's nodes of all types. In disjoint sampling, the
-position of its seed is in the bits above that. Its *bucket* is where the array `labels` holds its
-label plus one, or 0 if it has none yet. If `hash_table` is empty, the bucket is simply the number.
-Otherwise it is the number's bucket in that table, so that `labels` can be smaller than the graph.
+Nodes of all types are numbered in one range. In disjoint sampling, the position of a node's seed
+is in the bits above its number. `labels[bucket]` holds a node's label plus one, or 0 if it has
+none yet. If `hash_table` is empty, the bucket is simply the node's number. Otherwise it is the
+number's place in that table, so that `labels` can be smaller than the graph.
 """
 
 import numpy as np
 
-from .intrinsics import PREFETCH_DISTANCE, prefetch
-from .jit import subroutine
-from .lookup import find_bucket
+from .jit import PREFETCH_DISTANCE, Array, prefetch, subroutine
 from .rng import mix
 
-Array = np.ndarray
+
+@subroutine
+def upper_bound(values: Array, first: int, end: int, limit: float) -> int:
+    """Returns the first position in the ascending `values[first:end]` above `limit`, or `end`."""
+    left = end - first
+    while left > 1:  # with no branch on the values, as the CPU could not predict it
+        half = left >> 1
+        first += half & -int(values[np.uint64(first + half - 1)] <= limit)
+        left -= half
+    return first + int(left == 1 and values[np.uint64(first)] <= limit)
+
+
+@subroutine
+def find_bucket(hash_table: Array, value: int) -> int:
+    """Returns the bucket of a hash table that holds `value`, or else the free one where it belongs.
+
+    A bucket holds its value plus one, or 0 if it is free. The table's size is a power of two, and
+    it is never full.
+    """
+    mask = len(hash_table) - 1
+    bucket = np.int64(mix(np.uint64(value))) & mask
+    while hash_table[np.uint64(bucket)] != 0 and hash_table[np.uint64(bucket)] != value + 1:
+        bucket = (bucket + 1) & mask
+    return int(bucket)
 
 
 @subroutine

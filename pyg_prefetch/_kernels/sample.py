@@ -1,13 +1,13 @@
 """Neighbour sampling on the host, over any number of edge types, in one call that holds no GIL.
 
-A *segment* is what one hop finds through one edge type; the seeds of each node type are segments
+A segment is what one hop finds through one edge type; the seeds of each node type are segments
 too. Segments lie one after another in the scratch arrays, and the nodes that one hop adds are the
 next hop's frontier. A hop picks edges, reads their sources and labels those in three separate
 passes, so that each pass can prefetch what it will read.
 
-A *relation* is an edge type's row in the table of `columns.py`, with its arrays' addresses. A
-node's *number* is its id plus `bases[its type]`, and its *bucket* is its index in `labels`. In
-disjoint sampling, its *group* is the position of the seed that it was reached from.
+A relation is an edge type's row in the table of `columns.py`, with its arrays' addresses. A
+node's number is its id plus `bases[its type]`, and its bucket is its index in `labels`. In
+disjoint sampling, its group is the position of the seed that it was reached from.
 """
 
 from collections.abc import Callable
@@ -33,13 +33,10 @@ from .columns import (
     TIMES,
     WEIGHTS,
 )
-from .intrinsics import PREFETCH_DISTANCE, pointer, prefetch
-from .jit import kernel, subroutine
+from .jit import PREFETCH_DISTANCE, Array, kernel, pointer, prefetch, subroutine
 from .labels import claim_buckets, clear_labels, label_in_order, relabel
 from .pick import pick_edges
 from .rng import RNG_INCREMENT, mix
-
-Array = np.ndarray
 
 
 @subroutine

@@ -3,7 +3,7 @@
 The graph's edges are sorted by target, and each target's by source. A subgraph has few nodes, so
 they are found in a sorted list, and nothing here is as large as the graph.
 
-A *table of edges* has a column per edge. Its rows are the labels of the SOURCE and the TARGET, and
+A table of edges has a column per edge. Its rows are the labels of the SOURCE and the TARGET, and
 the edge's POSITION in the sorted graph.
 """
 
@@ -13,13 +13,9 @@ from functools import cache
 import numpy as np
 
 from .induce import POSITION, SOURCE, TARGET, with_room
-from .intrinsics import prefetch
-from .jit import kernel, subroutine
-from .lookup import upper_bound
-from .pick_few import pick_few, skip_draws
-from .rng import mix
-
-Array = np.ndarray
+from .jit import Array, kernel, prefetch, subroutine
+from .labels import upper_bound
+from .rng import mix, pick_few, skip_draws
 
 # A filter by an id's low bits rules out most nodes before a search. It fits the fastest CPU cache.
 _FILTER_SIZE = 1 << 14

@@ -1,4 +1,4 @@
-"""A stable counting sort of edges by target, which needs no memory besides its result.
+"""Prepares a graph for sampling: sorts its edges by target and time, and sums their weights.
 
 Each public function returns a kernel, compiled for the dtypes that it is given by name. The kernels
 read the user's `edge_index` where it lies, so they take arrays that are strided or read-only.
@@ -9,11 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from .intrinsics import PREFETCH_DISTANCE, prefetch
-from .jit import kernel, subroutine
+from .jit import PREFETCH_DISTANCE, Array, kernel, prefetch, subroutine
 from .rng import RNG_INCREMENT, mix
-
-Array = np.ndarray
 
 _INSERTION_LIMIT = 64  # up to so many edges of one target, an insertion sort beats a merge sort
 
@@ -44,7 +41,7 @@ def _sort_by_target(
 ) -> None:
     """Fills `colptr`, and gives `row` the source and `order` the id of the edge at each position.
 
-    The edges of one target stay in the order of their ids. All targets must be in range.
+    It is a stable counting sort, which needs no other memory. All targets must be in range.
     """
     # A node's cursor is the position of its next edge. It starts where the node's edges start, and
     # ends where they end, which is what `colptr` has to hold in that place.
@@ -135,3 +132,17 @@ def _sort_by_time(
 def time_sorting_kernel(row_dtype: str) -> Callable[..., None]:
     signature = f"void(int64[::1], boolean, int64[::1], {row_dtype}[::1], int64[::1])"
     return kernel(signature, "sorting edges by time")(_sort_by_time)
+
+
+def _accumulate(colptr: Array, weights: Array) -> None:
+    """Fills `weights[1]` with the running sum of `weights[0]` among each target's edges."""
+    for node in range(len(colptr) - 1):
+        total = 0.0  # afresh for each node: a sum over the whole graph would round small ones away
+        for edge in range(colptr[node], colptr[node + 1]):
+            total += weights[0, edge]
+            weights[1, edge] = total
+
+
+@cache
+def running_sum_kernel() -> Callable[[Array, Array], None]:
+    return kernel("void(int64[::1], float64[:, ::1])", "preparing edge weights")(_accumulate)

@@ -1,7 +1,8 @@
 """Works out how often uniform neighbour sampling visits each node, without sampling.
 
 The feature cache ranks its rows by that. It takes much less than an epoch, and is as good as
-counting the visits of hundreds of batches.
+counting the visits of hundreds of batches. Counting a few dozen takes longer, and loses several
+points of the hit rate if batches are small or the seeds lie close together.
 """
 
 import numpy as np

@@ -16,11 +16,10 @@ def test_each_compile_says_what_it_is_for_and_a_cached_one_says_nothing(tmp_path
         import contextlib, sys
         import torch_geometric  # what torch says about PyG's import is not ours
         with contextlib.redirect_stderr(sys.stdout):
-            import pyg_prefetch._kernels.weights, pyg_prefetch._kernels.cache
+            import pyg_prefetch._kernels.cache
     """
     env = {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert run_python(code=code, env=env).splitlines() == [
-        "pyg_prefetch: compiling a kernel for preparing edge weights",
         "pyg_prefetch: compiling a kernel for choosing the rows of the feature cache",
         "pyg_prefetch: compiling a kernel for looking ids up in the feature cache",
     ]

@@ -17,7 +17,7 @@ class EdgeFinder:
     """Looks pairs up among the edges of one type, which need not be in the graph."""
 
     def __init__(self, topology: Topology, edge_type: EdgeType, indexes_hubs: bool) -> None:
-        from ..._kernels.pairs import edge_finder
+        from ..._kernels.links import edge_finder
 
         self._csc = topology.csc.get(edge_type)
         if self._csc is None:

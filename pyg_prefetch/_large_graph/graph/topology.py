@@ -142,12 +142,12 @@ class Topology:
 
     def _add_running_sums(self, edge_type: EdgeType) -> None:
         """Adds to one type's weights the row of running sums by which edges are picked."""
-        from ..._kernels.weights import accumulate
+        from ..._kernels.sort import running_sum_kernel
 
         colptr, row = self.csc[edge_type]
         table = torch.from_numpy(np.empty((2, len(row))))
         table[0] = self.weights[edge_type]
-        accumulate(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
+        running_sum_kernel()(np.require(np.from_dlpack(colptr), requirements="W"), table.numpy())
         if not table[1].isfinite().all():
             raise OverflowError(
                 f"The weights{of_type(edge_type)} of one node's edges add up to infinity. "

@@ -20,7 +20,7 @@ _NOTHING = np.empty(0, np.int64)
 
 def exclusion_kernel(spec: SampleSpec) -> Callable[..., int]:
     """The kernel that removes edges from samples of this `spec`. The first call compiles it."""
-    from ..._kernels.exclude import pair_remover
+    from ..._kernels.links import pair_remover
 
     return pair_remover("int64" if spec.subgraph_type == "induced" else "int32")
 
