@@ -1,6 +1,5 @@
 """Gathers a batch's feature rows from a large host array of any dtype, without the GIL."""
 
-
 import numpy as np
 from numba import carray
 

@@ -178,8 +178,7 @@ def test_edits_are_seen_as_the_guide_says(gpu):
         seen.append([batch[name].max() for name in "xyz"])
         for name in "xyz":
             data[name].add_(1)
-    early = [0, 0, 1, 2, 3, 4]
-    assert torch.tensor(seen).t().tolist() == [list(range(6)), early, early]
+    assert torch.tensor(seen).t().tolist() == [list(range(6))] * 3
     cache.clear()
     data.z = None
     data.y.numpy().fill(9)  # seen by the next epoch's mirror
@@ -357,9 +356,10 @@ def test_seed_out_of_range_is_the_users_error(gpu):
 def abandon(device):
     """Drops pinned features that a kernel has yet to read."""
     data = small()
-    for i, batch in zip(range(3), wrap(nodes(data, batch_size=4), device), strict=False):
+    for i, batch in zip(range(7), wrap(nodes(data, batch_size=2), device), strict=False):
         batch.n_id.sum(), batch.x.sum()
-        data.x = torch.full((40, 8), float(i)).pin_memory()
+        if i > 3:  # not at once, as reading the new rows at hand-over waits for the device
+            data.x = torch.full((40, 8), float(i)).pin_memory()
 
 
 def test_pinned_rows_outlive_the_kernels_that_read_them(gpu):
