@@ -21,7 +21,7 @@ from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._large_graph.features import resident
 from pyg_prefetch._large_graph.features.cache import contents_of
 from pyg_prefetch._large_graph.features.feature import HostFeature
-from pyg_prefetch._paths.context import LoaderClient
+from pyg_prefetch._large_graph.visits import LoaderClient
 from pyg_prefetch._prefetch import memory
 
 # Takes the place of the transfer through which the cache fills its table.

@@ -36,8 +36,3 @@ __all__ = [
     "patch_pyg",
     "register_type",
 ]
-
-# New pickles name these classes as `pyg_prefetch.X`, so their modules are free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__

@@ -8,21 +8,19 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from . import _ranks as ranks
-from ._back_ends import add_replacement_hint
-from ._iteration import Iteration
-from ._large_graph.features.cache import FeatureCache
-from ._large_graph.find import find_sampler
+from ._large_graph.features.cache import FeatureCache, contents_of
 from ._large_graph.graph.view import features_device
-from ._memo import Memos, attributes_stamp
+from ._large_graph.visits import LoaderClient
 from ._options import Options, key_set
 from ._order.progress import Resumable
-from ._paths.choose import announce, choose_path
-from ._paths.context import Context
-from ._paths.path import Destination, deliver_one
 from ._prefetch.background import wait_for_background_threads
 from ._prefetch.device import DeviceHelper, DeviceLike
+from ._prefetch.prefetcher import Prefetcher, deliver_one
 from ._prefetch.streams import Pace, StreamTransfer
 from ._prefetch.transfer import Transfer
+from ._public import PublicClass
+from ._source import Context
+from ._sources import choose_source, start_epoch
 from ._stats import Stats
 from ._weak import WeakList
 from .integrations import _checkpoints as checkpoints
@@ -32,28 +30,41 @@ from .integrations._forwarding import Forwarding, mirror, own_state, record_argu
 Self = TypeVar("Self", bound="PrefetchLoader")
 
 # The attributes that a copy or a pickle leaves out. `_attach` makes them anew.
-_TRANSIENT = ("_context", "_iterations")
+_TRANSIENT = ("_context", "_iterations", "_pace", "_cache_client")
 
 
-class PrefetchLoader(Forwarding):
+class PrefetchLoader(Forwarding, metaclass=PublicClass):
     """Yields the batches of `loader`, already on `device`.
 
     Other public attributes are read from and written to `loader`. The class derives from
     `DataLoader` only so that Lightning shards it.
 
     Args:
-        loader: Any iterable. PyG's own loaders take faster paths.
-        device: By default CUDA, then XPU, then the CPU.
-        depth: Batches in flight beyond the one in use: 1, or enough to feed the threads.
-        num_threads: The library's own threads; by default from the cores, and 0 starts none.
-        background: Also run `loader` and `transform` off the caller's thread.
-        timeout: Seconds to wait for a batch that a thread is making.
-        transform: Applied to the batch on the device, on a side stream.
-        keep_on_host: Keys that are not moved, such as "n_id".
-        fast_sampling: Whether the built-in sampler stands in for PyG's; by default if it can.
-        feature_cache: Device memory for the hottest features: a size or a `FeatureCache`.
-        engine: Where the built-in sampler samples and gathers; by default the GPU if it can.
-        pad: Give every batch of graphs the same shapes, as CUDA graphs need.
+        loader: Any iterable. PyG's `DataLoader` and the loaders that sample take faster paths.
+        device: Where the batches go. By default CUDA, then XPU, then the CPU.
+        depth: The batches in flight beyond the one in use. By default 1, or enough to feed the
+            threads.
+        num_threads: The library's own threads. By default one for each core, up to 8. They never
+            run your code, and 0 starts none.
+        background: Whether one more thread runs `loader` and `transform`.
+        timeout: The seconds to wait for a batch that a thread is making.
+        transform: Applied to each batch on the device, on a side stream.
+        keep_on_host: The keys or attributes that are not moved, such as "n_id".
+        fast_sampling: Whether the built-in sampler stands in for PyG's. By default it does if it
+            can, and with True it is an error if it cannot.
+        feature_cache: Device memory for the most used features: a size such as "4GB", or a
+            `FeatureCache` that several loaders share.
+        engine: Whether the "host" or the "device" samples and gathers. By default the GPU does
+            if it can.
+        pad: Whether to give every batch of graphs the same shapes, as CUDA graphs need.
+        **injected: Only for Lightning, which passes a sampler when it rebuilds a loader.
+
+    Example:
+        >>> loader = PrefetchLoader(DataLoader(dataset, batch_size=128, shuffle=True))
+        >>> model = model.to(loader.device)
+        >>> for batch in loader:
+        ...     loss = criterion(model(batch), batch.y)
+        >>> print(loader.stats)
     """
 
     loader: Iterable[Any]
@@ -61,7 +72,9 @@ class PrefetchLoader(Forwarding):
     _options: Options
     _cache: FeatureCache | None
     _context: Context
-    _iterations: WeakList[Iteration]
+    _iterations: WeakList[Prefetcher]
+    _pace: Pace
+    _cache_client: LoaderClient
 
     def __init__(
         self,
@@ -124,25 +137,19 @@ class PrefetchLoader(Forwarding):
         """
         record_arguments(self, self._options)
         mirror(self)
-        self._context = Context(self.loader, self._options, self._cache)
-        self._iterations = WeakList()
+        cache = None if self._cache is None else contents_of(self._cache)
+        self._context = Context(self.loader, self._options, cache)
+        self._iterations, self._pace = WeakList(), Pace()
+        if cache is not None:  # it holds its clients weakly
+            self._cache_client = LoaderClient(self.loader, self._options.keep_on_host)
+            cache.clients.add(self._cache_client)
         if is_loader_ready:
-            self._decide_ahead()
+            self._check_options()
 
-    def _decide_ahead(self) -> Stats:
-        """Decides before any epoch, so that an option that cannot apply is an error at once."""
-        stats = announce(choose_path(self._context, self._destination()))
-        stats.engine = ""  # none has run
-        self._context.stats = stats
+    def _check_options(self) -> Stats:
+        """Chooses a source before any epoch, so that an option that cannot apply fails at once."""
+        self._context.stats = stats = choose_source(self._context, self._transfer()).stats
         return stats
-
-    def _destination(self, pace: Pace | None = None) -> Destination:
-        """Where the batches go at this moment, and whose code moves them."""
-        # Code written for PyG's class overrides this method to move its own types.
-        move = self.non_blocking_transfer
-        is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
-        self._follow_features()
-        return Destination(self._transfer(pace), None if is_ours else move)
 
     def _follow_features(self) -> None:
         """With no `device` given, makes one rank of several use the GPU that has its features.
@@ -152,22 +159,22 @@ class PrefetchLoader(Forwarding):
         helper = self.device_helper
         if vars(self)["device"] is not None or not (helper.is_gpu and ranks.is_one_of_several()):
             return
-        sampler = find_sampler(self.loader, Memos())
-        home = None if sampler is None else features_device(sampler.loader.data, helper.device.type)
+        home = features_device(getattr(self.loader, "data", None), helper.device.type)
         if home is not None:
             has_set_a_device = helper.module.current_device() != 0
             helper.device = torch.device(home.type) if has_set_a_device else home
 
     def _transfer(self, pace: Pace | None = None) -> Transfer:
-        """A new object that moves batches to the device.
-
-        On a GPU it waits for the step before last, which `pace` keeps track of. By default that is
-        the record which all of the wrapper's epochs share.
-        """
+        """A new object that moves batches to the device. By default all epochs share a `pace`."""
+        self._follow_features()
         helper, keep = self.device_helper, self._options.keep_on_host
+        # Code written for PyG's class overrides this method to move its own types.
+        move = self.non_blocking_transfer
+        is_ours = getattr(move, "__func__", None) is PrefetchLoader.non_blocking_transfer
+        own_move = None if is_ours else move
         if helper.is_gpu:
-            return StreamTransfer(helper, keep, pace or self._context.pace)
-        return Transfer(helper.device, keep)
+            return StreamTransfer(helper, keep, own_move, pace or self._pace)
+        return Transfer(helper.device, keep, own_move)
 
     @property
     def device(self) -> torch.device:
@@ -177,7 +184,7 @@ class PrefetchLoader(Forwarding):
     @property
     def stats(self) -> Stats:
         """Figures for the epoch under way, or the last one."""
-        return self._context.stats or self._decide_ahead()
+        return self._context.stats or self._check_options()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._start(forever=False)
@@ -189,42 +196,25 @@ class PrefetchLoader(Forwarding):
     def _start(self, forever: bool) -> Iterator[Any]:
         """Starts one iteration, from the loaded state if there is one."""
         frameworks.warn_if_unsharded(self.loader)
-        self._context.memos.drop("call")  # `__call__`'s memo, which may hold outdated features
         return checkpoints.start_iteration(
             self, self._context.progress, partial(self._open, forever)
         )
 
-    def _open(self, forever: bool) -> Iteration:
-        """Makes an iteration, and remembers it so that `close` can end it."""
-        iteration = Iteration(self._context, self._destination(), forever)
-        self._iterations.add(iteration)
+    def _open(self, forever: bool) -> Prefetcher:
+        context, transfer = self._context, self._transfer()
+        iteration = Prefetcher(context, transfer, partial(start_epoch, context, transfer), forever)
+        self._iterations.add(iteration)  # so that `close` can end it
         return iteration
 
     def __call__(self, index: Any) -> Any:
         """The batch that calling the loader gives, on the device. It is no part of an epoch."""
         if not callable(self.loader):
             raise TypeError(f"The wrapped {type(self.loader).__name__} is not callable")
-        # With a pace of its own, the call does not wait for the steps of an epoch under way.
-        destination = self._destination(Pace())
-        destination.transfer.open()
-        sampler = find_sampler(self.loader, Memos())
-        settings = attributes_stamp(self.loader) if sampler is None else sampler.settings_stamp()
-        stamp = settings, destination.transfer.device
-        batch_of = self._context.memos.get(
-            "call", stamp, partial(self._batch_function, destination)
+        transfer = self._transfer(Pace())  # it does not wait for the steps of an epoch under way
+        transfer.open()
+        return deliver_one(
+            self._context, transfer, choose_source(self._context, transfer).batch_of(index)
         )
-        try:
-            batch = batch_of(index)
-        except ImportError as error:
-            add_replacement_hint(error)
-            raise
-        return deliver_one(self._options, destination, batch)
-
-    def _batch_function(self, destination: Destination) -> Callable[[Any], object]:
-        """The function behind `wrapper(indices)`, which gives one batch on the host."""
-        path = choose_path(self._context, destination)
-        announce(path)
-        return path.batch_function()
 
     def non_blocking_transfer(self, batch: Any) -> Any:
         """A copy of `batch` on the device, with its copies queued on the current stream."""
@@ -232,13 +222,14 @@ class PrefetchLoader(Forwarding):
             return batch
         transfer = self._transfer()
         transfer.open()
-        return transfer.move(batch).open()
+        return transfer.move(batch)
 
     def close(self) -> None:
         """Ends every iteration under way and frees what is kept between epochs."""
         for iteration in self._iterations:
             iteration.close()
-        self._context.close()
+        self._context.memos.clear()
+        self._context.declined = {}
         if self._cache is not None and self._cache is not vars(self)["feature_cache"]:
             self._cache.clear()
 
@@ -267,9 +258,7 @@ class PrefetchLoader(Forwarding):
 
     def _resumable(self) -> Resumable | str:
         """What saves and loads this loader's epoch position, or why nothing can."""
-        path = choose_path(self._context, self._destination())
-        refusal = path.decision.resume_refusal
-        return path.position_keeper() if refusal is None else str(refusal)
+        return choose_source(self._context, self._transfer()).order()
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

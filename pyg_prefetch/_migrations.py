@@ -1,8 +1,10 @@
 """Keeps old pickles loading. A pickle names each class by the module that defined it then."""
 
 import sys
+from collections import namedtuple
 from types import ModuleType
 
+from . import _stats
 from ._large_graph import patch
 from ._large_graph.features.cache import FeatureCache
 from ._large_graph.graph.topology import Topology
@@ -39,3 +41,7 @@ for _name, _members in _OLD_MODULES.items():
     _module = ModuleType(f"{__package__}.{_name}")
     vars(_module).update(_members)
     sys.modules[_module.__name__] = _module
+
+
+# The `stats` of releases 0.2.0 and 0.3.0 held one of these.
+vars(_stats)["Advice"] = namedtuple("Advice", "on_gpu remedies")

@@ -1,25 +1,13 @@
-"""`loader.stats`: where an epoch's time went, and what to do about it.
+"""`loader.stats`: where an epoch's time went, and what to do about it."""
 
-A *timer* adds up the time of some stages. "source" is the loader and its own transform, "staging"
-is pinning and queueing copies, and "transform" is the wrapper's. "throttle" is the wait for the GPU
-to finish the step before last, and does not count as waiting for us.
-"""
-
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import InitVar, dataclass, fields
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
 
 _HARMLESS_WAIT = 0.05  # as a share of the epoch
-_TIMERS = ("source", "sampling", "gathering", "staging", "transform")
+_STAGES = ("source", "sampling", "gathering", "staging", "transform")
 
 Counts = list[tuple[str, Any]]  # amounts to add to the fields of those names
-
-
-class Advice(NamedTuple):
-    """What `Stats` needs beyond its figures to end its summary with a suggestion."""
-
-    on_gpu: bool = False
-    remedies: Mapping[str, list[str]] = {}  # by timer, each completing the words "try ..."
 
 
 @dataclass
@@ -50,17 +38,18 @@ class Stats:
     cache_lookups: int = 0
     throttle_seconds: float = 0.0
     engine: str = ""  # on the graph path: "host" or "device"
-    advice: InitVar[Advice | None] = None
 
-    def __post_init__(self, advice: Advice | None) -> None:
-        self._advice = advice or Advice()
+    def __post_init__(self) -> None:
+        self.is_on_gpu = False
+        self.remedies: dict[str, str] = {}  # by stage. Each completes the words "try ..."
         self._start_seconds = 0.0  # in `iter`
         self._sizes: list[Hashable] = []  # the shape of each padded batch
         self._padded = self._entries = 0  # nodes and edges: those that are padding, and all
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__post_init__(None)  # for what a pickle from an earlier release lacks
+        self.__post_init__()  # for what a pickle from an earlier release lacks
         vars(self).update(state)
+        vars(self).pop("_advice", None)
 
     @property
     def shapes(self) -> int:
@@ -97,7 +86,7 @@ class Stats:
         seconds = {
             "waited": self.wait_seconds,
             "throttled": self.throttle_seconds,
-            **self._timers(),
+            **self._stage_seconds(),
         }
         times = [
             f"{name} {1e3 * each / self.batches:.2f}" for name, each in seconds.items() if each
@@ -128,21 +117,19 @@ class Stats:
             parts.append(f"{self.padding_share:.0%} padding in {self.shapes} shape(s)")
         return ", ".join(parts)
 
-    def _timers(self) -> dict[str, float]:
-        """The seconds by timer, with those in `iter` as "start"."""
-        timers = {timer: getattr(self, f"{timer}_seconds") for timer in _TIMERS}
-        return {**timers, "start": self._start_seconds}
+    def _stage_seconds(self) -> dict[str, float]:
+        stages = {stage: getattr(self, f"{stage}_seconds") for stage in _STAGES}
+        return {**stages, "start": self._start_seconds}
 
     def _advise(self) -> str:
-        """One line that names the slowest part, and what would speed it up."""
-        waited, timers = f"waited {self.wait_share:.0%} of the epoch", self._timers()
-        slowest = max(timers, key=lambda timer: timers[timer])
-        remedies = self._advice.remedies.get(slowest)
-        suggestion = f": try {', or '.join(remedies)}" if remedies else ""
+        """One line that names the slowest stage, and what would speed it up."""
+        waited, seconds = f"waited {self.wait_share:.0%} of the epoch", self._stage_seconds()
+        slowest = max(seconds, key=lambda stage: seconds[stage])
         if self.wait_share >= _HARMLESS_WAIT:
             subject = "the start of the epoch" if slowest == "start" else slowest
+            suggestion = f": try {self.remedies[slowest]}" if slowest in self.remedies else ""
             return f"{waited}, mostly on {subject}{suggestion}"
-        if self._advice.on_gpu:
+        if self.is_on_gpu:
             return f"{waited}, but loading may still slow a step that is bound by Python"
         return f"{waited}: loading is not the bottleneck"
 

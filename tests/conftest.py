@@ -118,7 +118,9 @@ def seeded_and_no_thread_left():
 def threads_for_tiny_batches(request, monkeypatch):
     """By default, batches as small as the tests' never reach the threads on the CPU."""
     if not request.node.get_closest_marker("small_graphs"):
-        monkeypatch.setattr("pyg_prefetch._decision._gains_nothing_from_threads", lambda *_: False)
+        monkeypatch.setattr(
+            "pyg_prefetch._large_graph.source.gains_nothing_from_threads", lambda *_: False
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -10,15 +10,8 @@ from support import graph, numbered
 from torch_geometric import loader as pyg
 
 from pyg_prefetch import NeighborLoader, PrefetchLoader, pack
-from pyg_prefetch._advice import Remedy
 
 pytestmark = pytest.mark.usefixtures("host_engine_on_the_simulator")
-FOLLOWED = set()
-
-
-def follows(*remedies):
-    FOLLOWED.update(remedies)
-    return lambda test: test
 
 
 def advice(loader, timer):
@@ -52,20 +45,34 @@ def pids(loader):
     return {pid for batch in loader for pid in batch.pid.tolist()}
 
 
-def test_no_remedy_lacks_a_test():
-    assert set(Remedy) == FOLLOWED
-
-
-@follows(Remedy.BACKGROUND)
 def test_background(device):
-    loader = pyg.DataLoader(Recording())
-    assert Remedy.BACKGROUND.value in advice(PrefetchLoader(loader, device), "source")
+    threads = []
+    loader = nodes(transform=lambda batch: threads.append(threading.current_thread()) or batch)
+    assert advice(PrefetchLoader(loader, device), "source").endswith(": try background=True")
     followed = advice(PrefetchLoader(loader, device, background=True), "source")
-    assert loader.dataset.threads[-1] is not threading.current_thread()
-    assert Remedy.BACKGROUND.value not in followed
+    assert threads[-1] is not threading.current_thread()
+    assert "try" not in followed
 
 
-@follows(Remedy.PACK)
+def test_a_data_set_is_never_sent_to_another_thread(device):
+    """A database's connection, as in an `OnDiskDataset`, may belong to the thread that made it."""
+    loaders = pyg.DataLoader(Recording()), torch.utils.data.DataLoader(Recording(), collate_fn=len)
+    for loader in loaders:
+        for timer in ("source", "transform"):
+            assert "background" not in advice(PrefetchLoader(loader, device), timer)
+
+
+def test_a_report_has_at_most_one_remedy():
+    loader = PrefetchLoader(pyg.DataLoader(Recording(), num_workers=1), "cpu")
+    report = f"{advice(loader, 'source')} {loader.stats.reason}"
+    assert (report.count("num_workers"), "try" in report) == (1, False)
+
+
+def test_torchs_loader_is_told_what_would_be_faster():
+    loader = PrefetchLoader(torch.utils.data.DataLoader([1]), "cpu")
+    assert "PyG's DataLoader" in loader.stats.reason
+
+
 def test_pack(device):
     dataset = Recording()
     said = advice(PrefetchLoader(pyg.DataLoader(dataset), device), "source")
@@ -75,7 +82,6 @@ def test_pack(device):
     assert ("pack" in advice(followed, "source"), dataset.threads) == (False, [])
 
 
-@follows(Remedy.MORE_WORKERS, Remedy.PERSISTENT_WORKERS)
 def test_workers():
     def loader(**options):
         collate = pyg.DataLoader([]).collate_fn.__call__
@@ -83,9 +89,9 @@ def test_workers():
             torch.utils.data.DataLoader(Recording(), collate_fn=collate, **options)
         )
 
-    assert Remedy.MORE_WORKERS.value in advice(loader(), "source")
+    assert "more num_workers" in advice(loader(), "source")
     with_workers = loader(num_workers=1)
-    assert Remedy.PERSISTENT_WORKERS.value in advice(with_workers, "start")
+    assert "persistent_workers=True" in advice(with_workers, "start")
     assert len({os.getpid(), *pids(with_workers), *pids(with_workers)}) == 3
     persistent = loader(num_workers=1, persistent_workers=True)
     assert len(pids(persistent) | pids(persistent)) == 1
@@ -97,51 +103,23 @@ def test_workers_are_not_advised_for_what_they_do_not_run(device):
             assert "workers" not in advice(PrefetchLoader(loader, device), timer)
 
 
-@follows(Remedy.MORE_THREADS)
 @pytest.mark.parametrize("timer", ["sampling", "gathering"])
 def test_more_threads_while_there_are_cores(device, monkeypatch, timer):
     monkeypatch.setattr("pyg_prefetch._prefetch.cores.usable_cores", lambda: 4)
     few, many = (PrefetchLoader(nodes(), device, num_threads=count) for count in (2, 4))
-    assert [Remedy.MORE_THREADS.value in advice(each, timer) for each in (few, many)] == [
+    assert ["more num_threads" in advice(each, timer) for each in (few, many)] == [
         True,
         False,
     ]
     assert many.stats.threads == 4
 
 
-@follows(Remedy.SMALLER_FANOUT, Remedy.SMALLER_DTYPE, Remedy.FEATURE_CACHE, Remedy.KEEP_ON_HOST)
-def test_less_to_send(gpu):
-    def sent(loader, **options):
-        list(wrapped := PrefetchLoader(loader, gpu, **options))
-        return wrapped.stats.bytes_sent
-
-    loader, half = PrefetchLoader(nodes(graph(width=64)), gpu), graph(width=64)
-    half.x = half.x.half()
-    assert Remedy.SMALLER_FANOUT.value in advice(loader, "sampling")
-    for remedy in (Remedy.SMALLER_DTYPE, Remedy.FEATURE_CACHE, Remedy.KEEP_ON_HOST):
-        assert remedy.value in advice(loader, "staging")
-    followed = [
-        sent(nodes(loader.data, fanout=1)),
-        sent(nodes(half)),
-        sent(loader.loader, feature_cache="1MB"),
-        sent(loader.loader, keep_on_host="edge_attr"),
-    ]
-    assert max(followed) < 0.95 * loader.stats.bytes_sent
+def test_feature_cache(gpu):
+    loader = PrefetchLoader(nodes(graph(width=64)), gpu)
+    assert "feature_cache" in advice(loader, "staging")
+    list(followed := PrefetchLoader(loader.loader, gpu, feature_cache="1MB"))
+    assert followed.stats.bytes_sent < 0.95 * loader.stats.bytes_sent
     assert "cache" not in advice(PrefetchLoader(numbered(), gpu), "staging")
-
-
-@follows(Remedy.TRANSFORM_ON_DEVICE)
-def test_transform_on_the_device(gpu):
-    devices = []
-
-    def note(batch):
-        devices.append(batch.x.device)
-        return batch
-
-    said = advice(PrefetchLoader(nodes(transform=note), gpu), "source")
-    assert Remedy.TRANSFORM_ON_DEVICE.value in said
-    list(PrefetchLoader(nodes(), gpu, transform=note))
-    assert (devices[0].type, devices[-1]) == ("cpu", gpu)
 
 
 def test_remedies_that_would_be_in_vain_are_not_given(gpu):
@@ -150,7 +128,7 @@ def test_remedies_that_would_be_in_vain_are_not_given(gpu):
             return iter([1])
 
     hooked = PrefetchLoader(nodes(transform_sampler_output=unchanged), "cpu")
-    assert Remedy.MORE_THREADS.value not in advice(hooked, "sampling")
+    assert "more num_threads" not in advice(hooked, "sampling")
     assert "workers" not in advice(PrefetchLoader(torch.utils.data.DataLoader(Stream())), "source")
     sideways = graph(40, 100, pair_index=torch.ones(2, 100).long()).to(gpu, "x", "edge_attr")
     reason = PrefetchLoader(nodes(sideways), gpu, feature_cache="1GB").stats.reason

@@ -128,8 +128,9 @@ def test_stateful_data_loader_resumes_at_the_batch_delivered(device, options, wo
 def test_loader_that_cannot_resume_says_so(inner):
     loader = PrefetchLoader(inner, fast_sampling=False)
     for call in (loader.state_dict, lambda: loader.load_state_dict({})):
-        with pytest.raises(TypeError, match=r"cannot resume.*fast_sampling=True"):
+        with pytest.raises(TypeError, match=r"cannot resume.*StatefulDataLoader") as caught:
             call()
+        assert loader.stats.reason in str(caught.value)
 
 
 @pytest.mark.parametrize(

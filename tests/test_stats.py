@@ -6,8 +6,8 @@ import torch
 from support import Source, graph, numbered
 from torch_geometric.loader import NeighborLoader
 
-from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._prefetch import pipeline
+from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._prefetch import prefetcher, task
 
 
 class Clock:
@@ -15,7 +15,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        for module in (pipeline, _iteration):
+        for module in (prefetcher, task):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
     def spend(self, seconds, result=None):
@@ -42,7 +42,7 @@ def test_times_and_advice(monkeypatch, step, advice):
         12 + 4 * step,
     )
     lines = str(stats).splitlines()
-    assert lines[0] == "ordinary path: generator is not a PyG node or link loader"
+    assert lines[0].startswith("ordinary path: generator is not PyG's DataLoader")
     assert lines[-1].startswith(advice)
 
 

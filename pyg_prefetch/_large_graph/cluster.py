@@ -19,17 +19,33 @@ from .._callers import warn
 from .._files import replacing
 from .._internals import ClusterDataBase
 from .._memo import content_hash
+from .._public import PublicClass
 from .features.feature import is_dense_array
 from .graph.checks import check_attributes
 from .graph.topology import check_ids
 from .graph.view import GraphView, view_of
-from .subgraph import check_homogeneous, checked_count
+from .sampler import checked_count
+from .subgraph import check_homogeneous
 
 
-class ClusterData(ClusterDataBase):
-    """`torch_geometric.loader.ClusterData`, with its arguments, that needs only pymetis.
+class ClusterData(ClusterDataBase, metaclass=PublicClass):
+    """Cuts a graph into parts for PyG's `ClusterLoader`, as PyG's class does, with only pymetis.
 
     The graph may be directed, and have loops and parallel edges. The parts keep them all.
+
+    Args:
+        data: The graph.
+        num_parts: The number of parts.
+        recursive: Whether METIS bisects recursively.
+        save_dir: A folder in which the partition is kept for later runs.
+        filename: The file's name there. If another graph has taken it, a hash is added.
+        log: Whether to print a line while METIS runs.
+        keep_inter_cluster_edges: Whether a part keeps its edges to other parts.
+        sparse_format: How the sorted edges are stored.
+
+    Example:
+        >>> parts = ClusterData(data, num_parts=1500)
+        >>> loader = PrefetchLoader(torch_geometric.loader.ClusterLoader(parts, batch_size=20))
     """
 
     def __init__(  # type: ignore[no-untyped-def]

@@ -1,12 +1,10 @@
 """The host engine of neighbour sampling. It runs a numba kernel, on any number of threads.
 
-The kernel writes into reusable arrays, the *scratch space*, as *segments*: the seeds of one type,
-or what one hop has found through one edge type. The sample is then *collected*, which copies the
-segments into tensors. In disjoint sampling, a node's *group* says which seed's subgraph it is in.
+The kernel writes into reusable arrays, the scratch space, in segments: the seeds of one type,
+or what one hop has found through one edge type. A second kernel copies those into tensors.
 """
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -15,7 +13,7 @@ from torch import Tensor
 from .._kernels import columns
 from .._keys import EdgeType, NodeType
 from .._prefetch.memory import Allocate, address_of
-from .graph.sample import Sample, SampleSpec, Seeds, Task
+from .graph.sample import Sample, SampleSpec, Seeds
 from .graph.topology import TensorsByType, Topology
 from .induced import Inducer, LabelSpace
 from .links.exclusion import Exclusion, may_mix_with_others, types_that_fit, with_edges_of
@@ -26,20 +24,6 @@ SCRATCH_LIMIT = 256 * 10**6  # bytes. More scratch space than this is not kept b
 _FIRST_CAPACITY = 1 << 16
 _LABEL_LIMIT = 2**31 - 1
 _NO_LIMITS = np.empty(0, np.int64)
-
-
-def seeds_in_task(task: Task) -> Seeds:
-    """The seeds that a task came with. It is the default for a job that draws none itself."""
-    assert task.seeds is not None
-    return task.seeds
-
-
-class NeighborJob(NamedTuple):
-    """One loader's neighbour sampling, in the terms that engines and padding need."""
-
-    topology: Topology
-    spec: SampleSpec
-    draw_seeds: Callable[[Task], Seeds] = seeds_in_task
 
 
 class Scratch:
@@ -73,7 +57,8 @@ class HostEngine:
     """Samples neighbours with the kernel in `_kernels/sample.py`. Any thread may call it.
 
     Args:
-        job: What to sample.
+        topology: The graph.
+        spec: How to sample.
         allocate: Where the sample's ids go.
         idle: Scratch space that no thread is using. It outlives the engine.
         gives_positions: Whether edges are known by their position in the sorted graph, as in the
@@ -82,16 +67,15 @@ class HostEngine:
 
     def __init__(
         self,
-        job: NeighborJob,
+        topology: Topology,
+        spec: SampleSpec,
         allocate: Allocate,
         idle: list[Scratch],
         gives_positions: bool = False,
     ) -> None:
         from .._kernels.sample import collect, sampling_kernel
 
-        self._job, self._allocate, self._idle = job, allocate, idle
-        self._topology, self._spec = topology, spec = job.topology, job.spec
-        self._gives_positions = gives_positions
+        self._topology, self._spec, self._allocate, self._idle = topology, spec, allocate, idle
         self._orders: TensorsByType = {} if gives_positions else topology.orders
         self._total_nodes = int(topology.bases[-1])
         self._sample = sampling_kernel(spec.disjoint, topology.is_temporal, bool(topology.weights))
@@ -105,12 +89,8 @@ class HostEngine:
         if spec.subgraph_type == "induced":
             self._inducer = Inducer(topology, self._orders, allocate)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return HostEngine, (self._job, self._allocate, [], self._gives_positions)
-
-    def start(self, task: Task) -> Sample:
-        """Does all the sampling of a task, in scratch space that no other thread is using."""
-        seeds = self._job.draw_seeds(task)
+    def sample(self, seeds: Seeds) -> Sample:
+        """Samples in scratch space that no other thread is using."""
         segments, scratch = self._run_kernel(seeds)
         if seeds.scored is None:
             sample = self._collect_sample(seeds, segments, scratch)
@@ -120,10 +100,6 @@ class HostEngine:
             sample = self._without_scored_pairs(seeds, segments, scratch)
         if scratch.nbytes <= SCRATCH_LIMIT:
             self._idle.append(scratch)
-        return sample
-
-    def finish(self, sample: Sample) -> Sample:
-        """The sample as it is, since `start` has left nothing to do."""
         return sample
 
     def _in_final_form(
@@ -145,7 +121,7 @@ class HostEngine:
         """The sample in its final form, without the edges between its scored pairs.
 
         They would give the answers away, so our link loader's `exclude_seed_edges` removes them
-        from the edge types that it *covers*. That is done in scratch space, except for an induced
+        from the edge types that it covers. That is done in scratch space, except for an induced
         subgraph, whose edges are found only in `_in_final_form`.
         """
         assert seeds.scored is not None

@@ -1,6 +1,6 @@
 """Finds the edges between sampled nodes, for HGT, GraphSAINT and `subgraph_type="induced"`.
 
-An edge's *position* is its place in the topology. `orders` turns that into the graph's own edge id.
+An edge's position is its place in the topology. `orders` turns that into the graph's own edge id.
 """
 
 from typing import NamedTuple
@@ -85,20 +85,19 @@ class Inducer:
             if self._is_reversed:
                 sources, targets = targets, sources
             edge_index[edge_type], edge_ids[edge_type] = edge_tensors(
-                edge_type, sources, targets, positions, self._orders, self._allocate
+                edge_type, (sources, targets, positions), self._orders, self._allocate
             )
         return edge_index, edge_ids
 
 
 def edge_tensors(
     edge_type: EdgeType,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    positions: np.ndarray,
+    found: tuple[np.ndarray, np.ndarray, np.ndarray],
     orders: TensorsByType,
     allocate: Allocate,
 ) -> tuple[Tensor, Tensor]:
-    """The `edge_index` and the ids of edges that a kernel has found at `positions`."""
+    """The `edge_index` and the ids of the sources, targets and positions that a kernel found."""
+    sources, targets, positions = found
     count = len(positions)
     edge_index = allocate((edge_type, "induced edge_index"), (2, count), torch.int64)
     ids = allocate((edge_type, "induced edge ids"), (count,), torch.int64)

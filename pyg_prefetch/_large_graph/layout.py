@@ -1,116 +1,187 @@
-"""What a batch holds, and where each part comes from. It is worked out once, not for each batch."""
+"""The one way from a sample to a batch: `gather` reads its features, and `build` ends it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
-from .._internals import contents, keyed_stores, set_directed_edges, shallow_copy
-from .._keys import Slot, StoreKey
-from .._memo import edit_stamp
+from .._internals import contents, keyed_stores, set_directed_edges, shallow_copy, version
+from .._keys import Slot
+from .._prefetch.cloning import clone_batch
+from .._prefetch.memory import Allocate
 from .._prefetch.sharing import PicklingGuard
-from .features.feature import Feature, is_dense_array, is_gatherable
+from .features.choice import light_feature
+from .features.feature import Feature, LateFeature, Rows, is_dense_array, is_gatherable
 from .graph.attribute import Attribute, Values
-from .graph.inputs import Inputs, NodeInputs
 from .graph.sample import Sample
-from .graph.view import Contents, GraphView, add_store
+from .padding import zero_gaps
+from .sampler import Sampler
 
-ChooseFeature = Callable[[Attribute], Feature]
-
-
-class Column(NamedTuple):
-    """An attribute with a row per node or per edge, and the feature that reads those rows."""
-
-    attribute: Attribute
-    feature: Feature
+Move = Callable[[Slot, Any], object]  # takes one of a batch's values to the device
 
 
-class Layout(ABC):
-    """The batches of one loader, for as long as its graph stays as it is. All threads share it.
+@dataclass(slots=True)
+class Gathered:
+    """A sample, and all of its batch that could be read ahead."""
 
-    A batch starts as a copy of `blank`. Its *fields*, such as `n_id`, come from the sample itself,
-    and a subclass says which they are. Its *columns* are read by id. Whatever belongs to the graph
-    as a whole is in every batch.
+    layout: "Layout"
+    sample: Sample
+    versions: dict[Slot, object]  # of the graph's attributes, from before they were read
+    values: Values  # those that are complete
+    rows: dict[Slot, Rows] = field(default_factory=dict)
+    unsent: list[Slot] = field(default_factory=list)  # `values` that need a gradient
+
+
+class Layout:
+    """What a loader's batches hold, for as long as its graph stays as it is. Threads share it.
 
     Args:
-        loader: The loader, whose `data` the user may replace at any time.
-        graph: A view of that data.
-        blank: A graph of the batches' class, which gives their stores and their attributes' order.
-        graph_contents: The attributes that the batches get.
-        choose_feature: Gives the feature for each attribute that has rows.
-        sampler_tensors: What sampling reads. `guard` keeps pickling from moving these tensors, and
-            the features, into shared memory while a thread reads them.
+        sampler: Says what the graph is, and which attributes come from the sample.
+        choose_feature: Gives the feature that reads an attribute's rows.
+        clones: Whether a batch gets its own copy of what belongs to the graph as a whole.
     """
-
-    # The node attributes of which a batch has only the rows of its seeds.
-    seed_slots: frozenset[Slot] = frozenset()
 
     def __init__(
         self,
-        loader: Any,
-        graph: GraphView,
-        blank: BaseData,
-        graph_contents: Contents,
-        choose_feature: ChooseFeature,
-        sampler_tensors: Sequence[Tensor],
+        sampler: Sampler,
+        choose_feature: Callable[[Attribute], Feature] = light_feature,
+        clones: bool = False,
     ) -> None:
-        self.loader, self.graph, self._blank = loader, graph, blank
-        self._completers = graph_contents.completers
-        self.adjacencies = list(graph.adjacencies.values())
+        if not sampler.graph.shows(sampler.loader.data):
+            sampler.graph = sampler.read_graph()
+        self.sampler, self.graph = sampler, sampler.graph
+        self._choose_feature, self._clones = choose_feature, clones
+        self._blank = sampler.blank()
+        self._stores = {key: contents(store) for key, store in keyed_stores(self._blank).items()}
+        self._completers = self.graph.contents.completers
 
-        self.columns: list[Column] = []
-        self.constants: Values = {}  # host tensors of the whole graph, which are sent ahead
-        self.late_constants: Values = {}  # its other values, which are moved at hand-over
-        tensors = list(sampler_tensors)
-        for attribute in graph_contents.attributes:
-            value = attribute.value
+        self._columns: list[tuple[Attribute, Feature]] = []  # with a row per node or per edge
+        self._constants: Values = {}  # of the graph as a whole
+        self._sent_constants: Values = {}
+        self._watched: list[tuple[Slot, Any, int]] = []
+        tensors = sampler.tensors()
+        for attribute in sampler.attributes():
+            slot, value = attribute.slot, attribute.value
+            is_on_host = isinstance(value, Tensor) and is_gatherable(value)
+            self._watched.append((slot, value, value.data_ptr() if is_on_host else 0))  # type: ignore[attr-defined]
             if attribute.level != "graph":
-                self.columns.append(Column(attribute, choose_feature(attribute)))
-            elif type(value) is Tensor and is_gatherable(value):
-                self.constants[attribute.slot] = value
+                self._columns.append((attribute, choose_feature(attribute)))
             else:
-                self.late_constants[attribute.slot] = value
+                self._constants[slot] = value
+                if is_on_host and type(value) is Tensor and not clones:
+                    self._sent_constants[slot] = value
             if isinstance(value, Tensor) and is_dense_array(value):
                 tensors.append(value.detach())
-        self.guard = PicklingGuard(tensors)
-        self._watched: list[tuple[Slot, Any, int | None]] = [
-            (
-                slot,
-                value,
-                value.data_ptr() if isinstance(value, Tensor) and is_gatherable(value) else None,
-            )
-            for slot, _, value, _, _ in graph_contents.attributes
-        ]
-
-        # A bare loader gives each `edge_index` on the device that the graph has its own on.
-        self.edge_index_devices: dict[Slot, torch.device] = {
+        self.guard = PicklingGuard(tensors)  # its lock is held while the graph's memory is read
+        self._edge_devices: dict[Slot, torch.device] = {
             (edge_type, "edge_index"): edge_index.device
-            for edge_type, edge_index in graph.edge_indices.items()
+            for edge_type, edge_index in self.graph.edge_indices.items()
             if not edge_index.is_cpu
         }
+
+    def current(self) -> "Layout":
+        """This layout, or a new one if the user has added, removed or replaced an attribute."""
+        if self.graph.shows(self.sampler.loader.data):
+            return self
+        return Layout(self.sampler, self._choose_feature, self._clones)
 
     def versions(self) -> dict[Slot, object]:
         """A value for each attribute, which changes when it is replaced or edited in place."""
         return {
-            slot: (id(value), address, edit_stamp(value) if address else None)
+            slot: (id(value), address, version(value) if address else None)
             for slot, value, address in self._watched
         }
 
-    def ids_of(self, attribute: Attribute, sample: Sample) -> Tensor | None:
-        """The rows of `attribute` that a batch has. None if the sampler could not tell."""
-        ids = sample.node_ids if attribute.level == "node" else sample.edge_ids
-        if attribute.slot in self.seed_slots and sample.seed_ids is not None:
-            ids = sample.seed_ids
-        return ids.get(attribute.slot[0])
+    def gather(self, sample: Sample, allocate: Allocate) -> Gathered:
+        """Has every feature read its rows. Any thread may call it."""
+        versions = self.versions()
+        for adjacency in self.graph.adjacencies.values():
+            sample = adjacency.sort(sample)
+        values = self._sent_constants | self.sampler.fields(sample, self._stores)
+        gathered = Gathered(self, sample, versions, values)
+        with self.guard.lock():
+            for attribute, feature in self._columns:
+                if attribute.slot in values:  # the sample has one of that name, which wins
+                    continue
+                if (ids := self._ids_of(attribute, sample)) is not None:
+                    gathered.rows[attribute.slot] = feature.read(ids, allocate)
+        return gathered
 
-    @abstractmethod
-    def fields(self, sample: Sample) -> Values:
-        """The attributes that come from the sample itself. None removes one from the batch."""
+    def build(self, gathered: Gathered, move: Move | None = None) -> BaseData:
+        """The batch, as the graph is now. It runs on the user's thread and stream.
 
-    def batch(self, values: Values, sample: Sample) -> BaseData:
+        Whatever was not read ahead, or was edited since, is read now and passed through `move`.
+        """
+        sample, values, rows = gathered.sample, gathered.values, gathered.rows
+        move = move or self._leave
+        for slot in gathered.unsent:
+            values[slot] = move(slot, values[slot])
+        features = self._columns
+        if gathered.layout is not self or gathered.versions != self.versions():
+            features = self._drop_edited(gathered, move)
+
+        for attribute, feature in features:
+            slot = attribute.slot
+            if slot not in rows:  # as when the sampler could not say which edges it has taken
+                values.setdefault(slot, None)
+                continue
+            value: Any = feature.finish(rows[slot])
+            if feature.is_late:
+                value = move(slot, value)
+            if (padding := sample.padding) is not None:
+                gaps = padding.nodes if attribute.level == "node" else padding.edges
+                value = zero_gaps(value, attribute.dim, gaps[slot[0]])
+            values[slot] = value
+        for slot, value in self._constants.items():
+            if slot not in values:
+                values[slot] = move(slot, clone_batch(value) if self._clones else value)
+        for edge_type, adjacency in gathered.layout.graph.adjacencies.items():
+            values[edge_type, "adj_t"] = move((edge_type, "adj_t"), adjacency.of_batch(sample))
+        if move == self._leave:  # PyG gives `edge_index` on the device that the graph's is on
+            for slot, device in self._edge_devices.items():
+                if values.get(slot) is not None:
+                    values[slot] = values[slot].to(device)
+        return self._graph_of(values, sample)
+
+    def host_batch(self, sample: Sample, allocate: Allocate) -> BaseData:
+        """Both steps at once, for a batch that is not sent."""
+        return self.build(self.gather(sample, allocate))
+
+    @staticmethod
+    def _leave(slot: Slot, value: object) -> object:
+        return value
+
+    def _ids_of(self, attribute: Attribute, sample: Sample) -> Tensor | None:
+        key, name = attribute.slot
+        if attribute.level == "edge":
+            return sample.edge_ids.get(key)
+        if sample.seed_ids is not None and name in self.sampler.seed_attributes:
+            return sample.seed_ids.get(key)
+        return sample.node_ids.get(key)
+
+    def _drop_edited(self, gathered: Gathered, move: Move) -> list[tuple[Attribute, Feature]]:
+        """Drops what the user has changed since `gather`. Gives the features to finish with."""
+        before, now, sample = gathered.versions, self.versions(), gathered.sample
+        edited = {slot for slot in now | before if now.get(slot) != before.get(slot)}
+        for slot in edited:
+            gathered.values.pop(slot, None)
+            gathered.rows.pop(slot, None)
+        for slot, value in self.sampler.fields(sample, self._stores).items():
+            if slot in edited:
+                gathered.values[slot] = move(slot, value)
+
+        features = [each for each in gathered.layout._columns if each[0].slot not in edited]
+        for attribute, _ in self._columns:
+            if attribute.slot in edited and attribute.slot not in gathered.values:
+                features.append((attribute, LateFeature(attribute)))
+                if (ids := self._ids_of(attribute, sample)) is not None:
+                    gathered.rows[attribute.slot] = Rows([], ids=ids)
+        return features
+
+    def _graph_of(self, values: Values, sample: Sample) -> BaseData:
         """A graph of the user's own class that holds `values`. No setter of that class runs."""
         for complete in self._completers:  # one may join a `TensorFrame` from its parts, say
             complete(values, sample)
@@ -120,79 +191,6 @@ class Layout(ABC):
                 stores[key][name] = value
             elif name in stores[key]:
                 del stores[key][name]
-        return batch
-
-
-class NodeLinkLayout(Layout):
-    """The batches of PyG's `NodeLoader` and `LinkLoader`, with their attributes in PyG's order."""
-
-    def __init__(
-        self,
-        loader: Any,
-        graph: GraphView,
-        inputs: Inputs,
-        choose_feature: ChooseFeature,
-        sampler_tensors: Sequence[Tensor],
-    ) -> None:
-        blank = graph.blank_batch()
-        super().__init__(loader, graph, blank, graph.contents, choose_feature, sampler_tensors)
-        self._is_hetero, self._input_type = graph.is_hetero, inputs.input_type
-        self._has_seed_nodes = isinstance(inputs, NodeInputs)
-        self._metadata_slots = inputs.metadata_slots()
-        self._stores = {key: contents(store) for key, store in keyed_stores(blank).items()}
-        # The type of the links to predict need not be in the graph.
-        self.add_stores(key for key, _ in self._metadata_slots)
-        # PyG widens `e_id` to int64, except in its link loader on a homogeneous graph.
-        self._widens_edge_ids = self._has_seed_nodes or self._is_hetero
-
-    def add_stores(self, keys: Iterable[StoreKey]) -> None:
-        """Gives the batches a store for each of `keys`, even if the graph has none."""
-        for key in keys:
-            if key not in self._stores:
-                self._stores[key] = add_store(self._blank, key)
-
-    def fields(self, sample: Sample) -> Values:
-        """The ids, the counts per hop, the seeds' metadata and the masks of `pad=True`."""
-        stores = self._stores
-        fields: Values = {}
-        for node_type, ids in sample.node_ids.items():
-            if "num_nodes" in stores[node_type]:
-                fields[node_type, "num_nodes"] = ids.shape[0]
-            if "n_id" not in stores[node_type]:  # the graph's own is read like any feature
-                fields[node_type, "n_id"] = ids
-        for edge_type, edge_index in sample.edge_index.items():
-            if "edge_index" in stores[edge_type]:
-                fields[edge_type, "edge_index"] = edge_index
-            if edge_type in sample.edge_ids and "e_id" not in stores[edge_type]:
-                ids = sample.edge_ids[edge_type]
-                is_widened = self._widens_edge_ids and ids.dtype != torch.int64
-                fields[edge_type, "e_id"] = ids.long() if is_widened else ids
-
-        for name, by_type in (
-            ("batch", sample.groups),
-            ("num_sampled_nodes", sample.nodes_per_hop),
-            ("num_sampled_edges", sample.edges_per_hop),
-        ):
-            if not self._is_hetero:
-                fields[None, name] = None
-            for key in by_type:
-                fields[key, name] = by_type[key]
-
-        for slot, position in self._metadata_slots.items():
-            fields[slot] = None if position is None else sample.metadata[position]
-        if self._has_seed_nodes:
-            fields[self._input_type, "batch_size"] = sample.metadata[0].shape[0]
-        if sample.padding is not None:
-            for node_type, gaps in sample.padding.nodes.items():
-                fields[node_type, "pad_node_mask"] = gaps.mask
-            for edge_type, gaps in sample.padding.edges.items():
-                fields[edge_type, "pad_edge_mask"] = gaps.mask
-        return fields
-
-    def batch(self, values: Values, sample: Sample) -> BaseData:
-        """The batch, with the directed edges that `keep_orig_edges` has asked for."""
-        batch = Layout.batch(self, values, sample)
-        if sample.directed and self._has_seed_nodes:  # PyG's link loader drops them
-            for edge_type, edge_index in sample.directed.items():
-                set_directed_edges(keyed_stores(batch)[edge_type], edge_index)
+        for edge_type, edge_index in sample.directed.items():  # as `keep_orig_edges` asks
+            set_directed_edges(keyed_stores(batch)[edge_type], edge_index)
         return batch

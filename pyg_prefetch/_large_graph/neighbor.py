@@ -1,53 +1,45 @@
-"""Neighbour sampling: the public `NeighborSampler`, and the `Sampler` that the wrapper finds.
+"""Neighbour sampling: the public `NeighborSampler`, and the algorithm of a loader with one."""
 
-The *link options* are two that only our link loader has. `exclude_seed_edges` removes the edges
-between a batch's scored pairs, and `true_negatives` redraws the negatives that are real links. A
-*mode* is a departure from plain uniform sampling, such as "disjoint" or "weighted".
-"""
-
-from collections.abc import Iterable
+import operator
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch_geometric.sampler import BaseSampler, NegativeSampling, NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
 
-from .._facts import SamplerFacts
+from .._keys import EdgeType
 from .._memo import memos_of
 from .._order.rng import draw_rng_seeds
 from .._prefetch import memory
 from .._prefetch.memory import Allocate
-from .._refusal import Refusal
-from .engine import Engine
-from .graph.checks import check_one_order, check_pyg_keeps_edge_order, check_times
+from .._public import PublicClass
+from .graph.checks import check_one_order, check_times
 from .graph.inputs import Inputs, LinkInputs, read_inputs
 from .graph.pairs import finder_of
-from .graph.sample import SampleSpec, Task
+from .graph.sample import Sample, SampleSpec, Seeds
 from .graph.sorting import read_topology
 from .graph.times import checked_window
 from .graph.topology import Topology
-from .graph.view import GraphView, view_of
-from .host_engine import HostEngine, NeighborJob, Scratch
+from .graph.view import view_of
+from .host_engine import HostEngine, Scratch
 from .links.exclusion import exclusion_kernel
 from .links.negatives import prepare_negatives
 from .links.options import (
+    LinkOptions,
     LinkRules,
     describe_link_options,
     link_rules_of,
     name_our_link_loader,
     warn_if_most_edges_go,
 )
-from .neighbor_settings import NeighborSettings, fanout_table
-from .node_link import NodeLinkSampler, base_sampler_of, is_unchanged
-from .outputs import Output, by_type, sample_as_output, to_output
-from .sampler import Visits, checksum_of
-from .seeds import SeedDrawer, seeds_of
-from .trials import epoch_size, seed_chances
-from .visits import expected_visits
+from .node_link import NodeLinkSampler
+from .outputs import Output, by_type, to_output
+from .sampler import checksum_of
+from .seeds import seeds_of
+from .trials import trial_indices
 
-_NO_INDICES = np.empty(0, np.int64)
+_MOST_PICKS = 2**31  # more than any batch can hold, and no sum of them overflows
 # The attributes that our sampler and PyG's have in common, and that a user may change.
 _SHARED_SETTINGS = (
     "num_neighbors",
@@ -59,14 +51,30 @@ _SHARED_SETTINGS = (
 )
 
 
-class NeighborSampler(BaseSampler):  # type: ignore[misc]
+class NeighborSampler(BaseSampler, metaclass=PublicClass):  # type: ignore[misc]
     """Neighbour sampling without pyg-lib, for PyG's `neighbor_sampler=` argument.
 
-    The arguments mean what they do for `torch_geometric.sampler.NeighborSampler`. Each batch draws
-    one number from torch's global RNG.
+    Each batch draws one number from torch's global RNG.
 
     Args:
+        data: A `Data`, a `HeteroData`, or a `FeatureStore` and a `GraphStore`.
+        num_neighbors: How many in-neighbours a node takes in each hop, where -1 takes all. A dict
+            gives a list for each edge type.
+        subgraph_type: "directional" keeps the sampled edges, "bidirectional" adds their reverses,
+            and "induced" has all edges between the sampled nodes.
+        replace: Whether a neighbour may be drawn twice.
+        disjoint: Whether each seed gets a subgraph of its own. With times it always does.
+        temporal_strategy: "uniform" draws among the neighbours up to the seed's time, and "last"
+            takes the latest of them.
+        time_attr: The name of the nodes' or the edges' times.
+        weight_attr: The name of the edges' weights, in proportion to which they are drawn.
+        is_sorted: Whether `edge_index` is sorted by target already, and then by time.
+        share_memory: Whether to put the sorted edges into shared memory at once, for workers.
         time_window: With `time_attr`, how long before the seed's time a neighbour's may be.
+
+    Example:
+        >>> sampler = NeighborSampler(data, [10, 5])
+        >>> loader = torch_geometric.loader.NodeLoader(data, sampler, batch_size=512)
     """
 
     # The values of attributes that a pickle from an earlier release lacks.
@@ -100,7 +108,8 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         self.replace, self.disjoint = replace, disjoint or self._topology.is_temporal
         self.temporal_strategy, self.time_attr = temporal_strategy, time_attr
         self.weight_attr, self.keep_orig_edges = weight_attr, False
-        self._engine(self._spec())  # checks the settings, and compiles now and not in each worker
+        # This checks the settings, and compiles now and not in each worker.
+        HostEngine(self._topology, self._spec(), memory.allocate_pageable, self._scratch)
 
     @property
     def num_neighbors(self) -> NumNeighbors:
@@ -110,7 +119,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     @num_neighbors.setter
     def num_neighbors(self, value: Any) -> None:
         value = value if isinstance(value, NumNeighbors) else NumNeighbors(value)
-        self._fanouts = fanout_table(value, self._topology.edge_types)
+        self._fanouts = _fanout_table(value, self._topology.edge_types)
         self._num_neighbors = value
 
     @property
@@ -128,25 +137,14 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         """Samples the neighbours of both ends of some links, and of their negatives."""
         return self._sample_inputs(read_inputs(inputs, neg_sampling))
 
-    def _sample_inputs(self, inputs: Inputs, rules: LinkRules | None = None) -> Output:
-        """Samples one batch, with an RNG seed from torch's global RNG."""
+    def _sample_inputs(self, inputs: Inputs) -> Output:
         inputs.check_time_shape()
-        spec, rng_seed = self._spec(), int(draw_rng_seeds(1)[0])
-        seeds = seeds_of(inputs, rng_seed, self._topology, spec, rules)
-        return to_output(self._engine(spec).start(Task(_NO_INDICES, rng_seed, seeds=seeds)))
+        topology, spec, rng_seed = self._topology, self._spec(), int(draw_rng_seeds(1)[0])
+        engine = HostEngine(topology, spec, memory.allocate_pageable, self._scratch, True)
+        return to_output(engine.sample(seeds_of(inputs, rng_seed, topology, spec, None)))
 
-    def _engine(self, spec: SampleSpec) -> HostEngine:
-        """An engine whose edges are positions in the sorted graph, as PyG's loaders expect."""
-        job = NeighborJob(self._topology, spec)
-        return HostEngine(job, memory.allocate_pageable, self._scratch, gives_positions=True)
-
-    def _is_disjoint(self) -> bool:
-        """Whether each seed gets a subgraph of its own, as it always does with times."""
-        return bool(self.disjoint or self._topology.is_temporal)
-
-    def _settings(self) -> NeighborSettings:
-        """A reader of the sampler's present modes and fan-outs."""
-        return NeighborSettings(self, self._topology.is_temporal, bool(self._topology.weights))
+    def _modes(self) -> list[str]:
+        return modes_of(self, self._topology.is_temporal, bool(self._topology.weights))
 
     def _spec(self) -> SampleSpec:
         """The sampler's attributes as they are now, checked."""
@@ -154,8 +152,8 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             raise ValueError(
                 f"temporal_strategy must be 'uniform' or 'last', got {self.temporal_strategy!r}"
             )
-        if (refusal := self._settings().refusal()) is not None:
-            raise ValueError(str(refusal))
+        if reason := why_not_built_in(self, self._modes()):
+            raise ValueError(reason)
         window = self.time_window
         if window is not None:
             window = checked_window(window, self._topology.is_temporal)
@@ -164,7 +162,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             bool(self.replace),
             SubgraphType(self.subgraph_type).value,
             self.keep_orig_edges,
-            self._is_disjoint(),
+            bool(self.disjoint or self._topology.is_temporal),
             latest=self.temporal_strategy == "last",
             time_window=window,
         )
@@ -202,13 +200,6 @@ def implicit_sampler(data: object, num_neighbors: object, **options: Any) -> Nei
     return sampler
 
 
-def sample_links(loader: Any, index: Tensor | list[int]) -> Output:
-    """Samples the links at `index` for a bare link loader that has a link option on."""
-    sampler: NeighborSampler = loader.link_sampler
-    inputs = read_inputs(loader.input_data[index], loader.neg_sampling)
-    return sampler._sample_inputs(inputs, link_rules_of(loader, sampler._topology))
-
-
 def copy_of_pyg(theirs: object, topology: Topology, scratch: list[Scratch]) -> NeighborSampler:
     """A built-in sampler with the present settings of PyG's sampler `theirs`, to replace it."""
     sampler = NeighborSampler.__new__(NeighborSampler)
@@ -219,132 +210,47 @@ def copy_of_pyg(theirs: object, topology: Topology, scratch: list[Scratch]) -> N
     return sampler
 
 
-class BuiltInNeighbors(NodeLinkSampler):
-    """The built-in `NeighborSampler`: a loader's own, or one that stands in for PyG's."""
-
-    base_sampler: NeighborSampler
-
-    @classmethod
-    def serves(cls, loader: object) -> bool:
-        """Whether `loader` holds our `NeighborSampler`, and not a subclass of it."""
-        return is_unchanged(base_sampler_of(loader), NeighborSampler)
+class Neighbors(NodeLinkSampler):
+    """The algorithm of a loader that holds our `NeighborSampler`."""
 
     @cached_property
-    def _settings(self) -> NeighborSettings:
-        """A reader of the sampler's modes and fan-outs."""
-        return self.base_sampler._settings()
+    def built_in(self) -> NeighborSampler:
+        return self.base_sampler  # type: ignore[no-any-return]
 
     @cached_property
-    def _rules(self) -> LinkRules | None:
-        """What `exclude_seed_edges` and `true_negatives` ask for, or None if both are off."""
-        return link_rules_of(self.loader, self.base_sampler._topology)
+    def topology(self) -> Topology:  # type: ignore[override]
+        return self.built_in._topology
 
-    def facts(self) -> SamplerFacts:
-        """Tells the decision what the modes, the fan-outs and the link options allow."""
-        device_refusal = self._settings.device_refusal()
-        if self._rules is not None and self._rules.removal is not None:
-            cause = "leaving the links out of their batch runs on the host engine only"
-            remedy = "Hold the links out of the graph, or pass exclude_seed_edges=False"
-            device_refusal = device_refusal or Refusal(cause, remedy)
-        facts = SamplerFacts(
-            is_users_choice=not self.base_sampler._is_implicit,
-            device_refusal=device_refusal,
-            pad_refusal=self._settings.pad_refusal(),
-            estimated_batch_bytes=self._settings.estimated_batch_bytes(self),
-        )
-        return self.with_loader_facts(facts)
+    @cached_property
+    def modes(self) -> list[str]:
+        return self.built_in._modes()
 
-    def validate(self) -> None:
-        """Checks the inputs, and prepares what the link options and the negatives need."""
-        super().validate()
-        # What all batches need is made now, and not by each thread or worker.
-        if self._rules is not None and self._rules.removal is not None:
-            exclusion_kernel(self.base_sampler._spec())
-            finder_of(self.topology(), self.inputs.input_type)
-        if isinstance(self.inputs, LinkInputs):
-            redraws = self._rules is not None and self._rules.known_links is not None
-            prepare_negatives(self.inputs, self.base_sampler._topology, redraws)
+    @cached_property
+    def spec(self) -> SampleSpec:
+        return self.built_in._spec()
 
-    def advise(self) -> None:
-        super().advise()
-        if isinstance(self.inputs, LinkInputs):
-            memos_of(self.loader).get("advice", None, partial(self._advise_on_links, self.inputs))
+    @cached_property
+    def rules(self) -> LinkRules | None:
+        """What `exclude_seed_edges` and `true_negatives` ask for, if the loader has them."""
+        return link_rules_of(self.loader, self.topology)
 
-    def _advise_on_links(self, links: LinkInputs) -> None:
-        topology, rules = self.topology(), self._rules
-        if rules is None:
-            name_our_link_loader(self.loader, self.graph, topology, links)
-        elif rules.removal is not None and not self.base_sampler._is_disjoint():
-            batches = [task.indices for task in self.trial_tasks(4)]
-            warn_if_most_edges_go(topology, links, rules.removal, batches)
+    def seeds(self, inputs: Inputs, rng_seed: int) -> Seeds:
+        """The nodes to start from. For links, it draws the negatives."""
+        if self.is_trial and isinstance(inputs, LinkInputs) and inputs.has_own_negatives:
+            theirs: NegativeSampling = inputs.negatives  # which would draw from the user's RNGs
+            inputs.negatives = NegativeSampling(theirs.mode, theirs.amount)
+        return seeds_of(inputs, rng_seed, self.topology, self.spec, self.rules)
 
-    def check_graph(self) -> None:
-        """Does nothing, since the sampler checked its graph when it was made."""
-
-    def has_hops(self) -> bool:
-        """Whether there is a fan-out. If so, seeds that no edge type leads to get a warning."""
-        return bool(self._settings.fanouts)
-
-    def topology(self) -> Topology:
-        return self.base_sampler._topology
-
-    def read_graph(self) -> GraphView:
-        return view_of(self.loader.data, self.loader.custom_cls, self.topology().edge_counts)
-
-    def is_users_choice(self) -> bool:
-        return not self.base_sampler._is_implicit or super().is_users_choice()
-
-    def tensors(self) -> list[Tensor]:
-        """The seeds and the topology's arrays, which are guarded against pickling while read."""
-        return super().tensors() + self.base_sampler._topology.tensors()
-
-    def neighbor_job(self) -> NeighborJob:
-        """What engines and padding need: the topology, the settings, and how to get seeds."""
-        topology, spec = self.base_sampler._topology, self.base_sampler._spec()
-        return NeighborJob(topology, spec, SeedDrawer(self.inputs, topology, spec, self._rules))
-
-    def engine(self, allocate: Allocate) -> Engine[Any]:
-        """The host engine, inside one that runs `transform_sampler_output` if there is one."""
-        job, scratch = self.neighbor_job(), self.base_sampler._scratch
-        if self.loader.transform_sampler_output is None:
-            return HostEngine(job, allocate, scratch)
-        # The hook expects what PyG's samplers give.
-        engine = HostEngine(job, memory.allocate_pageable, scratch, gives_positions=True)
-        return self.engine_with_hook(partial(sample_as_output, engine), allocate)
-
-    def trial_engine(self) -> Engine[Any]:
-        """The host engine for trial batches, without the loader's `transform_sampler_output`."""
-        return HostEngine(self.neighbor_job(), memory.allocate_pageable, self.base_sampler._scratch)
-
-    def whole_batch_loader(self) -> Iterable[object]:
-        """The loader for the ordinary path, or a copy that has this sampler in place of PyG's."""
-        self.validate()
-        if not hasattr(self.loader, "_node_link_sampler"):  # so PyG's code reads the graph
-            check_pyg_keeps_edge_order(self.graph)
-        return self.loader_with(self.base_sampler)
-
-    def valid_seeds(self) -> np.ndarray:
-        """Which seeds are in range, and have their time and label. Trial batches use only those."""
-        # By the sampler's own counts, which the kernels trust, and not by the graph's.
-        return self.inputs.are_valid(self.base_sampler._topology.num_nodes)
-
-    def visits(self) -> Visits:
-        """How often an epoch asks for each node, by which the feature cache ranks them.
-
-        It is calculated for uniform sampling, and counted in trial batches otherwise.
-        """
-        if {"disjoint", "weighted"} & set(self._settings.modes):
-            return super().visits()
-        chances = seed_chances(self.loader, self.valid_seeds())
-        batches = epoch_size(self.loader).batches
-        return expected_visits(self.neighbor_job(), self.inputs, chances, batches)
+    def sample_inputs(
+        self, inputs: Inputs, rng_seed: int, allocate: Allocate, gives_positions: bool = False
+    ) -> Sample:
+        scratch = self.built_in._scratch
+        engine = HostEngine(self.topology, self.spec, allocate, scratch, gives_positions)
+        return engine.sample(self.seeds(inputs, rng_seed))
 
     def describe(self) -> dict[str, object]:
-        """The settings and checksums that must be equal for a saved epoch position to apply."""
-        topology, spec, inputs = self.base_sampler._topology, self.base_sampler._spec(), self.inputs
-        description: dict[str, object] = {}
-        if spec.disjoint:
-            description["disjoint"] = True
+        topology, spec, inputs = self.topology, self.spec, self.inputs
+        description: dict[str, object] = {"disjoint": True} if spec.disjoint else {}
         if topology.is_temporal:
             seed_times = [] if inputs.time is None else [inputs.time]
             times = [*topology.times.values(), *seed_times, *topology.node_times.values()]
@@ -360,14 +266,99 @@ class BuiltInNeighbors(NodeLinkSampler):
         negatives = None
         if isinstance(inputs, LinkInputs) and inputs.negatives is not None:
             negatives = [inputs.negatives.mode.value, float(inputs.negatives.amount)]
-        rows = [csc.row for csc in topology.csc.values()]
         return description | {
-            "edge count": [len(row) for row in rows],
-            "edge checksum": checksum_of(rows),
             "num_neighbors": spec.fanouts.tolist(),
             "replace": spec.replace,
             "subgraph_type": spec.subgraph_type,
             "neg_sampling": negatives,
             "seed checksum": checksum_of(ids for _, ids in inputs.ends()),
-            **self.describe_loader(),
         }
+
+    def has_hops(self) -> bool:
+        return bool(fanouts_of(self.base_sampler))
+
+    def removes_links(self) -> bool:
+        rules = self.rules if isinstance(self.loader, LinkOptions) else None
+        return rules is not None and rules.removal is not None
+
+    def draws_as_bare(self) -> bool:
+        """Whether the user has passed our sampler to the loader, and expects its bare batches."""
+        return type(self.base_sampler) is NeighborSampler and not self.base_sampler._is_implicit
+
+    def is_users_choice(self) -> bool:
+        return self.draws_as_bare() or super().is_users_choice()
+
+    def start_epoch(self) -> None:
+        """Also makes what all batches need, now and not in each thread or worker."""
+        super().start_epoch()
+        topology, spec, rules, links = self.topology, self.spec, self.rules, self.inputs
+        HostEngine(topology, spec, memory.allocate_pageable, [])
+        if not isinstance(links, LinkInputs):
+            return
+        if rules is not None and rules.removal is not None:
+            exclusion_kernel(spec)
+            finder_of(topology, links.input_type)
+        prepare_negatives(links, topology, rules is not None and rules.known_links is not None)
+        memos_of(self.loader).get("advice", None, partial(self._warn_of_poor_learning, links))
+
+    def _warn_of_poor_learning(self, links: LinkInputs) -> None:
+        if self.rules is None:
+            name_our_link_loader(self.loader, self.graph, self.topology, links)
+        elif self.rules.removal is not None and not self.spec.disjoint:
+            warn_if_most_edges_go(self.topology, links, self.rules.removal, trial_indices(self, 4))
+
+
+def modes_of(sampler: Any, is_temporal: bool, is_weighted: bool) -> list[str]:
+    """The ways in which a neighbour sampler, ours or PyG's, departs from plain uniform sampling."""
+    subgraph_type = SubgraphType(sampler.subgraph_type).value
+    is_on = {
+        "temporal": is_temporal,
+        "disjoint": sampler.disjoint,
+        "weighted": is_weighted,
+        subgraph_type: subgraph_type != "directional",
+    }
+    return [mode for mode in is_on if is_on[mode]]
+
+
+def fanouts_of(sampler: Any) -> list[int]:
+    """A neighbour sampler's fan-outs, of all edge types and hops."""
+    wanted = sampler.num_neighbors
+    lists = *by_type(wanted.values).values(), wanted.default or []
+    return [fanout for fanouts in lists for fanout in fanouts]
+
+
+def why_not_built_in(sampler: Any, modes: list[str]) -> str:
+    """Why the built-in sampler cannot sample with the settings of `sampler`, if it cannot."""
+    if getattr(sampler, "sample_direction", "forward") != "forward":
+        return (
+            "the built-in sampler does not do sample_direction='backward'. PyG's own sampler does, "
+            "with pyg-lib: see "
+            "https://pytorch-geometric.readthedocs.io/en/latest/install/installation.html"
+        )
+    if "induced" in modes and {"disjoint", "temporal"} & set(modes):
+        return "subgraph_type='induced' cannot be combined with disjoint or temporal sampling"
+    return ""
+
+
+def _fanout_table(wanted: NumNeighbors, edge_types: list[EdgeType]) -> np.ndarray:
+    """The fan-outs as the kernels read them: a row per edge type, and a column per hop."""
+    rows: dict[EdgeType, Any] = dict.fromkeys(edge_types, wanted.values)
+    if isinstance(wanted.values, dict):
+        if edge_types == [None]:
+            raise ValueError(f"num_neighbors names edge types, but the graph has none: {wanted}")
+        for name in wanted.values:
+            if name.to_tuple() not in rows:
+                raise ValueError(f"num_neighbors names the unknown edge type {name.to_tuple()}")
+        try:  # on a copy, since PyG's class caches its answer
+            rows = NumNeighbors(wanted.values, wanted.default).get_values(edge_types)
+        except ValueError as error:
+            remedy = "Give num_neighbors a list of the same length for every edge type"
+            raise ValueError(f"{error}. {remedy}") from None
+    table = []
+    for fanouts in rows.values():
+        try:
+            table.append([max(-1, min(operator.index(each), _MOST_PICKS)) for each in fanouts])
+        except TypeError as error:
+            raise TypeError(f"num_neighbors must be a list of integers, got {fanouts!r}") from error
+    hops = len(table[0]) if table else wanted.num_hops
+    return np.array(table, np.int64).reshape(len(table), hops)

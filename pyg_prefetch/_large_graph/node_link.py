@@ -1,16 +1,13 @@
-"""What all the samplers have in common that run in PyG's `NodeLoader` or `LinkLoader`.
+"""The bases of the samplers and loaders whose batches are those of PyG's node and link loaders."""
 
-The *hook* is such a loader's `transform_sampler_output`.
-"""
-
-from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 from torch_geometric.loader import (
     HGTLoader,
     LinkLoader,
@@ -20,17 +17,15 @@ from torch_geometric.loader import (
 )
 
 from .._callers import warn
-from .._dataloaders import altered_copy, first_overridden
-from .._facts import SamplerFacts
-from .._internals import LOADER_METHODS, SAMPLER_METHODS
-from .._keys import NodeType
-from .._memo import Identity, Memos, attributes_stamp, memos_of
-from .._order import rng as _rng
+from .._dataloaders import first_overridden
+from .._internals import LOADER_METHODS, SAMPLER_METHODS, allocate_for_process
+from .._memo import fingerprint, memos_of
+from .._order.rng import draw_rng_seeds
 from .._order.sampled import visits_all
-from .._prefetch import memory
-from .._prefetch.memory import Allocate
-from .._refusal import Refusal
-from .engine import Engine
+from .._prefetch.memory import Allocate, allocate_pageable
+from .._source import Unsupported
+from .bare import SamplingLoader
+from .graph.attribute import Values
 from .graph.checks import check_attributes, check_one_order, check_precision, check_times
 from .graph.edits import EditWatch
 from .graph.inputs import (
@@ -42,16 +37,14 @@ from .graph.inputs import (
     read_input_nodes,
     read_inputs,
     unreached_seeds,
-    with_flat_columns,
 )
-from .graph.sample import Task
+from .graph.sample import Sample
 from .graph.topology import Topology
-from .graph.view import GraphView, view_of
-from .layout import ChooseFeature, Layout, NodeLinkLayout
+from .graph.view import GraphView, add_store, view_of
 from .links.labels import check_label_shift, check_negatives, given_labels
-from .outputs import Output, PygEngine, by_type
-from .sampler import Sampler
-from .workers import kept_for_workers
+from .links.options import refuse_link_options
+from .outputs import Output, by_type, from_output, to_output
+from .sampler import Sampler, Stores
 
 
 def base_sampler_of(loader: object) -> Any:
@@ -62,124 +55,158 @@ def base_sampler_of(loader: object) -> Any:
 
 
 def is_unchanged(base_sampler: object, cls: type) -> bool:
-    """Whether `base_sampler` is of exactly the class `cls`, with no sampling method replaced.
-
-    Only then do we know how it samples, and may run it in our own way.
-    """
+    """Whether `base_sampler` is of exactly the class `cls`, with no sampling method replaced."""
     return type(base_sampler) is cls and not vars(base_sampler).keys() & SAMPLER_METHODS
 
 
 class NodeLinkSampler(Sampler):
-    """A sampler that one of PyG's node or link loaders holds as a `BaseSampler`."""
+    """An algorithm in a node or link loader. A subclass writes `sample_inputs` and `describe`."""
 
-    def __init__(self, loader: Any, memos: Memos) -> None:
-        super().__init__(loader, memos)
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
         self.base_sampler = base_sampler_of(loader)
+        self.transform, self._hook = loader.transform, loader.transform_sampler_output
+        self.inputs = read_inputs(loader.input_data, getattr(loader, "neg_sampling", None))
+        self.runs_user_code = self._hook is not None or self.inputs.has_own_negatives
 
-    @abstractmethod
-    def check_graph(self) -> None:
-        """Raises for a graph that the sampler would crash on, or give false edges of."""
+    def sample_inputs(
+        self, inputs: Inputs, rng_seed: int, allocate: Allocate, gives_positions: bool = False
+    ) -> Sample:
+        """Samples from one batch's seeds.
+
+        With `gives_positions`, an edge is known by its position in the topology, as in the output
+        of PyG's samplers, and not by its id.
+        """
+        raise NotImplementedError
 
     def has_hops(self) -> bool:
-        """Whether the sampler is known to follow edges from the seeds.
-
-        If so, validation warns when no edge type ends at the seeds, as the batches get no edges.
-        """
+        """Whether it is known to follow edges. If so, seeds that none leads to get a warning."""
         return False
 
+    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+        if self._hook is None or self.is_trial:
+            return self._as_pyg(self.sample_inputs(self.inputs.take(indices), rng_seed, allocate))
+        output = self._hook(self.output(indices, rng_seed))
+        return self.read_output(output, self.topology.orders, allocate)
+
+    def output(self, indices: np.ndarray, rng_seed: int) -> Output:
+        """A sample as PyG's samplers give it, for the user's code or PyG's."""
+        inputs = self.inputs.take(indices)
+        return to_output(self.sample_inputs(inputs, rng_seed, allocate_pageable, True))
+
+    def read_output(self, output: Output, orders: object, allocate: Allocate) -> Sample:
+        """PyG's output as a sample. `orders` has the id of the edge at each position."""
+        sample = from_output(output, [*self.graph.node_counts, *self.graph.edge_types], allocate)
+        for edge_type, order in by_type(orders).items():
+            if (positions := sample.edge_ids.get(edge_type)) is not None:
+                sample.edge_ids[edge_type] = order.index_select(0, positions.long())
+        return self._as_pyg(sample)
+
+    def _as_pyg(self, sample: Sample) -> Sample:
+        is_dropped = sample.directed and isinstance(self.inputs, LinkInputs)
+        return sample._replace(directed={}) if is_dropped else sample
+
+    def fields(self, sample: Sample, stores: Stores) -> Values:
+        """The ids, the counts per hop, the seeds' metadata and the masks of `pad=True`."""
+        has_seed_nodes, is_hetero = type(self.inputs) is NodeInputs, self.graph.is_hetero
+        fields: Values = {}
+        for node_type, ids in sample.node_ids.items():
+            if "num_nodes" in stores[node_type]:
+                fields[node_type, "num_nodes"] = ids.shape[0]
+            if "n_id" not in stores[node_type]:  # the graph's own is read like any feature
+                fields[node_type, "n_id"] = ids
+        for edge_type, edge_index in sample.edge_index.items():
+            if "edge_index" in stores[edge_type]:
+                fields[edge_type, "edge_index"] = edge_index
+            if edge_type in sample.edge_ids and "e_id" not in stores[edge_type]:
+                ids = sample.edge_ids[edge_type]
+                # PyG widens `e_id` to int64, except in its link loader on a homogeneous graph.
+                is_widened = ids.dtype != torch.int64 and (has_seed_nodes or is_hetero)
+                fields[edge_type, "e_id"] = ids.long() if is_widened else ids
+
+        for name, values in (
+            ("batch", sample.groups),
+            ("num_sampled_nodes", sample.nodes_per_hop),
+            ("num_sampled_edges", sample.edges_per_hop),
+        ):
+            if not is_hetero:
+                fields[None, name] = None
+            for key in values:
+                fields[key, name] = values[key]
+
+        for slot, position in self.inputs.metadata_slots().items():
+            fields[slot] = None if position is None else sample.metadata[position]
+        if has_seed_nodes:
+            fields[self.inputs.input_type, "batch_size"] = sample.metadata[0].shape[0]
+        if sample.padding is not None:
+            for node_type, gaps in sample.padding.nodes.items():
+                fields[node_type, "pad_node_mask"] = gaps.mask
+            for edge_type, gaps in sample.padding.edges.items():
+                fields[edge_type, "pad_edge_mask"] = gaps.mask
+        return fields
+
+    def blank(self) -> BaseData:
+        blank = self.graph.blank_batch()
+        # The graph need not have the type of the links, nor one that the user has deleted since.
+        keys = [key for key, _ in self.inputs.metadata_slots()]
+        orders = self.base_sampler.edge_permutation
+        for key in (*keys, *(orders if isinstance(orders, dict) else ())):
+            add_store(blank, key)
+        return blank
+
     def tensors(self) -> list[Tensor]:
-        """The tensors that sampling reads. The layout keeps pickling from moving them meanwhile."""
-        orders = by_type(self.base_sampler.edge_permutation).values()
-        return [tensor for tensor in (*self.inputs.tensors(), *orders) if type(tensor) is Tensor]
+        seeds = [tensor for tensor in self.inputs.tensors() if type(tensor) is Tensor]
+        return seeds + self.topology.tensors()
 
-    @cached_property
-    def inputs(self) -> Inputs:
-        """All the loader's seeds, with their times and labels."""
-        return read_inputs(self.loader.input_data, getattr(self.loader, "neg_sampling", None))
+    def valid_seeds(self) -> np.ndarray:
+        return self.inputs.are_valid(self.topology.num_nodes)  # the counts that the kernels trust
 
-    def read_graph(self) -> GraphView:
-        """A new view of the loader's graph, which knows the loader's `custom_cls`."""
-        sampler = self.base_sampler
-        rows: dict[Any, Tensor] = by_type(
-            getattr(sampler, "row_dict", None) or getattr(sampler, "row", None)
-        )
-        counts: dict[Any, int] = {
-            tuple(key.split("__")) if key else None: len(row) for key, row in rows.items()
-        }
-        return view_of(self.loader.data, self.loader.custom_cls, counts)
+    def is_users_choice(self) -> bool:
+        """Whether the user has made the `BaseSampler`, perhaps of other edges than the graph's."""
+        return not isinstance(self.loader, NeighborLoader | LinkNeighborLoader | HGTLoader)
 
-    def with_loader_facts(self, facts: SamplerFacts) -> SamplerFacts:
-        """Adds to the algorithm's own `facts` those of the loader around it."""
-        loader = self.loader
-        return replace(
-            facts,
-            path_refusal=self._path_refusal(facts),
-            is_our_class=hasattr(loader, "_node_link_sampler"),
-            is_given=self.is_users_choice(),
-            has_transform=loader.transform is not None,
-            has_hook=loader.transform_sampler_output is not None,
-            has_own_negatives=self.inputs.has_own_negatives,
-            filters_in_workers=bool(loader.num_workers and loader.filter_per_worker),
-        )
+    def check_supported(self) -> None:
+        check_loader_methods(self.loader)
+        if self.graph.path_refusal:
+            raise Unsupported(self.graph.path_refusal)
 
-    def _path_refusal(self, facts: SamplerFacts) -> Refusal | None:
-        """Why only the loader's own code can make its batches."""
-        loader = self.loader
-        base = NodeLoader if isinstance(loader, NodeLoader) else LinkLoader
-        if method := first_overridden(loader, base, LOADER_METHODS):
-            return Refusal(f"{type(loader).__name__} overrides {method}")
-        if facts.path_refusal is not None:
-            return facts.path_refusal
-        if loader.batch_sampler is None:
-            return Refusal("the loader has batch_size=None")
-        return self.graph.path_refusal
-
-    def topology(self) -> Topology | None:
-        """The sampler's edges as our kernels read them, if they are known."""
-        return None
-
-    def validate(self) -> None:
-        """Checks all that an epoch needs. An index sampler may avoid the seeds out of range."""
-        self.check_arguments()
-        if visits_all(self.loader.batch_sampler):
+    def start_epoch(self) -> None:
+        self.check()
+        if visits_all(self.loader.batch_sampler):  # another index sampler may avoid wrong seeds
             check = partial(self.inputs.check_range, self.graph.node_counts)
-            memos_of(self.loader).get("range", Identity(self.loader.input_data), check)
-
-    def advise(self) -> None:
+            memos_of(self.loader).get("range", fingerprint(self.loader.input_data), check)
         if self.has_hops() and (message := unreached_seeds(self.graph, self.inputs)):
             memos_of(self.loader).get("unreached seeds", None, partial(warn, message))
 
-    def check_arguments(self) -> None:
+    def check(self) -> None:
         """Checks the graph and the seeds. What has passed before is checked only for changes."""
         loader, graph = self.loader, self.graph
-        stamp = Identity(loader.input_data, base_sampler_of(loader)), id(loader.data)
-        memos_of(loader).get("validation", stamp, self._check_once)
-        if (topology := self.topology()) is not None:
+        used = loader.input_data, self.base_sampler, loader.batch_sampler
+        stamp = fingerprint(*used), id(loader.data)
+        memos_of(loader).get("checks", stamp, self._check_once)
+        if (topology := self.known_topology()) is not None:
             self._edit_watch(topology).check(graph)
         check_attributes(graph)
 
-    def _edit_watch(self, topology: Topology) -> EditWatch:
-        sampler = self.base_sampler
-        names = {"times": "time_attr", "weights": "weight_attr"}
-        given = {kind: getattr(sampler, name, None) for kind, name in names.items()}
-        watch = partial(EditWatch, self.graph, topology, given, self.is_users_choice())
-        return memos_of(self.loader).get("edit watch", Identity(topology), watch)
+    def known_topology(self) -> Topology | None:
+        return self.topology
 
-    def is_users_choice(self) -> bool:
-        """Whether the user has made the sampler, perhaps of other edges than the graph's."""
-        return not isinstance(self.loader, NeighborLoader | LinkNeighborLoader | HGTLoader)
+    def _edit_watch(self, topology: Topology) -> EditWatch:
+        names = {"times": "time_attr", "weights": "weight_attr"}
+        given = {kind: getattr(self.base_sampler, name, None) for kind, name in names.items()}
+        watch = partial(EditWatch, self.graph, topology, given, self.is_users_choice())
+        return memos_of(self.loader).get("edit watch", fingerprint(topology), watch)
 
     def _check_once(self) -> None:
         graph, inputs, batch_sampler = self.graph, self.inputs, self.loader.batch_sampler
         check_pair_shape(getattr(self.loader, "edge_label_index", None))
-        check_inputs(
-            graph, inputs, reads_all=visits_all(batch_sampler) and not batch_sampler.drop_last
-        )
+        reads_all = visits_all(batch_sampler) and not batch_sampler.drop_last
+        check_inputs(graph, inputs, reads_all)
         if isinstance(inputs, NodeInputs) and hasattr(self.loader, "input_nodes"):
             read_input_nodes(graph, self.loader.input_nodes)
-        self.check_graph()
+        topology = self.known_topology()
         check_one_order(graph)
-        if (topology := self.topology()) is not None:
+        if topology is not None:
             check_precision("The seeds' time", inputs.time)
             check_times(graph, topology, self._edit_watch(topology).time_attr)
         if isinstance(inputs, LinkInputs) and inputs.negatives is not None:
@@ -189,108 +216,95 @@ class NodeLinkSampler(Sampler):
             if given is not None and inputs.label is not None:
                 check_label_shift(given.cpu(), inputs.label)
 
-    def valid_seeds(self) -> np.ndarray:
-        """Which seeds are in range, and have their time and label. Trial batches use only those."""
-        return self.inputs.are_valid(self.graph.node_counts)
 
-    def settings_stamp(self) -> object:
-        """A stamp of the loader, its seeds, its sampler and its negatives.
+class OtherSampler(NodeLinkSampler):
+    """A `BaseSampler` that only the loader can call. We only check it and read its output."""
 
-        Calling the wrapper for a single batch reuses its set-up while this stays equal.
-        """
-        loader, base_sampler = self.loader, self.base_sampler
-        holders = loader, loader.input_data, base_sampler, getattr(loader, "neg_sampling", None)
-        fanouts = repr(getattr(base_sampler, "num_neighbors", None))  # a list may be edited
-        return attributes_stamp(*holders), fanouts
+    def check_supported(self) -> None:
+        check_loader_methods(self.loader)
+        raise Unsupported(f"{type(self.base_sampler).__name__} is a custom sampler")
 
-    def nodes_per_seed(self) -> float:
-        """How many nodes a seed starts from, for estimating the size of a batch.
+    def check(self) -> None:
+        """Checks what PyG's loader reads. A distributed sampler's stores hold only a part."""
+        refuse_link_options(self.loader)
+        if not self.graph.is_behind_user_code:
+            check_inputs(self.graph, self.inputs, reads_all=False)
+            check_attributes(self.graph)
 
-        That is one for a seed node. For a link, it is its two ends and those of its negatives.
-        """
-        return self.inputs.nodes_per_seed
+    def start_epoch(self) -> None:
+        self.check()
 
-    @property
-    def transform(self) -> Callable[[Any], object] | None:
-        """The loader's own `transform`."""
-        return self.loader.transform  # type: ignore[no-any-return]
+    def tensors(self) -> list[Tensor]:
+        return []
 
-    def layout(self, choose_feature: ChooseFeature) -> Layout:
-        """The layout of the batches that PyG's node and link loaders give."""
-        graph = self.current_graph()
-        layout = NodeLinkLayout(self.loader, graph, self.inputs, choose_feature, self.tensors())
-        if isinstance(orders := self.base_sampler.edge_permutation, dict):
-            layout.add_stores(orders)  # the sampler still has a type that the user has deleted
-        return layout
-
-    def engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that reads the `BaseSampler`'s output, unless a subclass can sample a task."""
-        return self.engine_without_hook(allocate)
-
-    def engine_with_hook(
-        self, sample_output: Callable[[Task], Output], allocate: Allocate
-    ) -> PygEngine:
-        """An engine around `sample_output` that runs the loader's hook."""
-        orders, hook = self.base_sampler.edge_permutation, self.loader.transform_sampler_output
-        return PygEngine(sample_output, orders, self.graph, allocate, hook)
-
-    def trial_engine(self) -> Engine[Any]:
-        """An engine for trial batches, which calls the loader's `BaseSampler` and not its hook."""
-        return self.engine_without_hook(memory.allocate_pageable)
-
-    def engine_without_hook(self, allocate: Allocate) -> PygEngine:
-        """An engine that calls the `BaseSampler` but no hook, for trial batches and bare loaders.
-
-        It looks the edge ids up without our gather kernel.
-        """
-        call = _BaseSamplerCall(self.base_sampler, self.inputs, self.graph.node_counts)
-        orders = self.base_sampler.edge_permutation
-        return PygEngine(call, orders, self.graph, allocate, use_kernel=False)
-
-    def can_assemble(self) -> bool:
-        """Whether our assembler should make the batches of a bare loader, and not PyG's code."""
-        return self.graph.path_refusal is None or not self.graph.can_pyg_filter()
-
-    def whole_batch_loader(self) -> Iterable[object]:
-        """The loader, checked, for the ordinary path, on which it makes its batches itself."""
-        self.validate()
-        return self.loader_with(base_sampler_of(self.loader))
-
-    def whole_batch_copy(self) -> Any:
-        """A copy of the loader that has this sampler, for workers to make batches with."""
-        name = "node_sampler" if isinstance(self.loader, NodeLoader) else "link_sampler"
-        return altered_copy(self.loader, **{name: self.base_sampler})
-
-    def loader_with(self, base_sampler: object) -> Iterable[object]:
-        """The loader with `base_sampler`, and with seeds of shape [n, 1] flattened.
-
-        If that changes anything it is a copy, so that the user's loader stays as it is.
-        """
-        loader = self.loader
-        changes = {"input_data": with_flat_columns(loader.input_data)}
-        if not hasattr(loader, "_node_link_sampler"):  # so PyG's code reads the graph
-            changes["data"] = self.graph.plain
-        changes["node_sampler" if isinstance(loader, NodeLoader) else "link_sampler"] = base_sampler
-        if all(getattr(loader, name) is value for name, value in changes.items()):
-            return loader  # type: ignore[no-any-return]
-        purpose = f"a copy with a {type(base_sampler)}"
-        return kept_for_workers(
-            self.memos, purpose, loader, lambda: altered_copy(loader, **changes)
-        )
+    def read_graph(self) -> GraphView:
+        return graph_beside(self.base_sampler, self.loader)
 
 
-class _BaseSamplerCall:
-    """Samples a task with a `BaseSampler`, which draws from the global RNGs and not by its seed."""
+def graph_beside(base_sampler: object, loader: Any) -> GraphView:
+    """The loader's graph, with the edge counts that a sampler has if it keeps them as PyG's do."""
+    rows: dict[Any, Tensor] = by_type(
+        getattr(base_sampler, "row_dict", None) or getattr(base_sampler, "row", None)
+    )
+    counts: dict[Any, int] = {
+        tuple(key.split("__")) if key else None: len(row) for key, row in rows.items()
+    }
+    return view_of(loader.data, loader.custom_cls, counts)
 
-    def __init__(
-        self, base_sampler: object, inputs: Inputs, node_counts: dict[NodeType, int]
-    ) -> None:
-        self._base_sampler, self._inputs, self._node_counts = base_sampler, inputs, node_counts
 
-    def __call__(self, task: Task) -> Output:
-        inputs = self._inputs.take(task.indices)
-        inputs.check_range(self._node_counts)  # pyg-lib would read past its arrays
-        if not task.is_trial:
-            return inputs.sample_with(self._base_sampler)
-        with _rng.PrivateGenerators(_rng.seeded(task.rng_seed)).as_globals():
-            return inputs.sample_with(self._base_sampler)
+def check_loader_methods(loader: object) -> None:
+    base = NodeLoader if isinstance(loader, NodeLoader) else LinkLoader
+    if method := first_overridden(loader, base, LOADER_METHODS):
+        raise Unsupported(f"{type(loader).__name__} overrides {method}")
+
+
+def positions_in(index: Any) -> np.ndarray:
+    """The argument of `loader(index)` as an array."""
+    positions = index.numpy(force=True) if isinstance(index, Tensor) else index
+    return np.array(positions, np.int64)
+
+
+class NodeLinkLoader(SamplingLoader):
+    """Goes with PyG's node or link loaders, whose `filter_fn` is slow and misreads some graphs."""
+
+    input_data: Any
+    filter_per_worker: bool
+    transform: Any
+    transform_sampler_output: Any
+
+    def own_sampler(self) -> NodeLinkSampler | None:
+        """The loader's algorithm, if its `BaseSampler` is ours and unchanged."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.checked_epoch(lambda _: super(NodeLinkLoader, self).__iter__())  # type: ignore[misc]
+
+    def collate_fn(self, index: Tensor | list[int]) -> Any:
+        """Samples the seeds at `index`. With `filter_per_worker`, it makes their batch too."""
+        sampler = self.own_sampler()
+        if sampler is None:
+            return super().collate_fn(index)  # type: ignore[misc]
+        arguments = positions_in(index), int(draw_rng_seeds(1)[0])
+        is_replaced = first_overridden(self, NodeLinkLoader, ["filter_fn"])
+        if not self.filter_per_worker:
+            return sampler.output(*arguments)
+        if is_replaced or self.transform_sampler_output or self.current_layout().graph.path_refusal:
+            return self.filter_fn(sampler.output(*arguments))
+        return self._transformed(self.assemble(sampler.sample(*arguments, allocate_for_process)))
+
+    def filter_fn(self, out: Output) -> Any:
+        """Turns a sampler's output into a batch."""
+        sampler = self.current_layout().sampler
+        assert isinstance(sampler, NodeLinkSampler)
+        # A custom sampler's output, or an odd graph, may mean more to PyG than to us.
+        is_odd = type(sampler) is OtherSampler or bool(sampler.graph.path_refusal)
+        if is_odd and sampler.graph.can_pyg_filter():
+            return super().filter_fn(out)  # type: ignore[misc]
+        if self.transform_sampler_output is not None:
+            out = self.transform_sampler_output(out)
+        orders = sampler.base_sampler.edge_permutation
+        sample = sampler.read_output(out, orders, allocate_for_process)
+        return self._transformed(self.assemble(sample))
+
+    def _transformed(self, batch: object) -> object:
+        return batch if self.transform is None else self.transform(batch)

@@ -1,6 +1,6 @@
-"""The engine for code that speaks PyG's `SamplerOutput`: its own samplers, and the user's hooks."""
+"""Turns a sample into PyG's `SamplerOutput` and back, for PyG's own code and the user's hooks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,57 +10,9 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
 from .._keys import EdgeType, StoreKey
 from .._prefetch.memory import Allocate
-from .engine import Engine
-from .features.feature import HostFeature
-from .graph.sample import Sample, Task
-from .graph.view import GraphView
+from .graph.sample import Sample
 
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
-Hook = Callable[[Output], Output]  # such as a loader's `transform_sampler_output`
-
-
-class PygEngine:
-    """Has `sample_output` sample as a PyG sampler does, and turns the result into a `Sample`.
-
-    Args:
-        sample_output: Gives a task's output, whose edges are positions in the sorted graph.
-        orders: The sampler's `edge_permutation`, which has the edge id at each such position.
-        graph: The graph that is sampled.
-        allocate: Where the sample's ids go.
-        hook: Applied to the output in `finish`.
-        use_kernel: Whether the edge ids are looked up with our numba kernel for gathering rows.
-    """
-
-    def __init__(
-        self,
-        sample_output: Callable[[Task], Output],
-        orders: object,
-        graph: GraphView,
-        allocate: Allocate,
-        hook: Hook | None = None,
-        use_kernel: bool = True,
-    ) -> None:
-        self._sample_output, self._allocate = sample_output, allocate
-        self._store_keys = [*graph.node_counts, *graph.edge_types]
-        self._hook = hook
-        self._orders = {
-            edge_type: HostFeature((edge_type, "e_id"), order, use_kernel=use_kernel)
-            for edge_type, order in by_type(orders).items()
-        }
-
-    def start(self, task: Task) -> Output:
-        """Samples a task, and gives PyG's output, whose edges are still positions."""
-        return self._sample_output(task)
-
-    def finish(self, output: Output) -> Sample:
-        """Turns PyG's output into a sample, with the graph's own edge ids."""
-        if self._hook is not None:
-            output = self._hook(output)
-        sample = from_output(output, self._store_keys, self._allocate)
-        for edge_type in self._orders.keys() & sample.edge_ids:
-            positions = sample.edge_ids[edge_type]
-            sample.edge_ids[edge_type] = self._orders[edge_type].gather(positions, self._allocate)
-        return sample
 
 
 def by_type(part: object) -> dict[StoreKey, Any]:
@@ -90,11 +42,6 @@ def to_output(sample: Sample) -> Output:
     required = ("row", "col", "edge")
     typed = {name: dict(part) for name, part in parts.items() if part or name in required}
     return HeteroSamplerOutput(**typed, metadata=sample.metadata)
-
-
-def sample_as_output(engine: Engine[Sample], task: Task) -> Output:
-    """Has one of our host engines sample a task, and gives the result as PyG's samplers would."""
-    return to_output(engine.start(task))
 
 
 def from_output(output: Output, store_keys: Iterable[StoreKey], allocate: Allocate) -> Sample:

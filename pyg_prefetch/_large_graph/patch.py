@@ -12,13 +12,12 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 
 from torch_geometric import sampler as pyg
 from torch_geometric.sampler.base import SubgraphType
 
-from .._facts import SamplerFacts
 from .._internals import SAMPLER_METHODS
 from .graph.checks import (
     check_attributes,
@@ -32,12 +31,9 @@ from .graph.sorting import sorted_arrays_in, sorted_graph_in
 from .graph.topology import Topology
 from .graph.view import view_of
 from .host_engine import Scratch
-from .neighbor import NeighborSampler, copy_of_pyg
-from .neighbor_settings import NeighborSettings
-from .node_link import base_sampler_of, is_unchanged
+from .neighbor import NeighborSampler, copy_of_pyg, why_not_built_in
+from .node_link import is_unchanged
 from .outputs import Output, by_type
-from .sampler import Sampler
-from .stand_in import PygNeighbors
 
 _SIGNATURE = inspect.signature(pyg.NeighborSampler.__init__)
 # The attributes in which PyG's sampler holds the graph, each as a tensor or as a dict of them.
@@ -68,6 +64,10 @@ def patch_pyg() -> AbstractContextManager[object]:
     Returns:
         A context manager that undoes this call when it exits. If PyG was patched already, the call
         did nothing, and so there is nothing to undo.
+
+    Example:
+        >>> with patch_pyg():
+        ...     loader = torch_geometric.loader.NeighborLoader(data, [10, 5])
     """
     undo = ExitStack()
     if _active_inits:
@@ -142,10 +142,10 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
                     raise
                 self._take_settings(arguments)
         if self.sample_direction != "forward":  # only if this class was called directly
-            raise ValueError(str(NeighborSettings(self, False, False).refusal()))
+            raise ValueError(why_not_built_in(self, []))
 
         sorted_graph = sorted_graph_in(self, graph)
-        check_sorted_graph(graph, sorted_graph)
+        check_sorted_graph(graph, sorted_graph, arguments["time_attr"], arguments["weight_attr"])
         topology = Topology(sorted_graph)
         check_times(graph, topology, arguments["time_attr"])
         check_attributes(graph)
@@ -181,7 +181,10 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
 
         PyG's `perm` would miss that we sort the edges of an `adj_t` by time.
         """
-        return self._current().topology.edge_permutation()
+        return self.current_topology().edge_permutation()
+
+    def current_topology(self) -> Topology:
+        return self._current().topology
 
     def _stand_in(self) -> NeighborSampler:
         """A built-in sampler with the settings that this one has now."""
@@ -197,7 +200,7 @@ class PatchedSampler(pyg.NeighborSampler):  # type: ignore[misc]
         if list(map(id, arrays)) != list(map(id, prepared.arrays)):
             earlier = prepared.topology
             sorted_graph = sorted_arrays_in(self, earlier.num_nodes, earlier.edge_types)
-            check_new_weights(sorted_graph)
+            check_new_weights(sorted_graph, "edge_weight")
             prepared = self._prepared = _Prepared(arrays, Topology(sorted_graph))
         return prepared
 
@@ -239,32 +242,8 @@ def _rebuilt_sampler(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
         return make(*arguments)
 
 
-class PatchedNeighbors(PygNeighbors):
-    """The algorithm of a loader that holds a `PatchedSampler`.
-
-    The wrapper has the built-in sampler stand in, as it does for PyG's with `fast_sampling=True`.
-    """
-
-    @classmethod
-    def serves(cls, loader: object) -> bool:
-        """Whether `loader` holds a `PatchedSampler` with none of its sampling methods replaced."""
-        sampler = base_sampler_of(loader)
-        if not isinstance(sampler, PatchedSampler):
-            return False
-        return is_unchanged(sampler, _patched_class(sampler.unpatched_class))
-
-    def facts(self) -> SamplerFacts:
-        """Tells the decision what PyG's sampler would, but has `stats` call it "built-in"."""
-        return replace(super().facts(), name="built-in")
-
-    def advise(self) -> None:
-        PygNeighbors.stand_in(self).advise()
-
-    def stand_in(self) -> Sampler:
-        """A loader that makes its own batches keeps the sampler that its code expects."""
-        return super().stand_in() if self.facts().path_refusal is None else self
-
-    def built_in_topology(self) -> Topology:
-        """The topology for the sampler that stands in. The patched one has made it already."""
-        sampler: PatchedSampler = self.base_sampler
-        return sampler._current().topology
+def is_patched(sampler: object) -> bool:
+    """Whether it is a `PatchedSampler` with none of its sampling methods replaced."""
+    if not isinstance(sampler, PatchedSampler):
+        return False
+    return is_unchanged(sampler, _patched_class(sampler.unpatched_class))

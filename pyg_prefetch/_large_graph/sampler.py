@@ -1,189 +1,127 @@
-"""The interface of a sampling algorithm. The rest of the package knows no other side of one."""
+"""`Sampler`: what one algorithm has to say, for bare loaders and the wrapper to do the rest."""
 
+import operator
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 
-from .._dataloaders import altered_copy, length_of
-from .._facts import SamplerFacts
-from .._keys import NodeType, end_types
-from .._memo import Memos, attributes_stamp
-from .._prefetch import memory
+from .._dataloaders import length_of
+from .._keys import StoreKey
 from .._prefetch.memory import Allocate
-from .engine import Engine
-from .graph.sample import Task
+from .graph.attribute import Attribute, Values
+from .graph.sample import Sample
+from .graph.topology import Topology
 from .graph.view import GraphView, view_of
-from .host_engine import NeighborJob
-from .layout import ChooseFeature, Layout
-from .trials import epoch_size, trial_tasks
 
-Visits = dict[NodeType, np.ndarray]  # a number for each node
-
-_MOST_RANKING_TRIALS = 64
-_BYTES_PER_EDGE = 24  # for `edge_index` and the edge's id
+Stores = dict[StoreKey, dict[str, Any]]  # a graph's attributes by node or edge type, and by name
 
 
-class Sampler(ABC):
-    """The algorithm with which one loader samples its graph. A new one is made for each epoch.
+class Sampler:
+    """One algorithm, with a loader's present settings. It never changes the loader.
 
-    To add an algorithm, write a subclass in a file of its own, and list it in `find.py`. With the
-    abstract methods alone, it gets threads, the fast gather, the cache and resuming.
-
-    Args:
-        loader: A `DataLoader` that has its graph as `data`. It is never changed.
-        memos: Where to keep what should outlast the epoch.
+    A subclass writes `sample`, `fields` and `describe`. It derives from `SubgraphSampler`, as in
+    `shadow.py`, or from `NodeLinkSampler` if its batches are those of PyG's node and link loaders.
+    A new one is made for each epoch, and for each batch of a bare loader, so that must be cheap.
     """
 
-    def __init__(self, loader: Any, memos: Memos) -> None:
-        self.loader, self.memos = loader, memos
+    seed_attributes: ClassVar[tuple[str, ...]] = ()  # batches get only the seeds' rows of these
+    is_trial = False  # if so, `sample` runs none of the user's code, and is the same on all ranks
+    transform: Callable[[Any], object] | None = None  # the loader's own
+    runs_user_code = False  # whether `sample` does, and so must run on the caller's thread
+    topology: Topology  # the graph's edges, sorted as the kernels read them
 
-    @classmethod
-    @abstractmethod
-    def serves(cls, loader: object) -> bool:
-        """Whether this is the algorithm of `loader`."""
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
 
-    @abstractmethod
-    def facts(self) -> SamplerFacts:
-        """What the decision needs to know. It must be cheap, and must not touch a device."""
+    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+        """The node and edge ids of the batch with these `indices` into the loader's data set.
 
-    @abstractmethod
-    def validate(self) -> None:
-        """Raises for inputs that are wrong, and warns of doubtful ones, before any kernel runs."""
+        Any thread may call it, and all its random numbers must come from `rng_seed`. Tensors from
+        `allocate` reach the GPU with one copy less.
+        """
+        raise NotImplementedError
 
-    @abstractmethod
-    def engine(self, allocate: Allocate) -> Engine[Any]:
-        """An engine that samples on the host. It is pickled if workers are spawned."""
+    def fields(self, sample: Sample, stores: Stores) -> Values:
+        """The batch's attributes that come from the sample itself, such as `edge_index`.
 
-    @abstractmethod
-    def layout(self, choose_feature: ChooseFeature) -> Layout:
-        """What the batches hold, made from `current_graph()`."""
+        `stores` are those of `blank`. None removes an attribute. Features are added for you.
+        """
+        raise NotImplementedError
 
-    @abstractmethod
     def describe(self) -> dict[str, object]:
-        """What must be equal for a saved epoch position to mean the same batches.
+        """The settings that must be equal for a saved epoch position to mean the same batches.
 
         An entry that a later release adds must be absent where its feature is not in use.
         """
+        raise NotImplementedError
+
+    def blank(self) -> BaseData:
+        """The graph that each batch starts as. It gives the class and the attributes' order."""
+        return self.graph.blank_batch()
+
+    def attributes(self) -> list[Attribute]:
+        """The features that batches get."""
+        return self.graph.contents.attributes
+
+    def check(self) -> None:
+        """Raises for inputs that are wrong, before any kernel runs."""
+
+    def check_supported(self) -> None:
+        """Raises `Unsupported` if only the loader's own code can make its batches."""
+
+    def start_epoch(self) -> None:
+        """Runs on the caller's thread before each epoch, whether the loader is wrapped or bare."""
+        self.check()
+
+    def valid_seeds(self) -> np.ndarray:
+        """Which indices could be sampled. Trial batches avoid the others."""
+        return np.ones(len(self.loader.dataset), bool)
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors that `sample` reads, which pickling must not move meanwhile."""
+        return self.topology.tensors()
 
     @cached_property
     def graph(self) -> GraphView:
-        """The loader's graph as it was when the epoch began."""
+        """The loader's graph, as it was at first use or when a layout was last made."""
         return self.read_graph()
 
     def read_graph(self) -> GraphView:
-        """A new view of the loader's graph, which reads any form of graph in the same way."""
-        return view_of(self.loader.data)
+        custom_cls = getattr(self.loader, "custom_cls", None)
+        return view_of(self.loader.data, custom_cls, self.topology.edge_counts)
 
-    def current_graph(self) -> GraphView:
-        """`graph`, which is first read again if the user has changed it. A layout needs this."""
-        if not self.graph.shows(self.loader.data):
-            self.graph = self.read_graph()
-        return self.graph
 
-    @property
-    def transform(self) -> Callable[[Any], object] | None:
-        """What the loader applies to each finished batch."""
-        return None
-
-    def describe_loader(self) -> dict[str, object]:
-        """The entries of `describe` that every algorithm has."""
-        loader = self.loader
-        return {
-            "node count": list(self.graph.node_counts.values()),
-            "seed count": len(loader.dataset),
-            "batch_size": loader.batch_size,
-            "length": length_of(loader),
-            "sampler": type(loader.sampler).__name__,
-        }
-
-    def estimated_bytes(self, nodes: float, edges: float) -> float:
-        """The size of a batch with so many nodes and edges, and all their features.
-
-        Subclasses report it in `facts`, so that batches too small to gain from threads use none.
-        """
-        graph = self.graph
-        node_bytes, edge_bytes = graph.feature_bytes
-        per_node = node_bytes / max(1, sum(graph.node_counts.values()))
-        per_edge = _BYTES_PER_EDGE + edge_bytes / max(1, sum(graph.edge_counts.values()))
-        return nodes * per_node + edges * per_edge
-
-    def settings_stamp(self) -> object:
-        """A stamp of the settings by which the loader samples. The user may change them.
-
-        Calling the wrapper for a single batch reuses its set-up while this stays equal.
-        """
-        return attributes_stamp(self.loader)
-
-    def advise(self) -> None:  # noqa: B027
-        """Warns, once and when an epoch starts, of a set-up that is right but learns poorly."""
-
-    def nodes_per_seed(self) -> float:
-        """How many nodes the sampling starts from, for each index in a batch.
-
-        The estimated size of a batch, and the sizes for `pad=True`, depend on it.
-        """
-        return 1
-
-    def stand_in(self) -> "Sampler":
-        """Our own sampler with this one's settings, for when the decision is to swap samplers.
-
-        PyG's `NeighborSampler` has one. Any other sampler stands in for itself.
-        """
-        return self
-
-    def whole_batch_loader(self) -> Iterable[object]:
-        """The loader as the ordinary path reads it, when it has to make its batches itself."""
-        self.validate()
-        return self.loader  # type: ignore[no-any-return]
-
-    def whole_batch_copy(self) -> Any:
-        """A copy of the loader that has this sampler, for workers to make batches with."""
-        return altered_copy(self.loader)
-
-    def neighbor_job(self) -> NeighborJob:
-        """What padding and the device engine need. It is asked for only if `facts` allow them."""
-        raise NotImplementedError(f"{type(self).__name__} does not sample hop by hop")
-
-    def valid_seeds(self) -> np.ndarray:
-        """Which of the loader's seeds could be sampled. Trial batches avoid the others."""
-        return np.ones(len(self.loader.dataset), bool)
-
-    def trial_tasks(self, count: int) -> list[Task]:
-        """`count` tasks for trial batches, which any of this sampler's engines can sample."""
-        return trial_tasks(self.loader, self.valid_seeds(), count)
-
-    def trial_engine(self) -> Engine[Any]:
-        """An engine on the host for trial batches, which runs none of the user's code."""
-        return self.engine(memory.allocate_pageable)
-
-    def visits(self) -> Visits:
-        """Estimates how often an epoch asks for each node, so that the cache can rank them.
-
-        It counts them in trial batches. Out-degree orders the nodes that those do not tell apart.
-        """
-        counts = {key: np.zeros(n, np.float32) for key, n in self.graph.node_counts.items()}
-        for edge_type, edge_index in self.graph.edge_indices.items():
-            sources = counts[end_types(edge_type)[0]]
-            degrees = torch.bincount(edge_index[0], minlength=len(sources)).numpy(force=True)
-            mean_degree = max(1, degrees.sum()) / max(1, len(degrees))
-            sources += 0.5 * degrees / (degrees + mean_degree)  # less than one visit
-
-        batches = epoch_size(self.loader).batches
-        trials = max(1, min(batches // 4, _MOST_RANKING_TRIALS))
-        engine = self.trial_engine()
-        for task in self.trial_tasks(trials):
-            for node_type, ids in engine.finish(engine.start(task)).node_ids.items():
-                np.add.at(counts[node_type], ids.numpy(), np.float32(1))
-        return {key: count * np.float32(batches / trials) for key, count in counts.items()}
+def description_of(sampler: Sampler) -> dict[str, object]:
+    """Adds to a sampler's `describe` what every saved state has of the graph and the loader."""
+    loader, rows = sampler.loader, [csc.row for csc in sampler.topology.csc.values()]
+    return sampler.describe() | {
+        "edge count": [len(row) for row in rows],
+        "edge checksum": checksum_of(rows),
+        "node count": list(sampler.graph.node_counts.values()),
+        "seed count": len(loader.dataset),
+        "batch_size": loader.batch_size,
+        "length": length_of(loader),
+        "sampler": type(loader.sampler).__name__,
+    }
 
 
 def checksum_of(arrays: Iterable[Tensor]) -> int:
     """A checksum for `describe`, of a few thousand evenly spaced values from each array."""
     probes = [array[:: len(array) // 2048 + 1].tolist() for array in arrays]
     return zlib.crc32(repr(probes).encode())
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    """The argument `name` as an int, or an error unless it is an integer of at least `least`."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    return count

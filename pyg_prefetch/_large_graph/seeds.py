@@ -1,9 +1,7 @@
 """Turns a batch's inputs into the nodes from which neighbour sampling starts.
 
-For links, those are their ends and the ends of their negatives. In disjoint sampling, a seed's
-*group* is its subgraph's number in the batch's `batch` vector. A link's ends and its negatives
-share one. `LinkRules` holds our link loader's own options: `true_negatives` redraws negatives that
-are real links, and `exclude_seed_edges` removes the edges between the scored pairs.
+For links, those are their ends and the ends of their negatives. In disjoint sampling, a link's ends
+and its negatives share one subgraph, and so one number in the batch's `batch` vector.
 """
 
 from dataclasses import replace
@@ -11,35 +9,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.sampler import NegativeSampling, SamplerOutput
+from torch_geometric.sampler import SamplerOutput
 from torch_geometric.sampler.neighbor_sampler import edge_sample
 
 from .._keys import NodeType, end_types, of_type
 from .graph.inputs import Inputs, LinkInputs, NodeInputs, check_seed_ids
 from .graph.pairs import finder_of
-from .graph.sample import Removal, SampleSpec, ScoredPairs, Seeds, Task
+from .graph.sample import Removal, SampleSpec, ScoredPairs, Seeds
 from .graph.times import earliest, limits, times_of
 from .graph.topology import Topology
 from .links.negatives import draw_negatives
 from .links.options import LinkRules
 from .outputs import by_type
-
-
-class SeedDrawer:
-    """Gives the seeds of each task, from the `inputs` of a whole loader."""
-
-    def __init__(
-        self, inputs: Inputs, topology: Topology, spec: SampleSpec, rules: LinkRules | None
-    ) -> None:
-        self._inputs, self._topology, self._spec, self._rules = inputs, topology, spec, rules
-
-    def __call__(self, task: Task) -> Seeds:
-        inputs = self._inputs.take(task.indices)
-        if task.is_trial and isinstance(inputs, LinkInputs) and inputs.has_own_negatives:
-            # The user's own way to draw negatives would use their RNGs.
-            theirs: NegativeSampling = inputs.negatives
-            inputs.negatives = NegativeSampling(theirs.mode, theirs.amount)
-        return seeds_of(inputs, task.rng_seed, self._topology, self._spec, self._rules)
 
 
 def seeds_of(
@@ -106,9 +87,6 @@ def _link_seeds(
     node_counts = topology.num_nodes if is_hetero else topology.num_nodes[None]
     given = replace(inputs, time=None).to_pyg()
     metadata = edge_sample(given, record, node_counts, disjoint, None, negatives).metadata
-    if negatives is not None and negatives.is_triplet():  # its three indices are views of one
-        metadata = (metadata[0], *(index.clone() for index in metadata[1:4]), *metadata[4:])
-
     if negatives is not None and negatives.is_triplet():  # PyG cuts its three from one tensor
         indices = (torch.from_numpy(index.numpy().copy()) for index in metadata[1:4])
         metadata = (metadata[0], *indices, metadata[4])

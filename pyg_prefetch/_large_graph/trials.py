@@ -4,16 +4,22 @@ They use neither the user's RNGs nor the loader's index sampler. Padding takes i
 the cache its ranking, and the device engine its check against the host.
 """
 
+import copy
+from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from .._dataloaders import length_of
-from .graph.sample import Task
+from .._prefetch.memory import allocate_pageable
+from .graph.sample import Sample
+from .sampler import Sampler
 
 _GUESSED_BATCH_SIZE = 1024
+
+SamplerT = TypeVar("SamplerT", bound=Sampler)
 
 
 class EpochSize(NamedTuple):
@@ -30,11 +36,6 @@ def stated_batch_size(loader: Any) -> int | None:
         return max(map(len, batch_sampler), default=None)
     size = getattr(batch_sampler, "batch_size", None)
     return int(size) if isinstance(size, Integral) else None
-
-
-def guessed_batch_size(loader: Any) -> int:
-    """The seeds in a batch, or a usual number, for estimates that may run no code of the user's."""
-    return min(stated_batch_size(loader) or _GUESSED_BATCH_SIZE, len(loader.dataset))
 
 
 def epoch_size(loader: Any) -> EpochSize:
@@ -62,8 +63,9 @@ def seed_chances(loader: Any, is_valid: np.ndarray) -> np.ndarray:
     return weights
 
 
-def trial_tasks(loader: Any, is_valid: np.ndarray, count: int) -> list[Task]:
-    """`count` tasks like the loader's, over the seeds that are valid. There are none if none is."""
+def trial_indices(sampler: Sampler, count: int) -> list[np.ndarray]:
+    """`count` batches of indices like the loader's. There are none if no seed is valid."""
+    loader, is_valid = sampler.loader, sampler.valid_seeds()
     chances, size = seed_chances(loader, is_valid), epoch_size(loader).seeds_per_batch
     if not chances.any():
         return []
@@ -77,4 +79,17 @@ def trial_tasks(loader: Any, is_valid: np.ndarray, count: int) -> list[Task]:
         repeats = bool(np.count_nonzero(chances) < size or chances.max() > 1)
         weights = None if chances.min() == chances.max() else chances / size
         batches = [rng.choice(len(chances), size, repeats, weights) for _ in range(count)]
-    return [Task(indices, number, is_trial=True) for number, indices in enumerate(batches)]
+    return batches
+
+
+def trial_samples(sampler: Sampler, count: int) -> Iterator[Sample]:
+    """Samples the batches of `trial_indices`, with their numbers as their RNG seeds."""
+    trial = for_trials(sampler)
+    for number, indices in enumerate(trial_indices(sampler, count)):
+        yield trial.sample(indices, number, allocate_pageable)
+
+
+def for_trials(sampler: SamplerT) -> SamplerT:
+    trial = copy.copy(sampler)
+    trial.is_trial = True
+    return trial

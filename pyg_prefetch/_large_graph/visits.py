@@ -1,27 +1,83 @@
-"""Works out how often uniform neighbour sampling visits each node, without sampling.
+"""Tells a feature cache how often a loader visits each node, by which the cache ranks its rows."""
 
-The feature cache ranks its rows by that. It takes much less than an epoch, and is as good as
-counting the visits of hundreds of batches. Counting a few dozen takes longer, and loses several
-points of the hit rate if batches are small or the seeds lie close together.
-"""
+from collections.abc import Collection
 
 import numpy as np
+import torch
 
 from .._keys import NodeType, end_types
+from .._source import Unsupported
+from .features.cache import Candidate
+from .features.choice import cache_candidate
 from .graph.inputs import Inputs, LinkInputs
-from .host_engine import NeighborJob
-from .sampler import Visits
+from .neighbor import Neighbors
+from .sampler import Sampler
+from .stand_in import sampler_of
+from .trials import epoch_size, seed_chances, trial_samples
+
+Visits = dict[NodeType, np.ndarray]  # a number for each node
+
+_MOST_TRIALS = 64
 
 
-def expected_visits(job: NeighborJob, inputs: Inputs, chances: np.ndarray, batches: int) -> Visits:
-    """How many of an epoch's `batches` are expected to hold each node.
+class LoaderClient:
+    """What a feature cache asks of one of its loaders."""
 
-    `chances` has each seed's chance to be in a given batch. Each hop is followed in expectation, as
-    if all edges were picked independently.
+    def __init__(self, loader: object, keep_on_host: Collection[str]) -> None:
+        self._loader, self._keep_on_host = loader, keep_on_host
+
+    def candidates(self) -> list[Candidate]:
+        """The loader's arrays that the cache may hold. Empty if its batches bypass the cache."""
+        sampler = sampler_of(self._loader)
+        if sampler is None or sampler.transform is not None:
+            return []
+        try:
+            sampler.check_supported()
+        except Unsupported:  # the wrapper has warned that the cache has no effect
+            return []
+        found = (cache_candidate(each, self._keep_on_host) for each in sampler.attributes())
+        return [candidate for candidate in found if candidate is not None]
+
+    def visits(self) -> Visits:
+        """An estimate of how often one of the loader's epochs asks for each node."""
+        sampler = sampler_of(self._loader)
+        assert sampler is not None  # or it would have had no candidates
+        sampler.check()
+        if isinstance(sampler, Neighbors) and not {"disjoint", "weighted"} & set(sampler.modes):
+            return _expected_visits(sampler)
+        return _counted_visits(sampler)
+
+
+def _counted_visits(sampler: Sampler) -> Visits:
+    """Counts the visits in trial batches. Out-degree orders the nodes that those leave level."""
+    graph = sampler.graph
+    counts = {key: np.zeros(n, np.float32) for key, n in graph.node_counts.items()}
+    for edge_type, edge_index in graph.edge_indices.items():
+        sources = counts[end_types(edge_type)[0]]
+        degrees = torch.bincount(edge_index[0], minlength=len(sources)).numpy(force=True)
+        mean_degree = max(1, degrees.sum()) / max(1, len(degrees))
+        sources += 0.5 * degrees / (degrees + mean_degree)  # less than one visit
+
+    batches = epoch_size(sampler.loader).batches
+    trials = max(1, min(batches // 4, _MOST_TRIALS))
+    for sample in trial_samples(sampler, trials):
+        for node_type, ids in sample.node_ids.items():
+            np.add.at(counts[node_type], ids.numpy(), np.float32(1))
+    return {key: count * np.float32(batches / trials) for key, count in counts.items()}
+
+
+def _expected_visits(sampler: Neighbors) -> Visits:
+    """How many of an epoch's batches are expected to hold each node.
+
+    Each hop is followed in expectation, as if all edges were picked independently. Counting a few
+    dozen trial batches takes longer, and loses several points of the hit rate if batches are small
+    or the seeds lie close together.
     """
     from .._kernels.cache import spread
 
-    topology, spec = job.topology, job.spec
+    topology, spec, inputs = sampler.topology, sampler.spec, sampler.inputs
+    chances = seed_chances(sampler.loader, sampler.valid_seeds())
+    batches = epoch_size(sampler.loader).batches
     # For each node, the chance that a batch has it, and that the latest hop has added it.
     is_new = _start_chances(inputs, chances, topology.num_nodes)
     is_in_batch = {node_type: chance.copy() for node_type, chance in is_new.items()}

@@ -40,7 +40,6 @@ class CollatedOrder(Order):
     def __init__(self, loader: Any, counter: EpochCounter) -> None:
         super().__init__(loader, counter)
         self.must_repeat = True  # whether a resumed epoch that goes another way is an error
-        self.why_not_resumable = ""  # set while another source makes the epochs
         self._have_workers_started = False  # whether the bare loader's persistent ones would have
         self._latest: Start | None = None
         self._ahead: list[Saved] = []  # later epochs that a saved `cycle()` had drawn already

@@ -14,6 +14,7 @@ import torch
 import torch_geometric  # noqa: F401
 
 from .._callers import warn
+from .._public import PublicClass
 
 DeviceLike = torch.device | str | int | None
 
@@ -22,7 +23,7 @@ _STREAM_API = ("Stream", "Event", "stream", "current_stream", "device", "set_dev
 _streams: dict[object, Any] = {}
 
 
-class DeviceHelper:
+class DeviceHelper(metaclass=PublicClass):
     """Picks a device (CUDA, then XPU, then the CPU) and has a side stream on it.
 
     A GPU that is absent gives a warning and the CPU. Nothing touches the device before

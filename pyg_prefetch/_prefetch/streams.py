@@ -1,7 +1,7 @@
-"""Sends a batch to a GPU on the side stream, and hands it over to the consumer's stream.
+"""Sends a batch to a GPU on a side stream, and hands it over to the stream of the user's step.
 
-A *learned* tensor is one that requires grad. The optimiser may still change it, so it is not sent
-ahead, but moved at hand-over. A *mover* is an object in a batch that only its own `.to` can move.
+A tensor that requires grad is not sent ahead, since the optimiser may still change it. It is moved
+at hand-over.
 """
 
 from __future__ import annotations  # or a nested function's are evaluated for every batch
@@ -11,29 +11,20 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._stats import Stats, add
 from .cloning import clone_batch
 from .device import DeviceHelper, has_pluggable_allocator, on_stream, own_stream
-from .transfer import Shipment, Transfer
+from .task import Task
+from .transfer import Transfer
 from .tree import BatchTree, copy_containers, tensors_in
 from .upload import MAX_PACKED_BYTES, upload_all
 from .user_code import SideStreamMode
 
 T = TypeVar("T")
-
-
-class Parcel(NamedTuple):
-    """A batch's host tensors, ready for `StreamTransfer.send`, which any thread may call."""
-
-    tensors: list[Tensor]
-    # Takes their copies and the shipment, on the sending stream. Returns the shipment's `open`.
-    unpack: Callable[[list[Tensor], Shipment], Callable[[], object]]
-    shipment: Shipment
 
 
 class Pace:
@@ -50,7 +41,7 @@ class Pace:
 class StreamTransfer(Transfer):
     """Moves one iteration's batches to the GPU that is current when it opens.
 
-    Copies run on a *side stream* of ours. The *consumer* is the stream of the user's step.
+    Copies run on a side stream of ours. The consumer is the stream of the user's step.
 
     Only `record_stream` makes it safe to use memory on another stream than the one it was allocated
     on. A pluggable allocator ignores that call, so with one, the consumer serves as our stream too.
@@ -60,8 +51,14 @@ class StreamTransfer(Transfer):
     is_pluggable = False  # whether the device's allocator is
     _current: torch.Stream  # the consumer of the hand-over under way
 
-    def __init__(self, helper: DeviceHelper, keep: Collection[str], pace: Pace) -> None:
-        super().__init__(helper.device, keep)
+    def __init__(
+        self,
+        helper: DeviceHelper,
+        keep: Collection[str],
+        own_move: Callable[[object], object] | None,
+        pace: Pace,
+    ) -> None:
+        super().__init__(helper.device, keep, own_move)
         self.module, self.needs_one_thread = helper.module, False
         self._helper, self._pace = helper, pace
         # Copied, since another iterator of the same wrapper may write to `pace` meanwhile.
@@ -86,7 +83,7 @@ class StreamTransfer(Transfer):
         """
         if self.is_pluggable:
             return self
-        other = StreamTransfer(self._helper, self.keep, self._pace)
+        other = StreamTransfer(self._helper, self.keep, self.own_move, self._pace)
         other.device, other._held = self.device, self._held
         other.stream = own_stream(self.module, self.device, is_urgent=True)
         return other
@@ -147,66 +144,82 @@ class StreamTransfer(Transfer):
         with self.module.device(self.device.index):  # pinning opens a context on the current one
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
-    def parcel_of(self, batch: object) -> Parcel:
-        """Takes any batch apart for `send`. The user's code in it, such as a `.to`, runs here."""
+    def take_apart(
+        self, task: Task, batch: object
+    ) -> tuple[list[Tensor], Callable[[list[Tensor]], object]]:
+        """A batch's tensors for `send`, and a function that builds the batch from their copies.
+
+        The user's code that moves a part of it, such as a `.to`, runs here.
+        """
+        if self.own_move is not None:
+            moved = self._run_user_code(task, partial(self.own_move, batch))
+            return [], lambda _: moved
         tree = BatchTree(batch, self.keep)
-        shipment = Shipment(tensors=[t for t in tree.tensors if t.device == self.device])
-        if shipment.tensors:  # the loader may still be writing them on its stream
-            shipment.events.append(self.current_stream().record_event())
+        if on_device := [tensor for tensor in tree.tensors if tensor.device == self.device]:
+            task.allocations += on_device  # the loader may still be writing them on its stream
+            task.events.append(self.current_stream().record_event())
         movers: list[Callable[[], object]] = []
         for path, mover in tree.movers:
             inside, move = tensors_in(mover), partial(self.call_to, path, copy_containers(mover))
             if any(tensor.requires_grad for tensor in inside):
-                movers.append(move)  # at hand-over, like every learned tensor
+                movers.append(move)
             else:
-                moved = self.run_user_code(
-                    move, after_consumer=not all(tensor.is_cpu for tensor in inside)
-                )
-                shipment.include(moved)
-                movers.append(moved.open)
-
-        def unpack(copies: list[Tensor], _: Shipment) -> Callable[[], object]:
-            return partial(self._rebuild, tree, copies, movers)
-
-        return Parcel(tree.tensors, unpack, shipment)
+                after_consumer = not all(tensor.is_cpu for tensor in inside)
+                movers.append(partial(_given, self._run_user_code(task, move, after_consumer)))
+        return tree.tensors, partial(self._rebuild, tree, movers)
 
     def _rebuild(
-        self, tree: BatchTree, tensors: list[Tensor], movers: list[Callable[[], object]]
+        self, tree: BatchTree, movers: list[Callable[[], object]], copies: list[Tensor]
     ) -> object:
-        """Builds the batch from its copied tensors at hand-over, and moves the learned ones."""
-        return tree.build(super().move_tensors(tensors), movers and [move() for move in movers])
+        return tree.build(super().move_tensors(copies), movers and [move() for move in movers])
 
-    def send(self, parcel: Parcel, may_be_refilled: bool = False) -> Shipment:
-        """Queues the copies of a parcel. Our stream must be current, as it is in `on_side`.
+    def send_batch(self, task: Task, batch: object) -> None:
+        tensors, rebuild = task.timed("staging", self.take_apart, task, batch)
+        task.build = partial(rebuild, task.timed("staging", self.send, task, tensors))
 
-        If its tensors `may_be_refilled` once this returns, even pinned ones are first copied.
+    def send(
+        self, task: Task, tensors: list[Tensor], may_be_refilled: bool = False
+    ) -> list[Tensor]:
+        """Queues copies of `tensors` on our stream, and returns them. Any thread may call it.
+
+        If the tensors `may_be_refilled` once this returns, even pinned ones are first copied.
         """
-        tensors, unpack, shipment = parcel
+        return self.on_side(self.send_here, task, tensors, may_be_refilled)
+
+    def send_here(
+        self,
+        task: Task,
+        tensors: list[Tensor],
+        may_be_refilled: bool = False,
+        then: Callable[[list[Tensor]], None] | None = None,
+    ) -> list[Tensor]:
+        """`send`, with our stream current already. `then` may queue more work on the copies."""
         pinned: list[Tensor] = []  # those that the copies read where they lie
         hold = None if may_be_refilled else pinned.append
         copies, allocations = upload_all(tensors, self.device, hold)
         sent = [old.nbytes for old, new in zip(tensors, copies, strict=True) if old is not new]
-        shipment.tensors += allocations
-        shipment.counts += [("bytes_sent", sum(sent))]
-        shipment.open = unpack(copies, shipment)
-        self._seal(shipment, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
-        return shipment
+        task.allocations += allocations
+        task.counts.append(("bytes_sent", sum(sent)))
+        if then is not None:
+            then(copies)
+        self._seal(task, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
+        return copies
 
-    def _seal(self, shipment: Shipment, in_use: object) -> None:
-        """Adds the event after which `shipment` is complete, and holds `in_use` until then."""
+    def _seal(self, task: Task, in_use: object) -> None:
+        """Adds an event that follows all that is queued, and holds `in_use` until then."""
         event = self.stream.record_event()
-        shipment.events += [event]
+        task.events.append(event)
         if in_use:
             self.hold(event, in_use)
 
     def move_late(self, value: object) -> object:
         """Moves a value at hand-over, on the consumer's stream.
 
-        The graph path needs it for what cannot be read ahead, such as a learned tensor's rows.
+        A sampled source needs it for what cannot be read ahead, such as a learned tensor's rows.
         """
         if type(value) is Tensor and value.device == self.device:
             return value
-        return self.move(value).open()
+        return self.move(value)
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
         """Copies tensors through pinned memory, on the current stream."""
@@ -217,8 +230,14 @@ class StreamTransfer(Transfer):
         """Calls an object's own `.to`, and by default asks it not to block."""
         return super().call_to(path, obj, non_blocking)
 
-    def run_user_code(self, code: Callable[[], object], after_consumer: bool = True) -> Shipment:
-        """Runs a `transform` or a custom way to move on the side stream, and ships its result.
+    def transform(self, task: Task, transform: Callable[[Any], object]) -> None:
+        result = self._run_user_code(task, lambda: transform(self._receive(task, self.stream)))
+        task.build = lambda: result
+
+    def _run_user_code(
+        self, task: Task, code: Callable[[], object], after_consumer: bool = True
+    ) -> object:
+        """Runs a `transform` or a custom way to move on the side stream.
 
         With `after_consumer`, its kernels first wait for all that the consumer has queued.
         """
@@ -226,24 +245,17 @@ class StreamTransfer(Transfer):
         if after_consumer:  # it may read what the step has written
             self.stream.wait_stream(consumer)
         mode = SideStreamMode(self.module, self.stream, consumer)
-        shipment = Shipment(lambda: result)
         try:
             with on_stream(self.module, self.stream), mode:
                 result = code()
         finally:
-            self._seal(shipment, mode.pinned)
-        # Compiled code hides its calls, but not its result.
-        shipment.tensors = mode.survivors(tensors_in(result))
-        shipment.counts.append(("bytes_sent", mode.bytes_sent))
-        return shipment
+            self._seal(task, mode.pinned)
+        task.allocations += mode.survivors(tensors_in(result))  # compiled code hides its calls
+        task.counts.append(("bytes_sent", mode.bytes_sent))
+        return result
 
-    def hand_over(self, stats: Stats, shipment: Shipment) -> object:
-        """Gives the user a shipment's batch, and adds its counts to `stats`.
-
-        `throttle` must have run just before, as that notes which stream is the consumer.
-        """
-        add(stats, shipment.counts)
-        batch = self.receive(shipment, self._current)
+    def hand_over(self, task: Task) -> object:
+        batch = self._receive(task, self._current)
         if not self.is_pluggable or self._current == self.stream:
             return batch
         # The user has changed streams since `iter`, and so needs memory from the new one.
@@ -251,27 +263,29 @@ class StreamTransfer(Transfer):
         self.stream.wait_stream(self._current)  # before it can reuse the memory of `batch`
         return clone
 
-    def receive(self, shipment: Shipment, stream: torch.Stream | None = None) -> object:
-        """Returns a shipment's batch, made safe to use on `stream`, by default the current one.
+    def _receive(self, task: Task, stream: torch.Stream) -> object:
+        """The task's batch, made safe to use on `stream`.
 
         That stream waits for the copies, and torch reuses none of their memory while it may read.
         """
-        stream = self.current_stream() if stream is None else stream
-        for event in shipment.events:
+        for event in task.events:
             stream.wait_event(event)
-        for tensor in shipment.tensors:
+        for tensor in task.allocations:
             tensor.record_stream(stream)
-        return shipment.open()
+        return super().hand_over(task)
 
-    def throttle(self, value: T) -> T:
-        """The stage that waits for the step before last, and passes `value` on unchanged.
+    def throttle(self, task: Task) -> None:
+        task.timed("throttle", self._wait_for_step_before_last)
+
+    def _wait_for_step_before_last(self) -> None:
+        """Bounds the device memory that batches take.
 
         Without it, a loop that runs ahead of the GPU would fill the device with batches. It also
         notes the consumer for `hand_over`, and lets go of what no longer needs holding.
         """
         self._current = self.current_stream()
         if self._is_capturing():
-            return value
+            return
         step_before_last, consumer = self._step_done, self._consumer
         self._step_done = None if consumer is None else consumer.record_event()
         self._consumer = self._current
@@ -280,4 +294,7 @@ class StreamTransfer(Transfer):
             step_before_last.synchronize()
         if self._held:
             self._release()
-        return value
+
+
+def _given(value: T) -> T:
+    return value

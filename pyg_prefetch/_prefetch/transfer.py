@@ -7,42 +7,33 @@ do nothing here are for it to override.
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._stats import Counts, Stats, add
+from .cloning import clone_batch
+from .task import Task
 from .tree import BatchTree, copy_containers
 
 
-def _not_sent_yet() -> object:
-    """Stands for a shipment's `open` until it has been sent."""
-    raise RuntimeError("A shipment was opened before it was sent")
-
-
-@dataclass(slots=True)
-class Shipment:
-    """A batch whose copies are queued. Only `Transfer.receive` makes it safe to read."""
-
-    open: Callable[[], object] = _not_sent_yet  # gives the batch
-    tensors: list[Tensor] = field(default_factory=list)  # at least one per device allocation
-    events: list[torch.Event] = field(default_factory=list)  # the batch is complete after these
-    counts: Counts = field(default_factory=list)  # for `stats`
-
-    def include(self, other: "Shipment") -> None:
-        """Adds the tensors, events and counts of `other`, from which this batch is made."""
-        self.tensors += other.tensors
-        self.events += other.events
-        self.counts += other.counts
-
-
 class Transfer:
-    """Moves one iteration's batches to `device`, except for the keys in `keep` (`keep_on_host`)."""
+    """Moves one loop's batches to `device`.
 
-    def __init__(self, device: torch.device, keep: Collection[str]) -> None:
-        self.device, self.keep = device, keep
+    Args:
+        device: Where they go.
+        keep: The option `keep_on_host`.
+        own_move: The user's override of `non_blocking_transfer`, which then moves every batch.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        keep: Collection[str],
+        own_move: Callable[[object], object] | None = None,
+    ) -> None:
+        self.device, self.keep, self.own_move = device, keep, own_move
         # MPS may abort if two threads run operators, so only the caller's uses such a device.
         self.needs_one_thread = device.type != "cpu"
 
@@ -59,32 +50,49 @@ class Transfer:
         """A context manager with which the background thread can use this thread's stream."""
         return nullcontext
 
-    def move(self, batch: object) -> Shipment:
+    def clone_unsent(self, batch: object, may_be_refilled: bool = False) -> object:
+        """A copy of the loader's `batch`, with clones of what moving it would not copy in time."""
+        is_moved_too_late = may_be_refilled and self.needs_one_thread
+        if self.device.type == "cpu" or self.own_move is not None or is_moved_too_late:
+            return clone_batch(batch)
+        return clone_batch(batch, attrgetter("is_cpu"), self.keep)
+
+    def send_batch(self, task: Task, batch: object) -> None:
+        """Moves a whole batch from the host, and sets `task.build`."""
+        if self.own_move is not None:
+            batch = task.timed("staging", self.own_move, batch)
+        elif self.device.type != "cpu":
+            batch = task.timed("staging", self.move, batch, task)
+        task.build = lambda: batch
+
+    def move(self, batch: object, task: Task | None = None) -> object:
         """Moves `batch` at once, on the current stream if there is one."""
         tree = BatchTree(batch, self.keep)
-        sent = sum(t.nbytes for t in tree.tensors if t.device != self.device)
+        if task is not None:
+            sent = sum(tensor.nbytes for tensor in tree.tensors if tensor.device != self.device)
+            task.counts.append(("bytes_sent", sent))
         movers = [self.call_to(path, copy_containers(obj)) for path, obj in tree.movers]
-        moved = tree.build(self.move_tensors(tree.tensors), movers)
-        return Shipment(lambda: moved, counts=[("bytes_sent", sent)])
+        return tree.build(self.move_tensors(tree.tensors), movers)
 
     def move_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
         """Moves plain tensors at once, with `.to`, so that gradients flow back to the originals."""
         return [t if t.device == self.device else t.to(self.device) for t in tensors]
 
-    def run_user_code(self, code: Callable[[], object]) -> Shipment:
-        """Runs a `transform` or a custom way to move, and ships its result for `receive`."""
-        result = code()
-        return Shipment(lambda: result)
+    def transform(self, task: Task, transform: Callable[[Any], object]) -> None:
+        """Applies the wrapper's `transform`, and has `task.build` give the result."""
+        batch = self.hand_over(task)
+        if self.device.type == "cpu" and self.own_move is None:
+            batch = copy_containers(batch)  # the transform may assign to the loader's own batch
+        result = transform(batch)
+        task.build = lambda: result
 
-    def receive(self, shipment: Shipment) -> object:
-        """The batch in `shipment`, safe to read on the current stream."""
-        return shipment.open()
+    def throttle(self, task: Task) -> None:
+        """Keeps the loop from running far ahead of the device. It comes before each `hand_over`."""
 
-    def hand_over(self, stats: Stats, shipment: Shipment) -> object:
-        """The batch in `shipment`, as the user gets it. Only now does it count in `stats`."""
-        if shipment.counts:
-            add(stats, shipment.counts)
-        return shipment.open()
+    def hand_over(self, task: Task) -> object:
+        """The task's batch, safe to read on the current stream."""
+        assert task.build is not None
+        return task.build()
 
     def call_to(self, path: str, obj: Any, non_blocking: bool = False) -> object:
         """Moves an object that we cannot move ourselves, by calling its own `.to`.

@@ -45,7 +45,7 @@ def check_loader(loader: Any) -> None:
     """Raises `Unsupported` unless this is PyG's plain `DataLoader` over a map-style data set."""
     name = type(loader).__name__
     if not is_pyg_dataloader(loader):
-        raise Unsupported(f"{name} is not PyG's DataLoader")
+        raise Unsupported(f"{name} is not PyG's DataLoader, nor a loader that samples a graph")
     if method := first_overridden(loader, DataLoader, internals.TORCH_LOADER_METHODS):
         raise Unsupported(f"{name} overrides {method}")
     if has_state(loader):
@@ -86,19 +86,13 @@ def estimate_batch_bytes(loader: Any) -> float:
 class GraphCollator(Collater):  # type: ignore[misc]
     """Reads one epoch's batches of a loader. PyG's `Collater` takes tuples and dicts apart for it.
 
-    The constructor raises `Unsupported` if the loader has to make its own batches, or if its
+    The constructor raises `Unsupported` if the loader's
     workers would be faster than we are. Only we can resume an epoch, so `is_resuming` accepts the
     slower way. `memos` keeps the trials' results between epochs.
     """
 
     def __init__(self, loader: Any, memos: Memos, is_resuming: bool = False) -> None:
-        check_loader(loader)
         self._replaces_workers = loader.num_workers > 0
-        if self._replaces_workers and not is_in_memory(loader.dataset):
-            raise Unsupported(
-                "the loader's workers run the data set's code or its transform. "
-                "Use pack(dataset), or num_workers=0"
-            )
         pygs = loader.collate_fn
         follow_batch, exclude_keys = list(pygs.follow_batch or ()), list(pygs.exclude_keys or ())
         super().__init__(with_own_items(loader.dataset), follow_batch, exclude_keys)

@@ -298,7 +298,7 @@ def test_where_it_cannot_apply_the_cause_is_named(gpu, make, options, reason):
 
 
 def test_it_needs_the_built_in_sampler_and_a_graph(gpu):
-    for loader, reason in ((nodes(small()), "fast_sampling=True"), ([1], "node or link loaders")):
+    for loader, reason in ((nodes(small()), "fast_sampling=True"), ([1], "node or link loader")):
         with pytest.raises(ValueError, match=reason):
             PrefetchLoader(loader, gpu, fast_sampling=False, engine="device")
 

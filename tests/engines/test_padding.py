@@ -313,7 +313,7 @@ def drop_an_edge(out):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: [graph()] * 2, "node or link loaders"),
+        (lambda: [graph()] * 2, "nor a loader that samples"),
         (lambda: LOADERS["node"]([2], subgraph_type="induced"), "induced.*no counts per hop"),
         (lambda: LOADERS["node"]([2], subgraph_type="bidirectional"), "no counts per hop"),
         (lambda: LOADERS["node"]([2], transform_sampler_output=drop_an_edge), "counts per hop"),

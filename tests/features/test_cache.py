@@ -15,7 +15,7 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from pyg_prefetch import FeatureCache, PrefetchLoader
 from pyg_prefetch._large_graph.features import resident
 from pyg_prefetch._large_graph.features.cache import CacheContents, best_rows, contents_of
-from pyg_prefetch._paths.context import LoaderClient
+from pyg_prefetch._large_graph.visits import LoaderClient
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
 

@@ -14,7 +14,7 @@ from pyg_prefetch._large_graph.features.device import DeviceFeature, Placement
 from pyg_prefetch._large_graph.features.feature import HostFeature
 from pyg_prefetch._large_graph.gpu.engine import DeviceEngine
 from pyg_prefetch._large_graph.gpu.structure import Structure
-from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds, Task
+from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds
 from pyg_prefetch._large_graph.graph.topology import SortedGraph, Topology
 
 done = set()
@@ -42,7 +42,7 @@ for fanouts, replace, orders in (([5, 40, -1], False, {}), ([5], True, {None: to
     graph = Topology(SortedGraph({None: 2}, csc, orders, {}, {}, {}))
     spec = SampleSpec(np.array([fanouts]), replace, "directional", False)
     engine = DeviceEngine(Structure(graph, cpu, lambda t: t), spec, mock.Mock())
-    started = engine.start(Task(np.arange(2), 0, seeds=Seeds({None: torch.arange(2)}, 0, ())))
+    started = engine.start(Seeds({None: torch.arange(2)}, 0, ()))
     started.workspace.outputs.fill_(1)  # as if something had been found
     engine.finish(started)
 

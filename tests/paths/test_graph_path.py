@@ -32,8 +32,8 @@ from torch_geometric.sampler import NegativeSampling
 import pyg_prefetch
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._internals import forget_workers
-from pyg_prefetch._large_graph import assembler as build
 from pyg_prefetch._large_graph.features import feature as gather
+from pyg_prefetch._large_graph.layout import Layout
 from pyg_prefetch._order import sampled as order
 from pyg_prefetch._prefetch import memory
 
@@ -295,7 +295,7 @@ def test_pygs_loader_keeps_the_workers_that_run_its_transform_and_can_resume(con
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_threads_of_transform_and_gather(device, monkeypatch, background, workers):
-    gathers, transforms, original = set(), set(), build.Assembler.gather
+    gathers, transforms, original = set(), set(), Layout.gather
 
     def noted(*args):
         gathers.add(threading.current_thread().name)
@@ -306,7 +306,7 @@ def test_threads_of_transform_and_gather(device, monkeypatch, background, worker
         assert torch.equal(batch.x, graph().x[batch.n_id])
         return batch
 
-    monkeypatch.setattr(build.Assembler, "gather", noted)
+    monkeypatch.setattr(Layout, "gather", noted)
     loader = make(transform=transform, num_workers=workers)
     options = {"fast_sampling": True, "background": background, "num_threads": 2}
     assert len(read(PrefetchLoader(loader, device, **options), device)) == 7
@@ -520,8 +520,8 @@ def test_two_iterators_share_persistent_workers_as_when_bare(device):
 
 @pytest.mark.parametrize("transform", [None, jitter])
 def test_no_batch_is_lost_to_a_timeout(device, monkeypatch, transform):
-    gate, original = threading.Event(), build.Assembler.gather
-    monkeypatch.setattr(build.Assembler, "gather", lambda *args: gate.wait(60) and original(*args))
+    gate, original = threading.Event(), Layout.gather
+    monkeypatch.setattr(Layout, "gather", lambda *args: gate.wait(60) and original(*args))
     options = {"fast_sampling": True, "depth": 3, "timeout": 0.5}
     batches = iter(PrefetchLoader(make(transform=transform), device, **options))
     with pytest.raises(TimeoutError, match="a thread to sample, gather"):
@@ -552,10 +552,8 @@ def test_threads_follow_the_size_of_a_batch(batch_size, has_threads):
         "batch_size": batch_size,
         "neighbor_sampler": NeighborSampler(data, [10, 5], disjoint=True),
     }
-    assert (
-        bool(PrefetchLoader(NeighborLoader(data, [], **options), "cpu").stats.threads)
-        == has_threads
-    )
+    iter(loader := PrefetchLoader(NeighborLoader(data, [], **options), "cpu"))
+    assert bool(loader.stats.threads) == has_threads
 
 
 def test_a_batch_sampler_is_not_asked_for_its_length(device):

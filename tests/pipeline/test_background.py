@@ -124,7 +124,7 @@ def test_timeout_of_an_inner_wrapper_is_an_error_like_any_other(device, source):
     assert next(batches) == 0
     with pytest.raises(TimeoutError):
         next(batches)
-    assert batches._items is None
+    assert next(batches, "ended") == "ended"
 
 
 def test_cycle_hands_out_what_is_ready(device, source):

@@ -13,7 +13,6 @@ from torch_geometric.nn import GraphSAGE
 
 import pyg_prefetch as ours
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._paths import choose
 
 CASES = {
     "node": lambda home, **more: home.NeighborLoader(
@@ -35,8 +34,9 @@ def test_they_are_pygs_classes_with_its_arguments(name):
     added = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     for_links = ["exclude_seed_edges", "true_negatives"] if "Link" in name else []
     assert added == [*for_links, "time_window"]
-    shared = [each for each in parameters if each.name not in added]
-    assert shared == list(inspect.signature(theirs).parameters.values())
+    shared = [(p.name, p.kind, p.default) for p in parameters if p.name not in added]
+    expected = inspect.signature(theirs).parameters.values()
+    assert shared == [(p.name, p.kind, p.default) for p in expected]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loader = mine(graph(), [2], batch_size=500)
@@ -106,11 +106,8 @@ def test_indices_may_be_on_the_device(device):
     assert same(epoch([list(row) for row in ids.to(device)]), epoch(ids.tolist()))
 
 
-def test_calls_decide_once_but_follow_the_sampler(monkeypatch):
-    decisions, decide = [], choose.decide
+def test_calls_follow_the_sampler():
     loader = PrefetchLoader(CASES["node"](ours), "cpu")
-    monkeypatch.setattr(choose, "decide", lambda facts: decisions.append(1) or decide(facts))
     assert all(loader([i]).num_edges for i in range(5))
-    assert len(decisions) == 1
     loader.node_sampler.num_neighbors = [0]
     assert loader([0]).num_edges == 0

@@ -304,7 +304,7 @@ def test_replaced_weights_are_used_and_checked():
     sampler.edge_weight = data.other[sampler.perm]
     assert is_built_in(sampler, data, weight_attr="other")
     sampler.edge_weight = -sampler.edge_weight
-    with pytest.raises(ValueError, match="edge_weight has a value that is negative"):
+    with pytest.raises(ValueError, match=r"edge_weight.* has a value that is negative"):
         sampler.sample_from_nodes(SEEDS)
 
 

@@ -19,7 +19,7 @@ from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 from pyg_prefetch import NeighborSampler, PrefetchLoader
 from pyg_prefetch._large_graph import host_engine as host
 from pyg_prefetch._large_graph.graph import topology
-from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds, Task
+from pyg_prefetch._large_graph.graph.sample import SampleSpec, Seeds
 from pyg_prefetch._prefetch import memory
 
 
@@ -112,9 +112,9 @@ def test_ids_past_two_to_the_31_do_not_wrap():
     edge_type = ("many", "to", "few")
     csc = {edge_type: (torch.tensor([0, 2]), torch.tensor([far, 2**32 + 5]))}
     graph = topology.Topology(topology.SortedGraph({"many": 2**33, "few": 1}, csc, {}, {}, {}, {}))
-    job = host.NeighborJob(graph, SampleSpec(np.array([[-1]]), replace=False))
-    task = Task(np.arange(1), 0, seeds=Seeds({"few": torch.tensor([0])}, 0, ()))
-    out = host.HostEngine(job, memory.allocate_pageable, []).start(task)
+    spec = SampleSpec(np.array([[-1]]), replace=False)
+    engine = host.HostEngine(graph, spec, memory.allocate_pageable, [])
+    out = engine.sample(Seeds({"few": torch.tensor([0])}, 0, ()))
     assert out.node_ids["many"].tolist() == [far, 2**32 + 5]
 
 

@@ -12,8 +12,6 @@ from torch_geometric import loader as pyg
 
 import pyg_prefetch
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._large_graph.find import find_sampler
-from pyg_prefetch._memo import Memos
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches")
 
@@ -164,9 +162,6 @@ def test_spawned_workers():
     """All that a worker may be asked to run goes to one, since each takes seconds to start."""
     loaders = {case: make(case) for case in CASES}
     work = [(loader.collate_fn, [3]) for loader in loaders.values()]
-    for loader in loaders.values():  # what a wrapper has its workers run
-        sampler = find_sampler(loader, Memos())
-        work.append((sampler.trial_engine().start, *sampler.trial_tasks(1)))
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 120}
     spawned = torch.utils.data.DataLoader(work, None, collate_fn=call_seeded, **options)
     assert same(read(spawned), read(map(call_seeded, work)))

@@ -6,8 +6,8 @@ import torch
 from support import graph, numbered, numbers
 from torch_geometric.loader import NeighborLoader
 
-from pyg_prefetch import PrefetchLoader, _iteration
-from pyg_prefetch._prefetch import pipeline
+from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._prefetch import prefetcher, task
 from pyg_prefetch._prefetch.tree import dense_parts_of
 
 pytestmark = pytest.mark.usefixtures("threads_for_tiny_batches", "host_engine_on_the_simulator")
@@ -59,7 +59,7 @@ def test_nothing_waits_during_a_graph_capture(sim, steps, monkeypatch):
 
 def test_that_wait_is_not_blamed_on_loading(sim, monkeypatch):
     now = [0]
-    for module in (pipeline, _iteration):
+    for module in (prefetcher, task):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     event = getattr(torch, sim).Event
     monkeypatch.setattr(event, "synchronize", lambda _: now.append(now.pop() + 1), raising=False)

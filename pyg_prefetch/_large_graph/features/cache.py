@@ -15,6 +15,7 @@ from ..._keys import NodeType
 from ..._memo import fingerprint
 from ..._prefetch.memory import Allocate, allocate_pageable
 from ..._prefetch.streams import StreamTransfer
+from ..._public import PublicClass
 from ..._weak import WeakList
 from .device import DeviceFeature
 from .feature import Feature, HostFeature, Rows
@@ -25,7 +26,7 @@ _PROBED_ROWS = 64
 _BINS = 1 << 16
 
 
-class FeatureCache:
+class FeatureCache(metaclass=PublicClass):
     """Keeps the most often sampled feature rows on the device, so that they need not be sent.
 
     The first epoch fills the cache for all the loaders that share it by then.

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..._keys import Slot, slot_name
 from ..._prefetch.streams import StreamTransfer
-from ..._refusal import Refusal
 from ..graph.attribute import Attribute, is_kept
 from ..graph.view import GraphView
 from .cache import CacheContents, CachedFeature, Candidate
@@ -60,22 +59,22 @@ def cache_candidate(attribute: Attribute, keep_on_host: Collection[str]) -> Cand
     return Candidate(source, attribute.slot[0], is_ranked)
 
 
-def cache_refusal(attributes: list[Attribute], keep_on_host: Collection[str]) -> Refusal | None:
+def cache_refusal(attributes: list[Attribute], keep_on_host: Collection[str]) -> str:
     """Why a feature cache would be of no use for a graph with these `attributes`."""
     for attribute in attributes:
         if is_cacheable(attribute, keep_on_host):
-            return None
-    return Refusal("all features are learned, on a device, or kept on the host")
+            return ""
+    return "all features are learned, on a device, or kept on the host"
 
 
-def pad_refusal(graph: GraphView) -> Refusal | None:
+def pad_refusal(graph: GraphView) -> str:
     """Why the batches of `graph` cannot have a fixed shape."""
     return graph.pad_refusal or _not_dense_refusal(graph, "it has no fixed shape")
 
 
 def device_refusal(
     graph: GraphView, keep_on_host: Collection[str], cache_bytes: int, allows_learned: bool
-) -> Refusal | None:
+) -> str:
     """Why the device engine could not read the rows of `graph`, as far as the host can tell.
 
     A learned tensor on the host is read only by waiting for the device, so that must be allowed.
@@ -88,31 +87,30 @@ def device_refusal(
             value = attribute.value
             is_learned_on_host = isinstance(value, Tensor) and value.is_cpu
             if attribute.level != "graph" and is_learned_on_host and not allows_learned:
-                return Refusal(f"{name} is learned and on the host", "Move it to the GPU")
+                return f"{name} is learned and on the host. Move it to the GPU"
         elif is_kept(attribute.slot, keep_on_host):
-            cause = f"keep_on_host asks for the rows of {name} on the host"
-            return Refusal(cause, "Keep only ids there")
+            return f"keep_on_host asks for the rows of {name} on the host. Keep only ids there"
         elif placement_of(array, attribute.dim) is Placement.PAGEABLE:
             cache_bytes -= array.nbytes
             if cache_bytes < 0 or not is_cacheable(attribute, keep_on_host):
                 return pageable_refusal(attribute)
-    return None
+    return ""
 
 
-def pageable_refusal(attribute: Attribute) -> Refusal:
+def pageable_refusal(attribute: Attribute) -> str:
     """The refusal of the device engine for an array that only the host can read."""
     remedy = "Move it to the GPU, or replace it with its pin_memory()"
     if is_cacheable(attribute, ()):
         remedy += ", or pass a feature_cache that holds it whole"
-    return Refusal(f"{slot_name(attribute.slot)} is in pageable host memory", remedy)
+    return f"{slot_name(attribute.slot)} is in pageable host memory. {remedy}"
 
 
-def _not_dense_refusal(graph: GraphView, consequence: str) -> Refusal | None:
+def _not_dense_refusal(graph: GraphView, consequence: str) -> str:
     """A refusal that names the first sparse matrix or list with rows in `graph`, if it has one."""
     slots: list[Slot] = [(edge_type, "adj_t") for edge_type in graph.adjacencies]
     for attribute in graph.contents.attributes:
         if attribute.level != "graph" and not is_dense_array(attribute.value):
             slots.append(attribute.slot)
     if not slots:
-        return None
-    return Refusal(f"{slot_name(slots[0])} is not a dense array, so {consequence}")
+        return ""
+    return f"{slot_name(slots[0])} is not a dense array, so {consequence}"

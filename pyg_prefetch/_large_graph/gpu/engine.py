@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._keys import NodeType, end_types
-from ..graph.sample import Sample, SampleSpec, Seeds, Task
+from ..graph.sample import Sample, SampleSpec, Seeds
 from . import launches
 from .launches import WANTED_EDGES, Workspace, grid
 from .structure import Structure
@@ -24,7 +24,7 @@ _MASK = 2**64 - 1
 class Queued(NamedTuple):
     """A batch whose sampling kernels are queued."""
 
-    task: Task
+    seeds: Seeds
     workspace: Workspace  # its own, so a batch that is never finished leaves nothing to clean
     sizes_ready: torch.Event
 
@@ -32,8 +32,8 @@ class Queued(NamedTuple):
 class DeviceEngine:
     """Samples neighbours with the kernels in `_kernels/device.py`.
 
-    `stream` must be current in all calls. So a task must come with its `seeds`: drawing them may
-    run the user's code, which has no business on that stream.
+    `stream` must be current in all calls. The seeds are drawn before, since that may run the
+    user's code, which has no business on that stream.
     """
 
     def __init__(self, structure: Structure, spec: SampleSpec, stream: torch.Stream) -> None:
@@ -46,10 +46,8 @@ class DeviceEngine:
         self._edge_room: dict[int, int] = {}
         self._idle: list[Workspace] = []
 
-    def start(self, task: Task) -> Queued:
-        """Queues the sampling kernels of a task, and the copy of their sizes to the host."""
-        seeds = task.seeds
-        assert seeds is not None
+    def start(self, seeds: Seeds) -> Queued:
+        """Queues the sampling kernels of a batch, and the copy of their sizes to the host."""
         for node_type, ids in seeds.ids.items():
             if ids.shape[0] >= self._seed_room.get(node_type, 0):
                 self._make_room_for(seeds)
@@ -57,12 +55,11 @@ class DeviceEngine:
         _write_inputs(workspace, seeds)
         for launch in workspace.launches:
             launch()
-        return Queued(task, workspace, self._stream.record_event())
+        return Queued(seeds, workspace, self._stream.record_event())
 
     def finish(self, queued: Queued) -> Sample:
         """Waits for a batch's sizes, and queues the kernels that cut its ids to them."""
-        task, workspace, sizes_ready = queued
-        assert task.seeds is not None
+        seeds, workspace, sizes_ready = queued
         sizes_ready.synchronize()
         marks = workspace.outputs.tolist()
         more_room = {}
@@ -73,9 +70,9 @@ class DeviceEngine:
                 more_room[expansion.first_mark] = max(room, wanted + wanted // 4)
         if more_room:  # the same RNG seed makes the same draws, so a retry changes nothing
             self._edge_room = self._edge_room | more_room
-            return self.finish(self.start(task))
+            return self.finish(self.start(seeds))
 
-        sample = Sample({}, {}, {}, {}, {}, task.seeds.metadata, {}, {})
+        sample = Sample({}, {}, {}, {}, {}, seeds.metadata, {}, {})
         self._cut_edges(workspace, marks, sample)
         self._cut_nodes(workspace, marks, sample)  # last, as it resets the labels
         self._idle.append(workspace)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..._keys import EdgeType, NodeType
 
+_EMPTY: Any = {}  # a default that is never written to
+
 
 class SampleSpec(NamedTuple):
     """The settings of neighbour sampling, as the engines read them."""
@@ -67,15 +69,6 @@ class Seeds(NamedTuple):
     scored: ScoredPairs | None = None  # if their edges are to be left out
 
 
-class Task(NamedTuple):
-    """One batch to be sampled. The same task gives the same sample, on any thread and engine."""
-
-    indices: np.ndarray  # what the index sampler has drawn: positions among the loader's seeds
-    rng_seed: int
-    is_trial: bool = False  # whether it is made at set-up, and must leave the user's RNGs alone
-    seeds: Seeds | None = None  # if they were drawn in a stage of their own, before sampling
-
-
 class Gaps(NamedTuple):
     """Where the padding lies among the nodes, or the edges, of one type in a padded sample."""
 
@@ -98,10 +91,12 @@ class Sample(NamedTuple):
     node_ids: dict[NodeType, Tensor]
     edge_index: dict[EdgeType, Tensor]  # positions in `node_ids`
     edge_ids: dict[EdgeType, Tensor]  # a type is missing if its edges were made bidirectional
-    nodes_per_hop: dict[NodeType, list[int]]  # empty if the algorithm has no hops
-    edges_per_hop: dict[EdgeType, list[int]]
-    metadata: tuple[Any, ...]  # as in PyG's sampler output
-    groups: dict[NodeType, Tensor]  # in disjoint sampling, the seed that each node belongs to
-    directed: dict[EdgeType, Tensor]  # `edge_index` before it was made bidirectional, if asked for
+    nodes_per_hop: dict[NodeType, list[int]] = _EMPTY  # empty if the algorithm has no hops
+    edges_per_hop: dict[EdgeType, list[int]] = _EMPTY
+    metadata: tuple[Any, ...] = ()  # what else the sampler's `fields` needs
+    groups: dict[NodeType, Tensor] = (
+        _EMPTY  # in disjoint sampling, the seed that each node belongs to
+    )
+    directed: dict[EdgeType, Tensor] = _EMPTY  # `edge_index` before it was made bidirectional
     padding: Padding | None = None
     seed_ids: dict[NodeType, Tensor] | None = None  # if some attribute has rows only for the seeds

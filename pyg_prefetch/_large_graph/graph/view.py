@@ -23,7 +23,6 @@ from ..._internals import contents, keyed_stores
 from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types, of_type
 from ..._memo import fingerprint
 from ..._prefetch.containers import ATOMS, classify
-from ..._refusal import Refusal
 from ..features.feature import is_dense_array, is_scipy_matrix
 from .adjacency import Adjacency
 from .attribute import Attribute, Completer, FrameParts, Level, Values
@@ -52,9 +51,9 @@ class GraphView:
 
     # Why only PyG's code can make its batches, why they have to be whole on the host before they
     # are moved, and why they cannot be padded.
-    path_refusal: Refusal | None = None
-    direct_refusal: Refusal | None = None
-    pad_refusal: Refusal | None = None
+    path_refusal = ""
+    direct_refusal = ""
+    pad_refusal = ""
 
     def __init__(self, data: Any, edge_counts: Mapping[EdgeType, int]) -> None:
         self.data, self.plain = data, _in_plain_form(data)
@@ -67,20 +66,20 @@ class GraphView:
         self._first_stamp = self._stamp()
         self.path_refusal = self._find_path_refusal()
         if type(data).to is not BaseData.to or classify(type(data)) != classify(Data):
-            self.direct_refusal = Refusal(
+            self.direct_refusal = (
                 f"{type(data).__name__} has its own way to move, and needs the batch on the host"
             )
 
-    def _find_path_refusal(self) -> Refusal | None:
+    def _find_path_refusal(self) -> str:
         """Why we could not build the batches that PyG's loader builds of this graph."""
         for cls in type(self.data).__mro__:
             if cls.__module__.startswith(("torch_geometric.", "typing", "abc", "builtins")):
                 continue
             if any(getattr(member, "fset", None) for member in vars(cls).values()):
-                return Refusal(f"{cls.__name__} has a property setter")
+                return f"{cls.__name__} has a property setter"
         if self._of_edge_types("adj"):
-            return Refusal("the graph has 'adj', which PyG does not sample down", "Use 'adj_t'")
-        return None
+            return "the graph has 'adj', which PyG does not sample down. Use 'adj_t'"
+        return ""
 
     def shows(self, data: object) -> bool:
         """Whether `data` is this graph, with no attribute added, removed, replaced or reshaped."""
@@ -253,8 +252,8 @@ class StoreView(GraphView):
     """A `FeatureStore` and a `GraphStore`. A batch's features are fetched in one request."""
 
     is_behind_user_code = True
-    direct_refusal = Refusal("a FeatureStore is read on the host")
-    pad_refusal = Refusal("the rows of a FeatureStore cannot be zeroed")
+    direct_refusal = "a FeatureStore is read on the host"
+    pad_refusal = "the rows of a FeatureStore cannot be zeroed"
 
     def __init__(self, data: Any, batch_class: type | None) -> None:
         self._features, self._structure = data

@@ -1,49 +1,38 @@
-"""Sets the device engine up for an epoch, and finds the obstacles that only trying can show.
-
-The engine's *structure* is the topology, copied to where its kernels can read it. An attribute's
-array on the host has one of three *placements*:
-
-- Mirrored: it is copied whole to the device.
-- Pinned: a kernel reads it where it lies.
-- Pageable: only the host can read it, which is slow.
-
-The user *insists* by passing `engine="device"`. Otherwise the engine is only our own choice.
-"""
+"""Sets the device engine up for an epoch, and declines for what only trying can show."""
 
 from collections.abc import Iterator
 from functools import partial
-from subprocess import CalledProcessError
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._keys import slot_name
-from .._large_graph.assembler import Assembler, Pad
-from .._large_graph.features.cache import CachedFeature, is_out_of_memory
-from .._large_graph.features.choice import (
+from ..._keys import slot_name
+from ..._memo import fingerprint, memos_of
+from ..._prefetch import memory
+from ..._prefetch.streams import StreamTransfer
+from ..._source import Context, Unsupported
+from ..features.cache import CachedFeature
+from ..features.choice import (
     cache_candidate,
     host_array,
     pageable_refusal,
     uncached_feature,
 )
-from .._large_graph.features.device import DeviceFeature, Placement, placement_of
-from .._large_graph.features.feature import Feature, HostFeature
-from .._large_graph.gpu.engine import LABEL_BYTES, DeviceEngine
-from .._large_graph.gpu.structure import Structure, shared_structure, structure_bytes
-from .._large_graph.graph.attribute import Attribute
-from .._large_graph.graph.sample import Sample
-from .._large_graph.sampler import Sampler
-from .._memo import Identity, memos_of
-from .._prefetch import memory
-from .._prefetch.streams import StreamTransfer
-from .._refusal import ObstacleError, Refusal
-from .context import Context
+from ..features.device import DeviceFeature, Placement, placement_of
+from ..features.feature import Feature, HostFeature
+from ..graph.attribute import Attribute
+from ..graph.sample import Sample
+from ..layout import Layout
+from ..neighbor import Neighbors
+from ..trials import for_trials, trial_indices
+from .engine import LABEL_BYTES, DeviceEngine
+from .structure import Structure, shared_structure, structure_bytes
 
 _MEMORY_SHARE = 0.1  # of the free memory, which the engine may take without being asked for
 _LEAST_CAPABILITY = 7  # Triton compiles the kernels for no older CUDA GPU
-_ENGINE = "device engine"  # its name in the memos
+ENGINE = "device engine"  # its name in the memos
 
 
 class _Placed(NamedTuple):
@@ -59,48 +48,21 @@ class _Placed(NamedTuple):
 class DeviceSetup:
     """The set-up of one epoch. Unless the user insists on the engine, it takes little memory."""
 
-    def __init__(
-        self, context: Context, sampler: Sampler, transfer: StreamTransfer, pad: Pad | None
-    ) -> None:
-        self._context, self._sampler, self._transfer, self._pad = context, sampler, transfer, pad
-        self._job = sampler.neighbor_job()
+    def __init__(self, context: Context, sampler: Neighbors, transfer: StreamTransfer) -> None:
+        self._context, self._sampler, self._transfer = context, sampler, transfer
         self._user_insists = context.options.engine == "device"
         self._placed_at_set_up: list[_Placed] | None = None  # while the first layout is made
 
-    def run(self) -> tuple[DeviceEngine, Assembler]:
-        """Returns the engine, checked against the host's, and the assembler of its batches.
-
-        Any error becomes an `ObstacleError`, except a lack of memory when the user insists.
-        """
-        transfer = self._transfer
-        try:
-            return transfer.on_side(self._set_up)
-        except Exception as error:
-            transfer.stream.synchronize()  # a kernel may still read what is about to be freed
-            self._context.memos.drop(_ENGINE)
-            if isinstance(error, ObstacleError):
-                refusal, is_failure = error.obstacle.refusal, False
-            elif not is_out_of_memory(error):
-                refusal, is_failure = _failure(transfer.device, error), True
-            elif self._user_insists:
-                raise
-            else:
-                cause = f"{transfer.device} ran out of memory during its set-up"
-                refusal, is_failure = Refusal(cause, "Free some"), False
-        # Outside the handler, whose traceback would keep the memory allocated.
-        raise ObstacleError(refusal, is_failure)
-
-    def _set_up(self) -> tuple[DeviceEngine, Assembler]:
-        """Does the work of `run`, with the engine's stream current. It may raise anything."""
-        topology, spec, _ = self._job
+    def run(self) -> tuple[DeviceEngine, Layout]:
+        """The engine, checked against the host's, and the layout. Its stream must be current."""
+        topology, spec = self._sampler.topology, self._sampler.spec
         self._refuse_unreadable_arrays()
-        stamp = Identity(topology), self._transfer.stream, spec.fanouts.tobytes(), spec.replace
-        engine = self._context.memos.get(_ENGINE, stamp, self._make_engine)
+        stamp = fingerprint(topology), self._transfer.stream, spec.fanouts.tobytes(), spec.replace
+        engine = self._context.memos.get(ENGINE, stamp, self._make_engine)
 
         choose_feature = partial(self._choose_feature, engine.structure.is_on_host)
-        make_layout = partial(self._sampler.layout, choose_feature)
         placed = self._placed_at_set_up = list[_Placed]()
-        assembler = Assembler(make_layout, engine, self._transfer.allocate, self._pad)
+        layout = Layout(self._sampler, choose_feature, self._context.options.transform is not None)
         self._placed_at_set_up = None
         for each in placed:
             is_mirrored = not self._is_cached_whole(each.source)
@@ -108,7 +70,7 @@ class DeviceSetup:
                 each.uncached.mirror()  # now, so that a lack of memory shows now
         outlines = list(map(self._outline, placed))
         memos_of(engine).get("comparison", outlines, partial(self._compare, engine, placed))
-        return engine, assembler
+        return engine, layout
 
     def _choose_feature(self, saves_memory: bool, attribute: Attribute) -> Feature:
         """The feature for an attribute, in the first layout or in one that replaces it.
@@ -139,19 +101,19 @@ class DeviceSetup:
 
     def _has_all_rows(self, attribute: Attribute, source: HostFeature) -> bool:
         """Whether every id that the engine can give is in range. No kernel checks that."""
-        topology, (key, _) = self._job.topology, attribute.slot
+        topology, (key, _) = self._sampler.topology, attribute.slot
         if attribute.level == "node":
             return source.num_rows >= topology.num_nodes.get(key, 0)
         return key not in topology.csc or source.num_rows >= len(topology.csc[key].row)
 
     def _refuse_unreadable_arrays(self) -> None:
-        """Raises an obstacle for a host array that is too short, or that no kernel can read."""
+        """Declines for a host array that is too short, or that no kernel can read."""
         for attribute, source, placement in self._host_arrays():
             if not self._has_all_rows(attribute, source):
                 name = slot_name(attribute.slot)
-                raise ObstacleError(Refusal(f"{name} has fewer rows than the graph needs"))
+                raise Unsupported(f"{name} has fewer rows than the graph needs")
             if placement is Placement.PAGEABLE:
-                raise ObstacleError(pageable_refusal(attribute))
+                raise Unsupported(pageable_refusal(attribute))
 
     def _place(
         self, attribute: Attribute, array: Tensor | np.ndarray, saves_memory: bool
@@ -171,32 +133,32 @@ class DeviceSetup:
 
     def _make_engine(self) -> DeviceEngine:
         """A new engine, on the structure of another loader if there is one for this graph."""
-        topology, device = self._job.topology, self._transfer.device
+        topology, device = self._sampler.topology, self._transfer.device
         structure = shared_structure(topology, device)
         if not self._user_insists:
             self._refuse_old_gpu()
             self._refuse_much_memory(0 if structure else structure_bytes(topology))
         if structure is None:
             structure = self._make_structure()
-        return DeviceEngine(structure, self._job.spec, self._transfer.stream)
+        return DeviceEngine(structure, self._sampler.spec, self._transfer.stream)
 
     def _refuse_old_gpu(self) -> None:
-        """Raises an obstacle if the kernels would not compile for this GPU."""
+        """Declines if the kernels would not compile for this GPU."""
         gpu = self._transfer.module.get_device_properties(self._transfer.device)
         if gpu.major < _LEAST_CAPABILITY:
             cause = (
                 f"its kernels need compute capability {_LEAST_CAPABILITY}.0, "
                 f"and {gpu.name} has {gpu.major}.{gpu.minor}"
             )
-            raise ObstacleError(Refusal(cause))
+            raise Unsupported(cause)
 
     def _refuse_much_memory(self, for_structure: int) -> None:
-        """Raises an obstacle if the engine would take more than its share of the free memory.
+        """Declines if the engine would take more than its share of the free memory.
 
         `for_structure` is the bytes of a new structure, or 0 if another loader's is shared.
         """
         module, device = self._transfer.module, self._transfer.device
-        needed = for_structure + LABEL_BYTES * sum(self._job.topology.num_nodes.values())
+        needed = for_structure + LABEL_BYTES * sum(self._sampler.topology.num_nodes.values())
         for _, source, placement in self._host_arrays():
             needed += source.nbytes if placement is Placement.MIRROR else 0
         # The driver counts torch's cache as taken, but torch gives it back when memory runs short.
@@ -208,11 +170,11 @@ class DeviceSetup:
                 f"it would take {needed / 1e6:.0f} MB, over {_MEMORY_SHARE:.0%} of the free "
                 f"memory of {device}"
             )
-            raise ObstacleError(Refusal(cause, "Pass engine='device' to allow that"))
+            raise Unsupported(f"{cause}. Pass engine='device' to allow that")
 
     def _make_structure(self) -> Structure:
         """Puts the topology on the device or, if that is full and the user insists, pins it."""
-        topology, device = self._job.topology, self._transfer.device
+        topology, device = self._sampler.topology, self._transfer.device
         try:
             return Structure(topology, device, partial(Tensor.to, device=device))
         except torch.OutOfMemoryError:
@@ -233,10 +195,10 @@ class DeviceSetup:
 
         It also reserves the engine's scratch memory, so that a lack of it shows now.
         """
-        host = self._sampler.trial_engine()
-        for task in self._sampler.trial_tasks(1):
-            expected: Sample = host.finish(host.start(task))
-            sample = engine.finish(engine.start(task._replace(seeds=self._job.draw_seeds(task))))
+        host = for_trials(self._sampler)
+        for indices in trial_indices(host, 1):
+            expected = host.sample(indices, 0, memory.allocate_pageable)
+            sample = engine.finish(engine.start(host.seeds(host.inputs.take(indices), 0)))
             _compare_samples(sample, expected)
             for each in placed:
                 key = each.attribute.slot[0]
@@ -267,13 +229,3 @@ def _compare_samples(sample: Sample, expected: Sample) -> None:
 def _as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's bytes, so that NaN equals NaN."""
     return tensor.flatten().view(torch.uint8) if tensor.numel() else tensor
-
-
-def _failure(device: torch.device, error: Exception) -> Refusal:
-    """The refusal for an unexpected `error` at set-up."""
-    # Triton builds its launcher with a C compiler, the first time that it runs.
-    if isinstance(error, CalledProcessError) or "C compiler" in str(error):
-        remedy = "Triton needs a C compiler and Python's headers at run time: install them"
-    else:
-        remedy = "Please report it, with what `python -m pyg_prefetch` prints"
-    return Refusal(f"it failed on {device} with {error!r}", remedy)

@@ -1,1 +1,0 @@
-"""The three ways that an epoch can take. Each turns a `Decision` into a list of stages."""

@@ -1,0 +1,166 @@
+"""The sources for a `DataLoader` over small graphs: we join them, or else the loader does."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch_geometric.data import Data
+
+from .._dataloaders import altered_copy, has_state
+from .._memo import fingerprint
+from .._order.order import IndexBatch
+from .._order.progress import Resumable
+from .._prefetch.containers import ATOMS, classify
+from .._prefetch.plain import PlainSource
+from .._prefetch.sharing import guard_pickling
+from .._prefetch.task import Task
+from .._prefetch.transfer import Transfer
+from .._source import WORTH_A_THREAD, Context, Source, Unsupported
+from .._stats import padding_counts
+from .collator import GraphCollator, check_loader, estimate_batch_bytes, is_in_memory
+from .corrections import with_true_ids
+from .items import with_own_items
+from .join import Selection
+from .pad import padder_for
+
+_PACK = "pack(dataset), if the data set and its transform draw no random numbers"
+
+
+class CollatedSource(Source):
+    """Reads the graphs of PyG's `DataLoader` on the caller's thread, and joins them on any."""
+
+    path = "collate"
+
+    def __init__(self, context: Context, transfer: Transfer, reason: str) -> None:
+        loader, options = context.loader, context.options
+        check_loader(loader)
+        if loader.num_workers and not is_in_memory(loader.dataset):
+            raise Unsupported(
+                "the loader's workers run the data set's code or its transform. "
+                "Use pack(dataset), or num_workers=0"
+            )
+        if options.pad and getattr(loader.batch_sampler, "batch_size", None) is None:
+            raise ValueError(
+                "pad=True cannot apply: the loader's batch_sampler has no batch_size to fix the "
+                "number of graphs"
+            )
+        super().__init__(context, transfer, "")
+        self._is_in_memory = is_in_memory(loader.dataset)
+        if not self._is_in_memory:
+            self.stats.remedies = {"source": _PACK}
+
+        # On the CPU, threads only stand in for the workers that the loader asks for.
+        wants_threads = self.gpu is not None or loader.num_workers > 0
+        self._is_heavy = wants_threads and estimate_batch_bytes(loader) >= WORTH_A_THREAD
+        if self._is_heavy:
+            beyond_threads = options.background or self.gpu is not None
+            usual = max(1, min(self.stats.threads, loader.num_workers)) + beyond_threads
+            self.depth = (options.depth or usual) - options.background
+        elif options.background:
+            self.background_depth = options.depth or 1
+        elif self.gpu is not None:
+            self.depth = options.depth or 1
+
+    def tasks(self, overlaps_previous: bool) -> Iterator[Task]:
+        context, order = self.context, self.context.progress.collated
+        is_resuming = order.loaded is not None
+        self._collator = GraphCollator(self.loader, context.memos, is_resuming=is_resuming)
+        self.stats.reason = self._collator.reason
+        self._padder = padder_for(self.loader, context.memos) if self.options.pad else None
+        self._allocate = (
+            self.gpu.allocate if self.gpu and self._is_heavy else self.recycled_memory()
+        )
+        self._holds = self._is_heavy or (self.options.background and self._is_in_memory)
+        if self._holds:
+            guard_pickling()
+        self.start, batches = order.open(overlaps_previous, self.options.background)
+        # As part of `read`, a data set's `StopIteration` ends the epoch as it does in torch.
+        return map(self._begin, self.read(map(self._select, batches)))
+
+    def _select(self, indices: IndexBatch) -> tuple[object, object]:
+        selected = self._collator.read(indices.as_given, indices.as_array)
+        self.stats.reason = self._collator.reason
+        return indices.position, selected
+
+    def _begin(self, task: Task) -> Task:
+        task.position, task.work = task.work
+        if self._holds and type(task.work) is Selection:
+            task.work.hold()
+            task.is_heavy = self._is_heavy
+        return task
+
+    def make(self, task: Task) -> None:
+        selected = task.work
+        is_joined = type(selected) is not Selection
+        task.work = (
+            selected if is_joined else task.timed("gathering", selected.join, self._allocate)
+        )
+        # Padding and an object's own `.to` may run the user's code, which no thread of ours does.
+        if task.is_heavy and (self._padder is not None or not _is_plain(selected)):
+            return
+        self._pad(task)
+        if self.gpu is not None:
+            self.gpu.send_batch(task, task.work)
+            task.work, task.build = task.build, None
+
+    def _pad(self, task: Task) -> None:
+        if self._padder is not None:
+            task.counts += padding_counts(*task.timed("gathering", self._padder.pad, task.work))
+
+    def finish(self, task: Task) -> object:
+        if task.events:
+            return task.work()
+        if task.is_heavy:
+            self._pad(task)
+        return task.work
+
+    def order(self) -> Resumable:
+        return self.context.progress.collated
+
+
+def _is_plain(selection: Selection) -> bool:
+    """Whether the batch is an ordinary graph of tensors, numbers and strings."""
+    others = (selection.columns[rule.slot].values for rule in selection.rules if rule.dtype is None)
+    is_ordinary = classify(type(selection.batch)) == classify(Data)
+    return is_ordinary and all(type(value) in ATOMS for values in others for value in values)
+
+
+class DataLoaderSource(PlainSource):
+    """Reads any of torch's `DataLoader`s, and mends what PyG gets wrong in joining graphs."""
+
+    def __init__(self, context: Context, transfer: Transfer, reason: str) -> None:
+        # Some subclasses, such as our wrapper, never call the constructor of `DataLoader`.
+        self._settings = vars(context.loader) if isinstance(context.loader, DataLoader) else {}
+        if "num_workers" not in self._settings or "loader" in self._settings:
+            raise Unsupported(reason)
+        super().__init__(context, transfer, reason)
+        self.stats.remedies = remedies = {}
+        if ". " in reason:  # it has a remedy of its own
+            return
+        if not isinstance(self.loader.dataset, IterableDataset):  # which each worker would repeat
+            remedies["source"] = "more num_workers in the loader"
+        if self.loader.num_workers and not self.loader.persistent_workers:
+            remedies["start"] = "persistent_workers=True in the loader"
+
+    def iterable(self) -> Iterable[object]:
+        """The loader, or a copy if it would read the wrong rows of an `OnDiskDataset`."""
+        loader: Any = self.loader
+        dataset = loader.dataset if loader.batch_sampler is None else with_own_items(loader.dataset)
+        if dataset is loader.dataset:
+            return loader  # type: ignore[no-any-return]
+        if has_state(loader):  # a copy would keep the position from the user's loader
+            raise ValueError(
+                f"{type(loader).__name__} would read the first graphs of the file, and not those "
+                "of the sliced or shuffled OnDiskDataset. Give it "
+                "torch.utils.data.Subset(whole_dataset, indices) instead"
+            )
+        make_copy = partial(altered_copy, loader, dataset=dataset)
+        if not loader.persistent_workers:
+            return make_copy()  # type: ignore[no-any-return]
+        stamp = fingerprint(*self._settings.values())  # the workers last as long as the copy
+        return self.context.memos.get("loader with own items", stamp, make_copy)  # type: ignore[no-any-return]
+
+    def take_apart(self, task: Task) -> Task:
+        task.work = with_true_ids(task.work)
+        return super().take_apart(task)
