@@ -84,34 +84,6 @@ def fingerprint(*values: object, with_edits: bool = True) -> list[object]:
     return marks
 
 
-class Identity:
-    """A stamp that says which objects were used. It holds them, so their ids cannot be reused."""
-
-    def __init__(self, *objects: object) -> None:
-        self._objects = objects
-        self._ids = list(map(id, objects))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._ids == other._ids
-
-
-def attributes_stamp(*holders: object) -> Identity:
-    """A stamp that changes when any attribute of one of `holders` is set to another object.
-
-    It shows that the user has changed a loader's settings, such as its `transform`.
-    """
-    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
-    return Identity(*holders, *values)
-
-
-def edit_stamp(array: Tensor | np.ndarray) -> object:
-    """A stamp that changes with every in-place edit that torch counts, and never for NumPy.
-
-    It shows that something made from the array's values, such as cached rows, is out of date.
-    """
-    return version(array) if isinstance(array, Tensor) else None
-
-
 def content_hash(*values: Tensor | str) -> str:
     """A short text that differs if any of the values does. Files hold it, so it must stay."""
     digest = hashlib.sha256()

@@ -119,7 +119,7 @@ class OwnBatchesSource(PlainSource):
         super().__init__(context, transfer, reason)
         self._sampler = sampler
         self.depth = 0  # read ahead, it would give the features from before the last step
-        self._base_sampler = given = getattr(sampler, "base_sampler", None)
+        given = getattr(sampler, "base_sampler", None)
         self._swaps = isinstance(sampler, StandIn) and self.options.fast_sampling is not False
         self._swaps = self._swaps and not isinstance(given, PatchedSampler)  # it is ours already
         is_ours = not isinstance(sampler, OtherSampler | StandIn) or self._swaps

@@ -52,9 +52,18 @@ def register_type(
 ) -> T:
     """Teaches `PrefetchLoader` to move the tensors in instances of `cls` and its subclasses.
 
-    By default an instance is copied and its attributes are searched. Otherwise `flatten(obj)`
-    returns `(children, context)`, and `unflatten(children, context)` builds a new instance.
-    Returns `cls`, so it also serves as a class decorator.
+    It returns `cls`, so it also serves as a class decorator.
+
+    Args:
+        cls: Your batch class. By default an instance is copied and its attributes are searched.
+        flatten: Takes an instance, and returns `(children, context)`.
+        unflatten: Takes the moved children and that context, and builds a new instance.
+
+    Example:
+        >>> @register_type
+        ... class Pair:
+        ...     def __init__(self, query, answer):
+        ...         self.query, self.answer = query, answer
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_type needs a class, got {cls!r}")

@@ -29,6 +29,12 @@ class DeviceHelper(metaclass=PublicClass):
     A GPU that is absent gives a warning and the CPU. Nothing touches the device before
     `maybe_init_stream`. It has the interface of PyG's class of this name, for code that uses a
     wrapper's `device_helper`.
+
+    Args:
+        device: A device or its name. By default the first kind that is present.
+
+    Example:
+        >>> model = model.to(DeviceHelper().device)
     """
 
     def __init__(self, device: DeviceLike = None) -> None:

@@ -568,3 +568,17 @@ def test_a_batch_sampler_is_not_asked_for_its_length(device):
 
     loader = make(batch_sampler=Uneven(), batch_size=1, shuffle=False)
     assert [b.batch_size for b in PrefetchLoader(loader, device, fast_sampling=True)] == [1, 3]
+
+
+@pytest.mark.parametrize("whose", ["loader", "wrapper"])
+def test_background_transform_gets_what_the_step_wrote(device, whose):
+    data = graph(h=torch.zeros(200, 1))
+    transforms = {whose: lambda batch: batch.update({"seen": batch.h + 0})}
+    inner = NeighborLoader(data, [2], batch_size=40, transform=transforms.get("loader"))
+    loader = PrefetchLoader(inner, device, background=True, transform=transforms.get("wrapper"))
+    seen = []
+    for batch in loader:
+        seen += batch.seen.unique().tolist()
+        data.h += 1
+    assert seen == [0, 1, 2, 3, 4]
+    assert loader.stats.batches == 5

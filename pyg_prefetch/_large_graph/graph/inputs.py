@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from ..._keys import EdgeType, NodeType, Slot, StoreKey, end_types
 from .topology import check_ids
@@ -31,10 +31,6 @@ class Inputs(ABC):
     @abstractmethod
     def extras(self) -> dict[str, Tensor]:
         """The seeds' times and `edge_label`, if given, by the name of the loader's argument."""
-
-    @abstractmethod
-    def sample_with(self, sampler: Any) -> object:
-        """Calls one of PyG's `BaseSampler`s on these inputs, and returns its output."""
 
     @abstractmethod
     def metadata_slots(self) -> dict[Slot, int | None]:
@@ -99,10 +95,6 @@ class NodeInputs(Inputs):
     def extras(self) -> dict[str, Tensor]:
         return {} if self.time is None else {"input_time": self.time}
 
-    def sample_with(self, sampler: Any) -> object:
-        given = NodeSamplerInput(self.input_id, self.nodes, self.time, self.input_type)
-        return sampler.sample_from_nodes(given)
-
     def metadata_slots(self) -> dict[Slot, int | None]:
         return {(self.input_type, "input_id"): 0, (self.input_type, "seed_time"): 1}
 
@@ -126,9 +118,6 @@ class LinkInputs(Inputs):
         return EdgeSamplerInput(
             self.input_id, self.sources, self.targets, self.label, self.time, self.input_type
         )
-
-    def sample_with(self, sampler: Any) -> object:
-        return sampler.sample_from_edges(self.to_pyg(), neg_sampling=self.negatives)
 
     def metadata_slots(self) -> dict[Slot, int | None]:
         edge_type: EdgeType = self.input_type
