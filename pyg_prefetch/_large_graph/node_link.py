@@ -41,7 +41,7 @@ from .graph.inputs import (
 from .graph.sample import Sample
 from .graph.topology import Topology
 from .graph.view import GraphView, add_store, view_of
-from .links.labels import check_label_shift, check_negatives, given_labels
+from .links.labels import check_labels
 from .links.options import refuse_link_options
 from .outputs import Output, by_type, from_output, to_output
 from .sampler import Sampler, Stores
@@ -209,12 +209,8 @@ class NodeLinkSampler(Sampler):
         if topology is not None:
             check_precision("The seeds' time", inputs.time)
             check_times(graph, topology, self._edit_watch(topology).time_attr)
-        if isinstance(inputs, LinkInputs) and inputs.negatives is not None:
-            given = given_labels(self.loader, graph, inputs)
-            if topology is not None:
-                check_negatives(topology, inputs, given)
-            if given is not None and inputs.label is not None:
-                check_label_shift(given.cpu(), inputs.label)
+        if isinstance(inputs, LinkInputs):
+            check_labels(self.loader, graph, topology, inputs)
 
 
 class OtherSampler(NodeLinkSampler):

@@ -32,20 +32,31 @@ def labels_beside_negatives(labels: Tensor, shifted: Tensor) -> Tensor:
     return shifted
 
 
-def check_label_shift(labels: Tensor, used: Tensor) -> None:
-    """Raises if PyG's constructor has corrupted `labels` in making the `used` ones."""
-    if (
-        used.shape == labels.shape
-        and labels_beside_negatives(labels, used) is not used
-        and (used == labels + 1).all()
-    ):
+def check_labels(
+    loader: Any, graph: GraphView, topology: Topology | None, links: LinkInputs
+) -> None:
+    """Raises if the loader's negatives do not go with its labels."""
+    if links.negatives is None:
+        return
+    given, used = _given_labels(loader, graph, links), links.label
+    if topology is not None:
+        _check_no_negatives_yet(topology, links, given)
+    if given is None or used is None or used.shape != given.shape:
+        return
+    if labels_beside_negatives(given.cpu(), used) is not used and (used == given.cpu() + 1).all():
         raise ValueError(
             "PyG's link loader has added one to the rows of edge_label, which corrupts them. "
             "Import LinkNeighborLoader from pyg_prefetch"
         )
 
 
-def given_labels(loader: Any, graph: GraphView, links: LinkInputs) -> Tensor | None:
+def predicts_own_edges(
+    loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
+) -> bool:
+    return _are_own_edges(topology, links, _given_labels(loader, graph, links))
+
+
+def _given_labels(loader: Any, graph: GraphView, links: LinkInputs) -> Tensor | None:
     """The links' labels as the user gave them, or else as the graph has them, if that is known.
 
     PyG's constructor does not say whether it has added one to them.
@@ -66,20 +77,19 @@ def given_labels(loader: Any, graph: GraphView, links: LinkInputs) -> Tensor | N
     return stored if is_same else None
 
 
-def check_negatives(topology: Topology, links: LinkInputs, given: Tensor | None) -> None:
-    """Raises if the loader adds negatives to links that have some already."""
+def _check_no_negatives_yet(topology: Topology, links: LinkInputs, given: Tensor | None) -> None:
     labels = _label_rows(links, given)
     if given is None and labels.min(initial=2) == 1:  # PyG may have added one
         labels = labels - 1
     is_zero = (labels == 0).all(axis=1) & links.are_valid(topology.num_nodes)
-    if links.negatives is None or not 0 < is_zero.sum() < len(labels):
+    if not 0 < is_zero.sum() < len(labels):
         return
     ends = (ids.numpy()[is_zero] for _, ids in links.ends())
     if share_of_edges(topology, links.input_type, *ends) > 0.5:
         return
     # Among held-out links, zero may be a class or a rating. A split's negatives come last.
     looks_split = np.isin(labels, (0, 1)).all() or is_zero[-is_zero.sum() :].all()
-    if (looks_split and given is not None) or are_own_edges(topology, links, given):
+    if (looks_split and given is not None) or _are_own_edges(topology, links, given):
         raise ValueError(
             "edge_label has zeros for pairs that are not edges, and neg_sampling would turn those "
             "into positives. Pass add_negative_train_samples=False to RandomLinkSplit, or leave "
@@ -87,7 +97,7 @@ def check_negatives(topology: Topology, links: LinkInputs, given: Tensor | None)
         )
 
 
-def are_own_edges(topology: Topology, links: LinkInputs, given: Tensor | None) -> bool:
+def _are_own_edges(topology: Topology, links: LinkInputs, given: Tensor | None) -> bool:
     """Whether most of the links are edges, apart from the negatives that a split has added."""
     chosen = np.flatnonzero(links.are_valid(topology.num_nodes))
     chosen = chosen[probes(len(chosen))]

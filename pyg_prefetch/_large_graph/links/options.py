@@ -21,7 +21,7 @@ from ..graph.sorting import read_topology
 from ..graph.topology import Topology
 from ..graph.view import GraphView, view_of
 from .exclusion import removal_from, types_that_fit
-from .labels import are_own_edges, given_labels
+from .labels import predicts_own_edges
 from .negatives import KnownLinks
 
 
@@ -127,7 +127,7 @@ def _removal(
 ) -> Removal | None:
     """What the loader's `exclude_seed_edges` removes, if anything."""
     link_type, given = links.input_type, loader.exclude_seed_edges
-    if not (given or (given is None and _predicts_own_edges(loader, graph, topology, links))):
+    if not (given or (given is None and predicts_own_edges(loader, graph, topology, links))):
         return None
     if isinstance(given, list | tuple):
         named = _named_types(given, link_type, topology.edge_types)
@@ -140,19 +140,13 @@ def _removal(
     return removal_from(named, link_type) if named else None
 
 
-def _predicts_own_edges(
-    loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
-) -> bool:
-    return are_own_edges(topology, links, given_labels(loader, graph, links))
-
-
 def refuse_leak(loader: Any) -> None:
     """Raises if the links are the graph's edges, and the user's sampler would leave them in."""
     graph, links = view_of(loader.data), read_inputs(loader.input_data)
     if loader.exclude_seed_edges is not None or graph.is_behind_user_code:
         return
     assert isinstance(links, LinkInputs)
-    if _predicts_own_edges(loader, graph, read_topology(graph), links):
+    if predicts_own_edges(loader, graph, read_topology(graph), links):
         raise ValueError(
             "The links are edges of the graph, and the given neighbor_sampler would leave them in "
             "their own batch. Leave neighbor_sampler out, or pass exclude_seed_edges=False"
@@ -214,7 +208,7 @@ def name_our_link_loader(
     loader: Any, graph: GraphView, topology: Topology, links: LinkInputs
 ) -> None:
     """Warns if PyG's link loader trains link prediction with the answers among its inputs."""
-    if links.negatives is not None and _predicts_own_edges(loader, graph, topology, links):
+    if links.negatives is not None and predicts_own_edges(loader, graph, topology, links):
         warn(
             "PyG's link loader leaves the links to predict among their own batch's edges. Import "
             "LinkNeighborLoader from pyg_prefetch, which leaves them out"
