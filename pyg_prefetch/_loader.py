@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from . import _ranks as ranks
+from ._choose_source import choose_source, start_epoch
 from ._large_graph.features.cache import FeatureCache, contents_of
 from ._large_graph.graph.view import features_device
 from ._large_graph.visits import LoaderClient
@@ -20,7 +21,6 @@ from ._prefetch.streams import Pace, StreamTransfer
 from ._prefetch.transfer import Transfer
 from ._public import PublicClass
 from ._source import Context
-from ._sources import choose_source, start_epoch
 from ._stats import Stats
 from ._weak import WeakList
 from .integrations import _checkpoints as checkpoints
@@ -258,7 +258,7 @@ class PrefetchLoader(Forwarding, metaclass=PublicClass):
 
     def _resumable(self) -> Resumable | str:
         """What saves and loads this loader's epoch position, or why nothing can."""
-        return choose_source(self._context, self._transfer()).order()
+        return choose_source(self._context, self._transfer()).resumable_or_reason()
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

@@ -96,10 +96,10 @@ class Source(ABC):
         """At hand-over: builds the batch. If nothing was sent, the prefetcher then moves it."""
 
     @abstractmethod
-    def order(self) -> Resumable | str:
+    def resumable_or_reason(self) -> Resumable | str:
         """What saves and loads the epoch position, or the reason why nothing can."""
 
-    def again(self, task: Task) -> Task | None:
+    def remake_if_edited(self, task: Task) -> Task | None:
         """A new task for the same batch, if the user has changed the data since `task` was made."""
         return None
 

@@ -18,13 +18,13 @@ class SamplingLoader(metaclass=PublicClass):
 
     data: Any
 
-    def algorithm(self) -> Sampler:
+    def make_sampler(self) -> Sampler:
         """The `Sampler` for the loader's present settings. The wrapper asks for it too."""
         raise NotImplementedError
 
     def checked_epoch(self, start: Any) -> Iterator[Any]:
         """Checks the inputs, and calls `start`, which is the `__iter__` of a base class."""
-        sampler = self.algorithm()
+        sampler = self.make_sampler()
         sampler.start_epoch()
         iterator: Iterator[Any] = start(self)
         # A layout holds the features, which the user may want to free between epochs. With a
@@ -37,11 +37,11 @@ class SamplingLoader(metaclass=PublicClass):
         """The layout for the loader and its graph as they are now."""
         memos = self._memos
         stamp = fingerprint(*vars(self).values(), with_edits=False)
-        kept = memos.get("layout", stamp, lambda: [Layout(self.algorithm())])
+        kept = memos.get("layout", stamp, lambda: [Layout(self.make_sampler())])
         kept[0] = kept[0].current()
         return kept[0]
 
-    def assemble(self, sample: Sample) -> Any:
+    def batch_from_sample(self, sample: Sample) -> Any:
         """The batch that holds the features of `sample`."""
         return self.current_layout().host_batch(sample, allocate_for_process)
 

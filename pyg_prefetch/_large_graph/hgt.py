@@ -228,7 +228,7 @@ class HGTLoader(NodeLinkLoader, pyg.HGTLoader):  # type: ignore[misc]
     def own_sampler(self) -> Hgt | None:
         return Hgt(self) if is_unchanged(self.node_sampler, HgtNodeSampler) else None
 
-    def algorithm(self) -> NodeLinkSampler:
+    def make_sampler(self) -> NodeLinkSampler:
         return self.own_sampler() or OtherSampler(self)
 
     def __getstate__(self) -> dict[str, Any]:

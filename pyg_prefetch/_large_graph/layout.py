@@ -56,6 +56,7 @@ class Layout:
         self._choose_feature, self._clones = choose_feature, clones
         self._blank = sampler.blank()
         self._stores = {key: contents(store) for key, store in keyed_stores(self._blank).items()}
+        self._counted_types = [key for key, store in self._stores.items() if "num_nodes" in store]
         self._completers = self.graph.contents.completers
 
         self._columns: list[tuple[Attribute, Feature]] = []  # with a row per node or per edge
@@ -101,6 +102,9 @@ class Layout:
         for adjacency in self.graph.adjacencies.values():
             sample = adjacency.sort(sample)
         values = self._sent_constants | self.sampler.fields(sample, self._stores)
+        for node_type in self._counted_types:
+            if node_type in sample.node_ids:
+                values[node_type, "num_nodes"] = sample.node_ids[node_type].shape[0]
         gathered = Gathered(self, sample, versions, values)
         with self.guard.lock():
             for attribute, feature in self._columns:

@@ -61,7 +61,7 @@ class _NeighborLoader(NodeLinkLoader):
     def own_sampler(self) -> Neighbors | None:
         return Neighbors(self) if is_unchanged(base_sampler_of(self), NeighborSampler) else None
 
-    def algorithm(self) -> NodeLinkSampler:
+    def make_sampler(self) -> NodeLinkSampler:
         return node_link_sampler_of(self)
 
 
@@ -123,7 +123,7 @@ class NeighborLoader(_NeighborLoader, pyg.NeighborLoader):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._initialize(pyg.NeighborLoader, _without(locals(), "self"))
-        self.algorithm().check()
+        self.make_sampler().check()
 
 
 class LinkNeighborLoader(_NeighborLoader, LinkOptions, pyg.LinkNeighborLoader):  # type: ignore[misc]
@@ -207,7 +207,7 @@ class LinkNeighborLoader(_NeighborLoader, LinkOptions, pyg.LinkNeighborLoader): 
         sampler = self.own_sampler()
         if sampler is None:
             refuse_link_options(self)
-        self.algorithm().check()
+        self.make_sampler().check()
         if sampler is not None:
             _ = sampler.rules  # which checks the two options
 

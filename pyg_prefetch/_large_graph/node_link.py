@@ -83,15 +83,15 @@ class NodeLinkSampler(Sampler):
         """Whether it is known to follow edges. If so, seeds that none leads to get a warning."""
         return False
 
-    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+    def sample(self, items: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
         if self._hook is None or self.is_trial:
-            return self._as_pyg(self.sample_inputs(self.inputs.take(indices), rng_seed, allocate))
-        output = self._hook(self.output(indices, rng_seed))
+            return self._as_pyg(self.sample_inputs(self.inputs.take(items), rng_seed, allocate))
+        output = self._hook(self.output(items, rng_seed))
         return self.read_output(output, self.topology.orders, allocate)
 
-    def output(self, indices: np.ndarray, rng_seed: int) -> Output:
+    def output(self, items: np.ndarray, rng_seed: int) -> Output:
         """A sample as PyG's samplers give it, for the user's code or PyG's."""
-        inputs = self.inputs.take(indices)
+        inputs = self.inputs.take(items)
         return to_output(self.sample_inputs(inputs, rng_seed, allocate_pageable, True))
 
     def read_output(self, output: Output, orders: object, allocate: Allocate) -> Sample:
@@ -111,8 +111,6 @@ class NodeLinkSampler(Sampler):
         has_seed_nodes, is_hetero = type(self.inputs) is NodeInputs, self.graph.is_hetero
         fields: Values = {}
         for node_type, ids in sample.node_ids.items():
-            if "num_nodes" in stores[node_type]:
-                fields[node_type, "num_nodes"] = ids.shape[0]
             if "n_id" not in stores[node_type]:  # the graph's own is read like any feature
                 fields[node_type, "n_id"] = ids
         for edge_type, edge_index in sample.edge_index.items():
@@ -286,7 +284,9 @@ class NodeLinkLoader(SamplingLoader):
             return sampler.output(*arguments)
         if is_replaced or self.transform_sampler_output or self.current_layout().graph.path_refusal:
             return self.filter_fn(sampler.output(*arguments))
-        return self._transformed(self.assemble(sampler.sample(*arguments, allocate_for_process)))
+        return self._transformed(
+            self.batch_from_sample(sampler.sample(*arguments, allocate_for_process))
+        )
 
     def filter_fn(self, out: Output) -> Any:
         """Turns a sampler's output into a batch."""
@@ -300,7 +300,7 @@ class NodeLinkLoader(SamplingLoader):
             out = self.transform_sampler_output(out)
         orders = sampler.base_sampler.edge_permutation
         sample = sampler.read_output(out, orders, allocate_for_process)
-        return self._transformed(self.assemble(sample))
+        return self._transformed(self.batch_from_sample(sample))
 
     def _transformed(self, batch: object) -> object:
         return batch if self.transform is None else self.transform(batch)

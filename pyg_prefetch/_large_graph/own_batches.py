@@ -44,7 +44,8 @@ class WorkersSource(PlainSource):
         assert isinstance(sampler, Neighbors)  # for any other, the sampled source has accepted
         super().__init__(context, transfer, reason)
         self._sampler, self.stats.sampler = sampler, "built-in"
-        self.owns_batches = self.may_refill = False
+        self.loader_keeps_batches = self.may_refill = False
+        self.stats.remedies = {}  # the reason has one
 
     def iterable(self) -> Iterable[object]:
         return altered_copy(self.loader, **_with_sampler(self.loader, self._sampler.built_in))  # type: ignore[no-any-return]
@@ -78,7 +79,7 @@ class WorkersSource(PlainSource):
             **arguments,
         )
 
-    def order(self) -> Resumable:
+    def resumable_or_reason(self) -> Resumable:
         return described_order(self.context, self._sampler)
 
     def batch_of(self, index: Any) -> object:
@@ -119,6 +120,7 @@ class OwnBatchesSource(PlainSource):
         super().__init__(context, transfer, reason)
         self._sampler = sampler
         self.depth = 0  # read ahead, it would give the features from before the last step
+        self.stats.remedies = {}
         given = getattr(sampler, "base_sampler", None)
         self._swaps = isinstance(sampler, StandIn) and self.options.fast_sampling is not False
         self._swaps = self._swaps and not isinstance(given, PatchedSampler)  # it is ours already

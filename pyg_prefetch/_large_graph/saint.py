@@ -50,7 +50,7 @@ class GraphSaint(SubgraphSampler):
         self._walk_length = checked_count("walk_length", loader.walk_length, 0)
         self._rank = rank()  # ranks that are seeded alike must not draw alike
 
-    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+    def sample(self, items: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
         rng = np.random.default_rng([rng_seed, 0 if self.is_trial else self._rank])
         return self.induce(self.draw_nodes(self.loader._batch_size, rng), allocate)
 
@@ -81,10 +81,7 @@ class GraphSaint(SubgraphSampler):
 
     def fields(self, sample: Sample, stores: Stores) -> Values:
         has_edge_index = stores[None]["edge_index"] is not None or not self.graph.adjacencies
-        return {
-            (None, "num_nodes"): sample.node_ids[None].shape[0],
-            (None, "edge_index"): sample.edge_index[None] if has_edge_index else None,
-        }
+        return {(None, "edge_index"): sample.edge_index[None] if has_edge_index else None}
 
     def describe(self) -> dict[str, object]:
         return {
@@ -174,7 +171,7 @@ class SaintLoader(SubgraphLoader):
             )
         steps = range(checked_count("num_steps", num_steps, 1))
         super().__init__(data, steps, batch_size=1, **kwargs)
-        topology = self.algorithm().topology
+        topology = self.make_sampler().topology
         self.N, self.E = topology.num_nodes[None], len(topology.csc[None].row)
         self.sample_coverage, self.save_dir, self.log = sample_coverage, save_dir, log
         if self.N == 0 or (self.E == 0 and self._strategy != "walk"):
@@ -185,7 +182,7 @@ class SaintLoader(SubgraphLoader):
         self._weight_sums = _weight_sums(topology) if self._strategy == "edge" else None
 
         self._rank = 0  # so that ranks which are seeded alike get the same norms
-        self.algorithm().check()
+        self.make_sampler().check()
         Inducer(topology, {}, allocate_for_process)  # compiles now, and not in each worker
         if sample_coverage > 0:
             self.node_norm, self.edge_norm = self._saved_or_new_norms()
@@ -203,26 +200,26 @@ class SaintLoader(SubgraphLoader):
     def _sample_nodes(self, batch_size: int) -> Tensor:
         """Draws one batch's nodes, with repeats."""
         rng = np.random.default_rng([int(draw_rng_seeds(1)[0]), self._rank])
-        return torch.from_numpy(self.algorithm().draw_nodes(batch_size, rng))
+        return torch.from_numpy(self.make_sampler().draw_nodes(batch_size, rng))
 
     def __getitem__(self, step: int) -> tuple[Tensor, Sample]:
         """Draws a subgraph. Gives its nodes, and what `_collate` needs to make it a batch."""
         drawn = self._sample_nodes(self._batch_size).flatten()
-        check_ids(drawn, self.algorithm().topology.num_nodes[None], "_sample_nodes gave")
-        sample = self.algorithm().induce(drawn.long().numpy(force=True), allocate_for_process)
+        check_ids(drawn, self.make_sampler().topology.num_nodes[None], "_sample_nodes gave")
+        sample = self.make_sampler().induce(drawn.long().numpy(force=True), allocate_for_process)
         return sample.node_ids[None], sample
 
     def _collate(self, subgraphs: Sequence[tuple[Tensor, Sample]]) -> Any:
         """Makes a batch, with its features, of the one subgraph that `__getitem__` has drawn."""
         ((_, sample),) = subgraphs
-        batch = self.assemble(sample)
+        batch = self.batch_from_sample(sample)
         devices = [each.device for _, each in self.data if isinstance(each, Tensor)]
         elsewhere = [device for device in devices if device.type != "cpu"]
         return batch.to(elsewhere[0], "node_norm", "edge_norm") if elsewhere else batch
 
-    def collate_fn(self, indices: Sequence[int]) -> Any:
+    def collate_fn(self, items: Sequence[int]) -> Any:
         """Draws and makes the bare loader's batch, by the methods that a subclass may override."""
-        return self._collate([self[step] for step in indices])
+        return self._collate([self[step] for step in items])
 
     def _saved_or_new_norms(self) -> tuple[Tensor, Tensor]:
         """`node_norm` and `edge_norm`. With `save_dir`, they are read from there or saved there."""
@@ -230,7 +227,7 @@ class SaintLoader(SubgraphLoader):
             return self._compute_norm()
         # Norms cannot be checked, so the file's name stands for all that they depend on.
         settings = self._batch_size, self.walk_length, self.num_steps, self.sample_coverage
-        digest = content_hash(repr(settings), *self.algorithm().topology.tensors())
+        digest = content_hash(repr(settings), *self.make_sampler().topology.tensors())
         path = Path(self.save_dir, f"{type(self).__name__.lower()}_{digest}.pt")
         if path.exists():
             try:
@@ -257,7 +254,7 @@ class SaintLoader(SubgraphLoader):
                     bar.update(len(nodes))
                 batches += self.num_steps
 
-        sources, _ = self.algorithm().graph.edges(None)
+        sources, _ = self.make_sampler().graph.edges(None)
         of_nodes, of_edges = torch.from_numpy(node_visits), torch.from_numpy(edge_visits)
         edge_norm = (of_nodes[sources.long()] / of_edges).clamp(max=_MOST_EDGE_NORM)
         of_nodes[of_nodes == 0] = _NORM_WITHOUT_VISITS

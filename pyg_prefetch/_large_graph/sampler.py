@@ -38,8 +38,8 @@ class Sampler:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
 
-    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
-        """The node and edge ids of the batch with these `indices` into the loader's data set.
+    def sample(self, items: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+        """The node and edge ids of the batch that has these `items` of the loader's data set.
 
         Any thread may call it, and all its random numbers must come from `rng_seed`. Tensors from
         `allocate` reach the GPU with one copy less.
@@ -49,7 +49,8 @@ class Sampler:
     def fields(self, sample: Sample, stores: Stores) -> Values:
         """The batch's attributes that come from the sample itself, such as `edge_index`.
 
-        `stores` are those of `blank`. None removes an attribute. Features are added for you.
+        `stores` are those of `blank`. None removes an attribute. Features and `num_nodes` are
+        added for you.
         """
         raise NotImplementedError
 
@@ -94,6 +95,11 @@ class Sampler:
     def read_graph(self) -> GraphView:
         custom_cls = getattr(self.loader, "custom_cls", None)
         return view_of(self.loader.data, custom_cls, self.topology.edge_counts)
+
+
+def items_at(loader: Any, indices: np.ndarray) -> np.ndarray:
+    """Looks indices up in a sampling loader's data set, which is an array or a `range(n)`."""
+    return loader.dataset[indices] if type(loader.dataset) is np.ndarray else indices
 
 
 def description_of(sampler: Sampler) -> dict[str, object]:

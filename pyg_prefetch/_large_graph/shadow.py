@@ -9,11 +9,9 @@ from torch import Tensor
 from torch_geometric import loader as pyg
 from torch_geometric.data import Batch, Data
 
-from .._internals import allocate_for_process
-from .._order.rng import draw_rng_seeds
 from .._prefetch.memory import Allocate
 from .graph.attribute import Values
-from .graph.inputs import seed_nodes
+from .graph.inputs import seed_ids
 from .graph.sample import Sample
 from .graph.topology import Topology, check_ids
 from .graph.view import add_store
@@ -36,10 +34,8 @@ class Shadow(SubgraphSampler):
             "replace": bool(loader.replace),
         }
 
-    def sample(self, indices: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
-        return self.around(torch.from_numpy(self.loader.dataset[indices]), rng_seed, allocate)
-
-    def around(self, seeds: Tensor, rng_seed: int, allocate: Allocate) -> Sample:
+    def sample(self, items: np.ndarray, rng_seed: int, allocate: Allocate) -> Sample:
+        seeds = torch.from_numpy(items)
         check_ids(seeds, self.topology.num_nodes[None], "A seed is")
         seeds, (find_nodes, find_edges) = seeds.long(), self._kernel
         edges = [array.numpy() for array in self.topology.csc[None]]
@@ -47,7 +43,7 @@ class Shadow(SubgraphSampler):
         roots = allocate("root_n_id", (len(seeds),), torch.int64)
         settings = *self._settings.values(), np.uint64(rng_seed)
         nodes = find_nodes(*edges, seeds.numpy(), *settings, ptr.numpy(), roots.numpy())
-        found = find_edges(*edges, nodes, ptr.numpy())
+        found: Any = find_edges(*edges, nodes, ptr.numpy())
         edge_index, edge_ids = edge_tensors(None, found, self.topology.orders, allocate)
         groups = allocate("batch", nodes.shape, torch.int64)
         groups.numpy()[:] = np.repeat(np.arange(len(seeds)), np.diff(ptr.numpy()))
@@ -115,24 +111,13 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
     ) -> None:
         check_homogeneous(data, type(self).__name__)
         self.depth, self.num_neighbors, self.replace = depth, num_neighbors, replace
-        self.node_idx = _seed_ids(node_idx, data.num_nodes or 0)
+        self.node_idx = seed_ids("node_idx", node_idx, data.num_nodes or 0)
         super().__init__(data, self.node_idx.numpy(force=True).astype(np.int64), **kwargs)
-        self.algorithm().check()
+        self.make_sampler().check()
 
     def __collate__(self, n_id: Sequence[int]) -> Any:
         """The batch of the seeds `n_id`. It has PyG's name, for subclasses that override it."""
-        seeds, rng_seed = torch.from_numpy(np.array(n_id).reshape(-1)), int(draw_rng_seeds(1)[0])
-        return self.assemble(self.algorithm().around(seeds, rng_seed, allocate_for_process))
+        return super().collate_fn(n_id)
 
-    def collate_fn(self, indices: Sequence[int]) -> Any:
-        return self.__collate__(indices)
-
-
-def _seed_ids(node_idx: object, node_count: int) -> Tensor:
-    if node_idx is None:
-        return torch.arange(node_count, device="cpu")
-    seeds = seed_nodes("node_idx", node_idx, node_count)
-    if seeds.dtype == torch.bool:
-        return seeds.nonzero().flatten()
-    check_ids(seeds, node_count, "node_idx has")
-    return seeds
+    def collate_fn(self, items: Sequence[int]) -> Any:
+        return self.__collate__(items)

@@ -12,11 +12,13 @@ from .._memo import fingerprint
 from .._order.order import IndexBatch
 from .._order.rng import draw_rng_seeds
 from .._order.sampled import SampledOrder
+from .._prefetch.cloning import clone_batch
 from .._prefetch.memory import Allocate, allocate_pageable
 from .._prefetch.sharing import guard_pickling
 from .._prefetch.streams import StreamTransfer
 from .._prefetch.task import Task
 from .._prefetch.transfer import Transfer
+from .._prefetch.tree import tensors_in
 from .._source import WORTH_A_THREAD, Context, Source, Unsupported
 from .._stats import padding_counts
 from .bare import SamplingLoader
@@ -34,7 +36,7 @@ from .ladder import TRIALS, Ladder
 from .layout import Gathered, Layout
 from .neighbor import Neighbors
 from .node_link import NodeLinkSampler, OtherSampler, positions_in
-from .sampler import Sampler, description_of
+from .sampler import Sampler, description_of, items_at
 from .stand_in import PygSampler, StandIn, sampler_of
 from .trials import epoch_size, trial_samples
 
@@ -222,8 +224,8 @@ class SampledSource(Source):
     def make(self, task: Task) -> None:
         draft = task.work
         with draft.layout.guard.lock():
-            indices, rng_seed = draft.drawn.as_array, draft.drawn.rng_seed
-            sample = task.timed("sampling", self.sampler.sample, indices, rng_seed, self.allocate)
+            items, rng_seed = items_at(self.loader, draft.drawn.as_array), draft.drawn.rng_seed
+            sample = task.timed("sampling", self.sampler.sample, items, rng_seed, self.allocate)
         if self.sampler.runs_user_code:  # which may have changed the graph
             self.layout = draft.layout = self.layout.current()
         task.timed("gathering", self.gather, task, sample)
@@ -274,31 +276,36 @@ class SampledSource(Source):
         if not self.why_on_host:
             return layout.build(gathered, None if self.sender is None else self._move)
         batch: object = task.timed("gathering", layout.build, gathered)
-        if transform is not None:
-            batch = task.timed("source", transform, batch)
-            if self.options.transform is not None:  # the first may give tensors that it keeps
-                batch = self.transfer.clone_unsent(batch)
-        return batch
+        if transform is None:
+            return batch
+        ours = {id(tensor): tensor for tensor in tensors_in(batch)}
+        batch = task.timed("source", transform, batch)
+        if self.gpu is None and not (self.options.background or self.options.transform):
+            return batch
+        # The transform may keep the tensors that it has added, and refill them for the next batch.
+        return task.timed("staging", clone_batch, batch, lambda tensor: id(tensor) in ours)
 
     def _move(self, slot: Slot, value: object) -> object:
         assert self.sender is not None
         return value if is_kept(slot, self.sender.keep) else self.sender.move_late(value)
 
-    def again(self, task: Task) -> Task | None:
+    def remake_if_edited(self, task: Task) -> Task | None:
         gathered = task.work.gathered
         layout = self.layout.current()
         if gathered.layout is layout and gathered.versions == layout.versions():
             return None
         return self._begin(Task(self, task.work.drawn))
 
-    def order(self) -> SampledOrder:
+    def resumable_or_reason(self) -> SampledOrder:
         return described_order(self.context, self.sampler)
 
     def batch_of(self, index: Any) -> object:
         sampler = self.sampler
         sampler.check()
         pad, rng_seed = self._padding(), int(draw_rng_seeds(1)[0])
-        sample = sampler.sample(positions_in(index), rng_seed, allocate_pageable)
+        sample = sampler.sample(
+            items_at(self.loader, positions_in(index)), rng_seed, allocate_pageable
+        )
         if pad is not None:
             sample = pad(allocate_pageable, sample)
         batch = Layout(sampler).host_batch(sample, allocate_pageable)

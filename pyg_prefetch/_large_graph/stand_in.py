@@ -39,7 +39,7 @@ from .sampler import Sampler
 def sampler_of(loader: object) -> Sampler | None:
     """The algorithm of `loader`, or None if it does not sample from a graph."""
     if isinstance(loader, SamplingLoader):
-        return loader.algorithm()
+        return loader.make_sampler()
     return None if base_sampler_of(loader) is None else node_link_sampler_of(loader)
 
 

@@ -27,7 +27,7 @@ class SubgraphLoader(SamplingLoader, DataLoader[Any]):
 
     Args:
         data: The graph.
-        dataset: Anything with a length. The sampler gets each batch's indices into it.
+        dataset: An int64 array, such as the `seed_ids`, or a `range(n)`. `sample` gets its items.
         **options: Those of `DataLoader`.
     """
 
@@ -49,13 +49,13 @@ class SubgraphLoader(SamplingLoader, DataLoader[Any]):
         # Not `super()`, which may reach a constructor of PyG's that asks for torch-sparse.
         DataLoader.__init__(self, dataset, collate_fn=self.collate_fn, **options)
 
-    def algorithm(self) -> Any:
+    def make_sampler(self) -> Any:
         return self.sampler_class(self, self._topology)
 
-    def collate_fn(self, indices: Sequence[int]) -> Any:
+    def collate_fn(self, items: Sequence[int]) -> Any:
         """Makes a batch of the bare loader."""
-        positions, rng_seed = np.array(indices, np.int64), int(draw_rng_seeds(1)[0])
-        return self.assemble(self.algorithm().sample(positions, rng_seed, allocate_for_process))
+        arguments = np.array(items).reshape(-1), int(draw_rng_seeds(1)[0]), allocate_for_process
+        return self.batch_from_sample(self.make_sampler().sample(*arguments))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.checked_epoch(DataLoader.__iter__)

@@ -15,7 +15,7 @@ from torch.utils.data import SequentialSampler, SubsetRandomSampler, WeightedRan
 from .._dataloaders import length_of
 from .._prefetch.memory import allocate_pageable
 from .graph.sample import Sample
-from .sampler import Sampler
+from .sampler import Sampler, items_at
 
 _GUESSED_BATCH_SIZE = 1024
 
@@ -86,7 +86,7 @@ def trial_samples(sampler: Sampler, count: int) -> Iterator[Sample]:
     """Samples the batches of `trial_indices`, with their numbers as their RNG seeds."""
     trial = for_trials(sampler)
     for number, indices in enumerate(trial_indices(sampler, count)):
-        yield trial.sample(indices, number, allocate_pageable)
+        yield trial.sample(items_at(sampler.loader, indices), number, allocate_pageable)
 
 
 def for_trials(sampler: SamplerT) -> SamplerT:

@@ -23,27 +23,34 @@ class PlainSource(Source):
         self.background_depth = self.options.depth or 1
         if not self.options.background:
             self.depth = self.background_depth if self.gpu else 0
-            self.stats.remedies = dict.fromkeys(("source", "transform"), "background=True")
-        self.owns_batches = not makes_fresh_batches(self.loader)  # whether the loader still does
-        self.may_refill = self.owns_batches and type(self.loader) not in (list, tuple)
+            remedy = "background=True, if the loader may run on another thread"
+            self.stats.remedies = dict.fromkeys(("source", "transform"), remedy)
+        self.loader_keeps_batches = not makes_fresh_batches(
+            self.loader
+        )  # whether the loader still does
+        self.may_refill = self.loader_keeps_batches and type(self.loader) not in (list, tuple)
 
     def iterable(self) -> Iterable[object]:
         """What makes the batches. A subclass may give a copy of the loader."""
         return self.loader  # type: ignore[no-any-return]
 
+    def batches(self) -> Iterator[object]:
+        return iter(self.iterable())
+
     def tasks(self, overlaps_previous: bool) -> Iterator[Task]:
-        tasks = self.read(iter(self.iterable()))
+        tasks = self.read(self.batches())
         if self._is_read_ahead() and has_state(self.loader):
             self.start = self.context.progress.own.position()
             tasks = map(self._with_position, tasks)
-        return map(self.take_apart, tasks)
+        is_untouched = self.gpu is None and not (self._is_read_ahead() or self._is_shared())
+        return tasks if is_untouched else map(self.take_apart, tasks)
 
     def _is_read_ahead(self) -> bool:
         return bool(self.depth or self.options.background)
 
     def _is_shared(self) -> bool:
         """Whether the wrapper's `transform` could edit tensors that are still the loader's."""
-        return self.owns_batches and self.options.transform is not None
+        return self.loader_keeps_batches and self.options.transform is not None
 
     def _with_position(self, task: Task) -> Task:
         """Notes the loader's own state, as the loader will be further on at hand-over."""
@@ -62,8 +69,8 @@ class PlainSource(Source):
 
     def make(self, task: Task) -> None:
         if self.gpu is not None:
-            (tensors, rebuild), may_refill = task.work, self.may_refill and self._is_read_ahead()
-            copies = task.timed("staging", self.gpu.send, task, tensors, may_refill)
+            tensors, rebuild = task.work
+            copies = task.timed("staging", self.gpu.send, task, tensors, self.may_refill)
             task.work = partial(rebuild, copies)
 
     def finish(self, task: Task) -> object:
@@ -73,7 +80,7 @@ class PlainSource(Source):
             return self.transfer.clone_unsent(task.work)
         return task.work
 
-    def order(self) -> Resumable | str:
+    def resumable_or_reason(self) -> Resumable | str:
         if has_state(self.loader):
             return self.context.progress.own
         return (

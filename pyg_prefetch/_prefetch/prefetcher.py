@@ -20,6 +20,9 @@ from .task import Task
 from .threads import Job, ThreadPool
 from .transfer import Transfer
 
+# The user's code may raise it, and it must not pass for the end of the epoch.
+_STRAY_STOP = "StopIteration was raised while a batch was being made"
+
 
 class Epoch(NamedTuple):
     source: Source
@@ -63,7 +66,7 @@ class Prefetcher(Iterator[Any]):
         if context.options.background:
             self._tasks = threads.in_background(first.source, epochs, forever)
         else:
-            self._tasks = threads.here(epochs)
+            self._tasks = threads.on_this_thread(epochs)
         add(self._stats, start_counts(perf_counter() - began))
 
     def __next__(self) -> Any:
@@ -83,6 +86,8 @@ class Prefetcher(Iterator[Any]):
                 raise StopIteration from None  # closed from another thread
             tasks = task = None  # the traceback must not keep the loader's workers alive
             self.close()
+            if isinstance(error, StopIteration):
+                raise RuntimeError(_STRAY_STOP) from error
             raise
 
         self._count(task, start, self._epoch_began)
@@ -130,15 +135,17 @@ class _Threads:
         self._reader: Reader | None = None
         self._queues: WeakList[Lookahead[Any] | Feed[Task]] = WeakList()
         self._finishes_early = not first.transfer.needs_one_thread
+        self._has_user_code = not (first.options.transform is first.transfer.own_move is None)
+        self._passes_on = first.transfer.device.type == "cpu" and not self._has_user_code
 
-    def here(self, epochs: Iterator[Epoch]) -> Iterator[Task]:
+    def on_this_thread(self, epochs: Iterator[Epoch]) -> Iterator[Task]:
         """Draws the tasks on the thread that calls `next`.
 
         It reads ahead across the end of an epoch, unless the next one needs another queue.
         """
         alike = itertools.groupby(self._until_stopped(epochs), _queue_settings)
         return itertools.chain.from_iterable(
-            self._made(itertools.chain.from_iterable(each.tasks for each in group), *settings)
+            self._make_ahead(itertools.chain.from_iterable(each.tasks for each in group), *settings)
             for settings, group in alike
         )
 
@@ -152,7 +159,7 @@ class _Threads:
         modes = ThreadModes(self._transfer)
 
         def feed_of(epoch: Epoch) -> Feed[Task]:
-            made = map(self._finish_early, self._made(epoch.tasks, *_queue_settings(epoch)))
+            made = map(self._finish_early, self._make_ahead(epoch.tasks, *_queue_settings(epoch)))
             feed = Feed(partial(modes.run, partial(next, made, None)))
             self._queues.add(feed)
             return feed
@@ -169,37 +176,41 @@ class _Threads:
         while not self._pool.stopped and (epoch := next(epochs, None)) is not None:
             yield epoch
 
-    def _made(self, tasks: Iterator[Task], depth: int, is_serial: bool) -> Iterator[Task]:
+    def _make_ahead(self, tasks: Iterator[Task], depth: int, is_serial: bool) -> Iterator[Task]:
         """`tasks` after `make`, which runs up to `depth` ahead."""
         timeout = self.timeout if self._reader is None else Timeout(None, "")
-        start = self._start if depth and self._pool.count else _make
+        start = self._submit if depth and self._pool.count else _make
         queue = Lookahead(map(start, tasks), depth, timeout, is_serial)
         self._queues.add(queue)
         return queue
 
-    def _start(self, task: Task) -> Task | Job[Task]:
+    def _submit(self, task: Task) -> Task | Job[Task]:
         return self._pool.submit(partial(_make, task)) if task.is_heavy else _make(task)
 
     def _finish_early(self, task: Task) -> Task:
         """Runs the user's transforms on the background thread, so that they overlap the step."""
-        source = task.source
-        has_user_code = source.options.transform or self._transfer.own_move
-        if self._finishes_early and (has_user_code or source.runs_user_code_late):
-            _finish(task)
+        if self._finishes_early and (self._has_user_code or task.source.runs_user_code_late):
+            try:
+                _set_build(task)
+            except StopIteration as error:
+                raise RuntimeError(_STRAY_STOP) from error
         return task
 
     def hand_over(self, task: Task) -> object:
         """The batch, safe to use on the current stream."""
         transfer = self._transfer
-        if task.build is not None and (fresh := task.source.again(task)) is not None:
+        if self._passes_on and task.build is None:
+            batch, task.work = task.source.finish(task), None
+            return batch
+        if task.build is not None and (fresh := task.source.remake_if_edited(task)) is not None:
             # The step changes the data, so from now on batches are finished after it.
             self._finishes_early = False
             assert self._reader is not None
-            fresh.counts = task.counts
-            task = self._reader.run(lambda: _finish(_make(fresh)))
+            task.counts = fresh.counts
+            task = self._reader.run(lambda: _set_build(_make(fresh)))
         transfer.throttle(task)
         if task.build is None:
-            _finish(task)
+            _set_build(task)
         batch = transfer.hand_over(task)
         task.work = task.build = None  # an idle thread or queue may still hold the task
         task.allocations = []
@@ -222,23 +233,20 @@ class _Threads:
 def _make(task: Task) -> Task:
     try:
         task.source.make(task)
-    except StopIteration as error:  # it would pass for the end of the epoch
-        raise RuntimeError("StopIteration was raised while a batch was being made") from error
+    except StopIteration as error:
+        raise RuntimeError(_STRAY_STOP) from error
     return task
 
 
-def _finish(task: Task) -> Task:
-    """Sets `task.build`, by the source's `finish`, any move still needed, and the `transform`."""
+def _set_build(task: Task) -> Task:
+    """Does what is left to do before the hand-over, but for waiting until the copies are done."""
     source = task.source
-    try:
-        if task.events:
-            task.build = partial(source.finish, task)
-        else:
-            source.transfer.send_batch(task, source.finish(task))
-        if source.options.transform is not None:
-            task.timed("transform", source.transfer.transform, task, source.options.transform)
-    except StopIteration as error:
-        raise RuntimeError("StopIteration was raised while a batch was being finished") from error
+    if task.events:  # `finish` needs the tensors that `make` has sent
+        task.build = partial(source.finish, task)
+    else:
+        task.build = source.transfer.send_batch(task, source.finish(task))
+    if source.options.transform is not None:
+        task.timed("transform", source.transfer.transform, task, source.options.transform)
     return task
 
 
@@ -246,7 +254,8 @@ def deliver_one(context: Context, transfer: Transfer, batch: object) -> object:
     """Moves and transforms one host batch at once, outside any epoch."""
     task, transform = Task(None), context.options.transform
     try:
-        transfer.send_batch(task, batch if transform is None else transfer.clone_unsent(batch))
+        batch = batch if transform is None else transfer.clone_unsent(batch)
+        task.build = transfer.send_batch(task, batch)
         transfer.throttle(task)
         if transform is not None:
             transfer.transform(task, transform)

@@ -173,9 +173,9 @@ class StreamTransfer(Transfer):
     ) -> object:
         return tree.build(super().move_tensors(copies), movers and [move() for move in movers])
 
-    def send_batch(self, task: Task, batch: object) -> None:
+    def send_batch(self, task: Task, batch: object) -> Callable[[], object]:
         tensors, rebuild = task.timed("staging", self.take_apart, task, batch)
-        task.build = partial(rebuild, task.timed("staging", self.send, task, tensors))
+        return partial(rebuild, task.timed("staging", self.send, task, tensors))
 
     def send(
         self, task: Task, tensors: list[Tensor], may_be_refilled: bool = False

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._internals import profiler
-from .._stats import Counts, Stats, add
+from .._stats import Counts, Stats
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Task:
         self.allocations: list[Tensor] = []  # a tensor for each block of device memory in the batch
         self.build: Callable[[], object] | None = None  # gives the batch, once `events` have passed
         self.counts: Counts = []  # for `stats`, which gets them only if the batch is delivered
-        self._profiled: list[tuple[str, float, int]] = []
+        self._profiled: tuple[tuple[str, float, int], ...] = ()
 
     def timed(self, stage: str, function: Callable[..., T], *args: object) -> T:
         """Calls `function`, and counts its time as that of `stage` in `stats` and in profiles."""
@@ -48,13 +48,15 @@ class Task:
         else:
             with named_range(f"pyg_prefetch.{stage}"):
                 result = function(*args)
-            self._profiled.append((stage, perf_counter() - start, get_ident()))
+            self._profiled += ((stage, perf_counter() - start, get_ident()),)
         self.counts.append((stage + "_seconds", perf_counter() - start))
         return result
 
     def count_as_delivered(self, stats: Stats) -> None:
         stats.batches += 1
-        add(stats, self.counts)
+        totals = stats.__dict__
+        for name, amount in self.counts:
+            totals[name] += amount
         # By default the profiler sees only the thread that started it, so leave a mark there.
         for stage, seconds, thread in self._profiled:
             if thread != get_ident() and (named_range := profiler()):

@@ -57,13 +57,13 @@ class Transfer:
             return clone_batch(batch)
         return clone_batch(batch, attrgetter("is_cpu"), self.keep)
 
-    def send_batch(self, task: Task, batch: object) -> None:
-        """Moves a whole batch from the host, and sets `task.build`."""
+    def send_batch(self, task: Task, batch: object) -> Callable[[], object]:
+        """Sends a whole batch. The function gives it, once `task.events` have passed."""
         if self.own_move is not None:
             batch = task.timed("staging", self.own_move, batch)
         elif self.device.type != "cpu":
             batch = task.timed("staging", self.move, batch, task)
-        task.build = lambda: batch
+        return lambda: batch
 
     def move(self, batch: object, task: Task | None = None) -> object:
         """Moves `batch` at once, on the current stream if there is one."""

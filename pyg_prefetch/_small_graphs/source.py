@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from torch_geometric.data import Data
 
-from .._dataloaders import altered_copy, has_state
+from .._dataloaders import altered_copy, has_state, without_restarting
 from .._memo import fingerprint
 from .._order.order import IndexBatch
 from .._order.progress import Resumable
@@ -52,7 +52,11 @@ class CollatedSource(Source):
 
         # On the CPU, threads only stand in for the workers that the loader asks for.
         wants_threads = self.gpu is not None or loader.num_workers > 0
-        self._is_heavy = wants_threads and estimate_batch_bytes(loader) >= WORTH_A_THREAD
+        # Padding and the user's own way to move run their code, which no thread of ours does.
+        may_use_threads = not options.pad and transfer.own_move is None
+        self._is_heavy = (
+            wants_threads and may_use_threads and estimate_batch_bytes(loader) >= WORTH_A_THREAD
+        )
         if self._is_heavy:
             beyond_threads = options.background or self.gpu is not None
             usual = max(1, min(self.stats.threads, loader.num_workers)) + beyond_threads
@@ -87,41 +91,29 @@ class CollatedSource(Source):
         task.position, task.work = task.work
         if self._holds and type(task.work) is Selection:
             task.work.hold()
-            task.is_heavy = self._is_heavy
+            task.is_heavy = self._is_heavy and _has_only_builtin_values(task.work)
         return task
 
     def make(self, task: Task) -> None:
-        selected = task.work
-        is_joined = type(selected) is not Selection
-        task.work = (
-            selected if is_joined else task.timed("gathering", selected.join, self._allocate)
-        )
-        # Padding and an object's own `.to` may run the user's code, which no thread of ours does.
-        if task.is_heavy and (self._padder is not None or not _is_plain(selected)):
-            return
-        self._pad(task)
-        if self.gpu is not None:
-            self.gpu.send_batch(task, task.work)
-            task.work, task.build = task.build, None
-
-    def _pad(self, task: Task) -> None:
+        if type(task.work) is Selection:
+            task.work = task.timed("gathering", task.work.join, self._allocate)
         if self._padder is not None:
             task.counts += padding_counts(*task.timed("gathering", self._padder.pad, task.work))
+        if self.gpu is not None:
+            task.work = self.gpu.send_batch(task, task.work)
 
     def finish(self, task: Task) -> object:
-        if task.events:
-            return task.work()
-        if task.is_heavy:
-            self._pad(task)
-        return task.work
+        return task.work if self.gpu is None else task.work()
 
-    def order(self) -> Resumable:
+    def resumable_or_reason(self) -> Resumable:
         return self.context.progress.collated
 
 
-def _is_plain(selection: Selection) -> bool:
+def _has_only_builtin_values(selection: Selection) -> bool:
     """Whether the batch is an ordinary graph of tensors, numbers and strings."""
-    others = (selection.columns[rule.slot].values for rule in selection.rules if rule.dtype is None)
+    others = (
+        selection.attributes[rule.slot].values for rule in selection.rules if rule.dtype is None
+    )
     is_ordinary = classify(type(selection.batch)) == classify(Data)
     return is_ordinary and all(type(value) in ATOMS for values in others for value in values)
 
@@ -161,6 +153,5 @@ class DataLoaderSource(PlainSource):
         stamp = fingerprint(*self._settings.values())  # the workers last as long as the copy
         return self.context.memos.get("loader with own items", stamp, make_copy)  # type: ignore[no-any-return]
 
-    def take_apart(self, task: Task) -> Task:
-        task.work = with_true_ids(task.work)
-        return super().take_apart(task)
+    def batches(self) -> Iterator[object]:
+        return map(with_true_ids, without_restarting(super().batches()))

@@ -589,3 +589,24 @@ def test_a_type_that_some_graphs_lack_is_an_error():
     graphs[1]["a", "to", "a"].edge_index = torch.tensor([[0], [1]])
     with pytest.raises(ValueError, match="only some graphs have"):
         list(PrefetchLoader(DataLoader(graphs, 3), "cpu"))
+
+
+@pytest.mark.parametrize("extra", [{"name": "a"}, {"size_hint": 2.5}, {"num_nodes": 1000}])
+def test_large_batches_with_values_that_are_no_tensors(device, extra):
+    graphs = [Data(x=torch.randn(1000, 64), **extra) for _ in range(16)]
+    loader = PrefetchLoader(DataLoader(graphs, 8, num_workers=1), device)
+    assert same(read(loader, device), read(DataLoader(graphs, 8)))
+    assert loader.stats.path == "collate"
+
+
+def test_own_transfer_of_large_batches_stays_on_the_callers_thread(device):
+    threads = set()
+
+    class Moving(PrefetchLoader):
+        def non_blocking_transfer(self, batch):
+            threads.add(threading.current_thread())
+            return super().non_blocking_transfer(batch)
+
+    graphs = [Data(x=torch.randn(1000, 64)) for _ in range(16)]
+    assert len(list(Moving(DataLoader(graphs, 8, num_workers=1), device))) == 2
+    assert threads == {threading.current_thread()}

@@ -69,7 +69,13 @@ def test_that_holds_on_the_device_engine(gpu):
     data = graph(20, 50, 2, history=torch.zeros(20, 32).pin_memory())
     del data.edge_attr
     loader = ours.NeighborLoader(data, [2], batch_size=4)
-    assert_always_fresh(PrefetchLoader(loader, gpu, engine="device"), WRITES["in place"])
+
+    def write(*arguments):
+        # The simulator reports a write under a running kernel, even if its rows are then dropped.
+        getattr(torch, gpu.type).synchronize(gpu)
+        WRITES["in place"](*arguments)
+
+    assert_always_fresh(PrefetchLoader(loader, gpu, engine="device"), write)
 
 
 def test_an_attribute_that_the_step_adds_or_deletes():

@@ -582,3 +582,23 @@ def test_background_transform_gets_what_the_step_wrote(device, whose):
         data.h += 1
     assert seen == [0, 1, 2, 3, 4]
     assert loader.stats.batches == 5
+
+
+class Filtering(NeighborLoader):
+    def filter_fn(self, out):
+        return super().filter_fn(out)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("cls", [NeighborLoader, Filtering])
+def test_a_loaders_transform_may_refill_a_buffer(device, cls, background):
+    buffer = torch.zeros(20_000, dtype=torch.long, pin_memory=device.type != "cpu")
+
+    def refill(batch):
+        return batch.update({"first": buffer.fill_(batch.n_id[0])})
+
+    inner = cls(graph(), [2], batch_size=40, transform=refill)
+    firsts = [
+        batch.first[-1:].clone() for batch in PrefetchLoader(inner, device, background=background)
+    ]
+    assert torch.cat(firsts).tolist() == [0, 40, 80, 120, 160]

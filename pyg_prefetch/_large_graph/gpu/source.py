@@ -55,10 +55,7 @@ class DeviceSource(SampledSource):
         if max(fanouts_of(sampler.base_sampler), default=0) > MOST_FANOUT:
             return f"it takes fan-outs up to {MOST_FANOUT}, and -1"
         if sampler.removes_links():
-            return (
-                "leaving the links out of their batch runs on the host engine only. "
-                "Hold the links out of the graph, or pass exclude_seed_edges=False"
-            )
+            return "leaving the links out of their batch runs on the host engine only"
         if sampler.graph.direct_refusal:
             return sampler.graph.direct_refusal
         if self.loader.transform_sampler_output is not None:
@@ -123,8 +120,8 @@ class DeviceSource(SampledSource):
         started = map(self._start, super().tasks(overlaps_previous))
         return Lookahead(started, self._sampling_depth, Timeout(None, ""))
 
-    def again(self, task: Task) -> Task | None:
-        fresh = super().again(task)
+    def remake_if_edited(self, task: Task) -> Task | None:
+        fresh = super().remake_if_edited(task)
         return None if fresh is None else self._start(fresh)
 
     def _start(self, task: Task) -> Task:

@@ -208,6 +208,17 @@ def seed_nodes(name: str, given: Any, node_count: int) -> Tensor:
     return ids.bool()
 
 
+def seed_ids(name: str, given: Any, node_count: int) -> Tensor:
+    """The ids of the nodes that the argument `name` gives, checked. None stands for all."""
+    if given is None:
+        return torch.arange(node_count, device="cpu")
+    seeds = seed_nodes(name, given, node_count)
+    if seeds.dtype == torch.bool:
+        return seeds.nonzero().flatten()
+    check_ids(seeds, node_count, f"{name} has")
+    return seeds
+
+
 def read_input_nodes(graph: GraphView, given: Any) -> Any:
     """A checked `input_nodes` in the form that PyG's constructor reads rightly."""
     node_type, seeds = None, given
