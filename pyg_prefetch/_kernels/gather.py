@@ -1,22 +1,37 @@
 """Gathers a batch's feature rows from a large host array of any dtype, without the GIL."""
 
 import numpy as np
+from llvmlite import binding
 from numba import carray
 
-from .jit import kernel, memcpy, pointer, prefetch
+from .jit import copy_line_uncached, kernel, memcpy, memory_fence, pointer, prefetch
 
 _LINE_BYTES = 64
 _PREFETCH_BYTES = 8192  # how far ahead of the current row the loop prefetches
+_BUFFER_BYTES = 8192
+
+# A result of at least this many bytes is written past the CPU's caches, which saves a tenth with
+# two threads. A smaller one is worth leaving in them. On Intel's Skylake servers and their
+# refreshes, such stores are always slower.
+_IS_SKYLAKE = binding.get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake")
+UNCACHED_FROM = 1 << 62 if _IS_SKYLAKE else 16 << 20
 
 
-@kernel("int64(int64, int64, int64, int64, int64, int64, int64)", "gathering features")
+@kernel("int64(int64, int64, int64, int64, int64, int64, int64, int64)", "gathering features")
 def gather(
-    source: int, num_rows: int, stride: int, row_bytes: int, ids_address: int, count: int, out: int
+    source: int,
+    num_rows: int,
+    stride: int,
+    row_bytes: int,
+    ids_address: int,
+    count: int,
+    out: int,
+    uncached_from: int,
 ) -> int:
     """Copies the rows with `count` given ids from the address `source` to the address `out`.
 
-    `stride` is in bytes. Returns -1, or the position of an id that is out of range, having copied
-    nothing.
+    `stride` is in bytes. A result of `uncached_from` bytes or more is written past the CPU's
+    caches. Returns -1, or the position of an id that is out of range, having copied nothing.
     """
     ids = carray(pointer(ids_address), count, np.int64)
     for i in range(count):
@@ -28,11 +43,30 @@ def gather(
             memcpy(out + 8 * i, source + ids[i] * stride, 8)
         return -1
 
+    # To pass the caches, rows collect in a small buffer and leave it as whole cache lines.
+    is_uncached = (
+        count * row_bytes >= uncached_from and out % _LINE_BYTES == 0 and row_bytes <= _BUFFER_BYTES
+    )
+    buffer = np.empty(2 * _BUFFER_BYTES + _LINE_BYTES, np.uint8)
+    buffer_address, filled = np.int64(buffer.ctypes.data), 0
     rows_ahead = min(max(_PREFETCH_BYTES // row_bytes, 2), 48)
     prefetched_bytes = min(row_bytes, _PREFETCH_BYTES // 4)
     for i in range(count):
         coming = source + ids[min(i + rows_ahead, count - 1)] * stride
         for address in range(coming & -_LINE_BYTES, coming + prefetched_bytes, _LINE_BYTES):
             prefetch(address)
-        memcpy(out + i * row_bytes, source + ids[i] * stride, row_bytes)
+        if not is_uncached:
+            memcpy(out + i * row_bytes, source + ids[i] * stride, row_bytes)
+            continue
+        memcpy(buffer_address + filled, source + ids[i] * stride, row_bytes)
+        filled += row_bytes
+        if filled >= 1024:
+            flushed = filled & -_LINE_BYTES
+            for offset in range(0, flushed, _LINE_BYTES):
+                copy_line_uncached(out + offset, buffer_address + offset)
+            out, filled = out + flushed, filled - flushed
+            memcpy(buffer_address, buffer_address + flushed, _LINE_BYTES)
+    memcpy(out, buffer_address, filled)
+    memory_fence()
+    buffer[0] = 0  # keeps the buffer alive until here, as the loop knows it only by its address
     return -1

@@ -114,3 +114,26 @@ def count_bits(typing_context: Any, word: Any) -> Any:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), emit
+
+
+@_intrinsic
+def copy_line_uncached(typing_context: Any, to: Any, source: Any) -> Any:
+    """Copies 64 bytes to an aligned address with a non-temporal store, past the CPU's caches."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line_pointer = ir.VectorType(ir.IntType(64), 8).as_pointer()
+        line = builder.load(builder.inttoptr(args[1], line_pointer), align=1)
+        store = builder.store(line, builder.inttoptr(args[0], line_pointer), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@_intrinsic
+def memory_fence(typing_context: Any) -> Any:
+    """Makes earlier non-temporal stores visible to other cores and to the GPU."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit

@@ -407,7 +407,9 @@ def test_memmap_larger_than_memory(device, tmp_path, columns):
 
 
 @pytest.mark.parametrize("width", [1, 8, 63, 400, 1000, 9000])
-def test_gather_kernel_on_rows_of_any_width(width):
+@pytest.mark.parametrize("uncached_from", [0, 2**62])
+def test_gather_kernel_on_rows_of_any_width(width, uncached_from, monkeypatch):
+    monkeypatch.setattr("pyg_prefetch._kernels.gather.UNCACHED_FROM", uncached_from)
     table = torch.randint(256, (2**20 // width + 1, width), dtype=torch.uint8)
     ids = torch.randint(len(table), (min(2**22 // width + 3, 2**19),))
     column = gather.HostFeature("x", table)

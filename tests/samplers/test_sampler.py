@@ -218,7 +218,7 @@ def test_kernels_work_where_no_cache_can_be_written():
         for locator in caching.CacheImpl._locator_classes:
             locator.ensure_cache_path = refuse
         from pyg_prefetch._kernels.gather import gather
-        print(gather.stats.cache_path, gather(0, 0, 1, 1, 0, 0, 1))
+        print(gather.stats.cache_path, gather(0, 0, 1, 1, 0, 0, 1, 0))
     """
     assert run_python(code=code).split() == ["None", "-1"]
 

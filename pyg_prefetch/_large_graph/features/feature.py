@@ -85,9 +85,9 @@ class HostFeature(Feature):
 
         self._kernel: Callable[..., int] | None = None
         if use_kernel and self.nbytes >= KERNEL_FROM and self._has_contiguous_rows():
-            from ..._kernels.gather import gather
+            from ..._kernels.gather import UNCACHED_FROM, gather
 
-            self._kernel = gather
+            self._kernel, self._uncached_from = gather, UNCACHED_FROM
             if isinstance(value, Tensor):
                 prefer_huge_pages(value)
 
@@ -120,7 +120,7 @@ class HostFeature(Feature):
         else:
             address, stride = value.ctypes.data, value.strides[0]
         table = address, self.num_rows, stride, self.row_bytes
-        bad = self._kernel(*table, address_of(ids), count, address_of(out))
+        bad = self._kernel(*table, address_of(ids), count, address_of(out), self._uncached_from)
         if bad >= 0:
             raise IndexError(
                 f"Id {int(ids[bad])} is out of range for {self.num_rows} rows: {self.name}"
