@@ -102,9 +102,6 @@ class Layout:
         for adjacency in self.graph.adjacencies.values():
             sample = adjacency.sort(sample)
         values = self._sent_constants | self.sampler.fields(sample, self._stores)
-        for node_type in self._counted_types:
-            if node_type in sample.node_ids:
-                values[node_type, "num_nodes"] = sample.node_ids[node_type].shape[0]
         gathered = Gathered(self, sample, versions, values)
         with self.guard.lock():
             for attribute, feature in self._columns:
@@ -139,6 +136,9 @@ class Layout:
                 gaps = padding.nodes if attribute.level == "node" else padding.edges
                 value = zero_gaps(value, attribute.dim, gaps[slot[0]])
             values[slot] = value
+        for node_type in self._counted_types:
+            if node_type in sample.node_ids:
+                values[node_type, "num_nodes"] = sample.node_ids[node_type].shape[0]
         for slot, value in self._constants.items():
             if slot not in values:
                 values[slot] = move(slot, clone_batch(value) if self._clones else value)

@@ -11,7 +11,7 @@ from torch_geometric.data import Batch, Data
 
 from .._prefetch.memory import Allocate
 from .graph.attribute import Values
-from .graph.inputs import seed_ids
+from .graph.inputs import checked_node_ids
 from .graph.sample import Sample
 from .graph.topology import Topology, check_ids
 from .graph.view import add_store
@@ -111,8 +111,8 @@ class ShaDowKHopSampler(SubgraphLoader, pyg.ShaDowKHopSampler):  # type: ignore[
     ) -> None:
         check_homogeneous(data, type(self).__name__)
         self.depth, self.num_neighbors, self.replace = depth, num_neighbors, replace
-        self.node_idx = seed_ids("node_idx", node_idx, data.num_nodes or 0)
-        super().__init__(data, self.node_idx.numpy(force=True).astype(np.int64), **kwargs)
+        self.node_idx = checked_node_ids("node_idx", node_idx, data.num_nodes or 0)
+        super().__init__(data, self.node_idx, **kwargs)
         self.make_sampler().check()
 
     def __collate__(self, n_id: Sequence[int]) -> Any:

@@ -278,11 +278,11 @@ class SampledSource(Source):
         batch: object = task.timed("gathering", layout.build, gathered)
         if transform is None:
             return batch
-        ours = {id(tensor): tensor for tensor in tensors_in(batch)}
+        ours = {} if self.options.transform else {id(each): each for each in tensors_in(batch)}
         batch = task.timed("source", transform, batch)
         if self.gpu is None and not (self.options.background or self.options.transform):
             return batch
-        # The transform may keep the tensors that it has added, and refill them for the next batch.
+        # It may refill the tensors that it has added, and keep any that the wrapper's would edit.
         return task.timed("staging", clone_batch, batch, lambda tensor: id(tensor) in ours)
 
     def _move(self, slot: Slot, value: object) -> object:

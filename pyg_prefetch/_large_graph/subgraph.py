@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
@@ -27,7 +28,7 @@ class SubgraphLoader(SamplingLoader, DataLoader[Any]):
 
     Args:
         data: The graph.
-        dataset: An int64 array, such as the `seed_ids`, or a `range(n)`. `sample` gets its items.
+        dataset: Integers, such as the seeds' `checked_node_ids`. `sample` gets a batch of them.
         **options: Those of `DataLoader`.
     """
 
@@ -46,6 +47,8 @@ class SubgraphLoader(SamplingLoader, DataLoader[Any]):
         self.data, self._topology = data, read_ordered_topology(graph, self.follows_out_edges)
         for name in ("dataset", "collate_fn"):  # Lightning passes them when it rebuilds a loader
             options.pop(name, None)
+        if not (isinstance(dataset, range) and dataset == range(len(dataset))):
+            dataset = torch.as_tensor(dataset).numpy(force=True).astype(np.int64)
         # Not `super()`, which may reach a constructor of PyG's that asks for torch-sparse.
         DataLoader.__init__(self, dataset, collate_fn=self.collate_fn, **options)
 

@@ -191,7 +191,7 @@ class _Threads:
         """Runs the user's transforms on the background thread, so that they overlap the step."""
         if self._finishes_early and (self._has_user_code or task.source.runs_user_code_late):
             try:
-                _set_build(task)
+                _move_and_transform(task)
             except StopIteration as error:
                 raise RuntimeError(_STRAY_STOP) from error
         return task
@@ -207,10 +207,10 @@ class _Threads:
             self._finishes_early = False
             assert self._reader is not None
             task.counts = fresh.counts
-            task = self._reader.run(lambda: _set_build(_make(fresh)))
+            task = self._reader.run(lambda: _move_and_transform(_make(fresh)))
         transfer.throttle(task)
         if task.build is None:
-            _set_build(task)
+            _move_and_transform(task)
         batch = transfer.hand_over(task)
         task.work = task.build = None  # an idle thread or queue may still hold the task
         task.allocations = []
@@ -238,7 +238,7 @@ def _make(task: Task) -> Task:
     return task
 
 
-def _set_build(task: Task) -> Task:
+def _move_and_transform(task: Task) -> Task:
     """Does what is left to do before the hand-over, but for waiting until the copies are done."""
     source = task.source
     if task.events:  # `finish` needs the tensors that `make` has sent

@@ -84,7 +84,9 @@ def test_an_attribute_that_the_step_adds_or_deletes():
     next(batches)
     data.twice = 2 * data.y
     del data.x
+    data.num_nodes = 200
     batch = next(batches)
+    assert batch.num_nodes == len(batch.n_id)
     assert "x" not in batch
     assert torch.equal(batch.twice, 2 * batch.y)
 

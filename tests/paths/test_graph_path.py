@@ -604,3 +604,10 @@ def test_a_loaders_transform_may_refill_a_buffer(device, cls, background):
         batch.first[-1:].clone() for batch in PrefetchLoader(inner, device, background=background)
     ]
     assert torch.cat(firsts).tolist() == [0, 40, 80, 120, 160]
+
+
+def test_the_wrappers_transform_leaves_alone_what_the_loaders_has_kept():
+    kept = []
+    inner = NeighborLoader(graph(), [2], batch_size=200, transform=lambda b: kept.append(b.x) or b)
+    (batch,) = PrefetchLoader(inner, "cpu", transform=lambda b: b.update({"x": b.x.zero_()}))
+    assert (bool(batch.x.any()), bool(kept[0].any())) == (False, True)

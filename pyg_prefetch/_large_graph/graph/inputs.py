@@ -208,7 +208,7 @@ def seed_nodes(name: str, given: Any, node_count: int) -> Tensor:
     return ids.bool()
 
 
-def seed_ids(name: str, given: Any, node_count: int) -> Tensor:
+def checked_node_ids(name: str, given: Any, node_count: int) -> Tensor:
     """The ids of the nodes that the argument `name` gives, checked. None stands for all."""
     if given is None:
         return torch.arange(node_count, device="cpu")
