@@ -8,6 +8,7 @@ from ._prefetch.prefetcher import Epoch
 from ._prefetch.streams import StreamTransfer
 from ._prefetch.transfer import Transfer
 from ._small_graphs.source import CollatedSource, DataLoaderSource
+from ._small_graphs.workers import JoiningWorkersSource
 from ._source import Context, Source, Unsupported
 
 _SOURCES: tuple[type[Source], ...] = (
@@ -18,6 +19,7 @@ _SOURCES: tuple[type[Source], ...] = (
     OwnBatchesSource,
     # For any other:
     CollatedSource,
+    JoiningWorkersSource,
     DataLoaderSource,
     PlainSource,
 )

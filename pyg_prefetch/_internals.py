@@ -26,7 +26,8 @@ from torch_geometric.loader import ClusterData
 
 # The methods through which loaders and samplers make a batch. If the user has overridden one, we
 # cannot make their batches for them.
-TORCH_LOADER_METHODS = ("__iter__", "__len__", "_get_iterator", "_index_sampler")
+ITERATION_METHODS = ("__iter__", "_get_iterator")
+TORCH_LOADER_METHODS = (*ITERATION_METHODS, "__len__", "_index_sampler")
 LOADER_METHODS = (*TORCH_LOADER_METHODS, "collate_fn", "filter_fn")
 SAMPLER_METHODS = ("sample_from_nodes", "sample_from_edges", "_sample")
 

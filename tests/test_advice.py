@@ -62,10 +62,12 @@ def test_a_data_set_is_never_sent_to_another_thread(device):
             assert "background" not in advice(PrefetchLoader(loader, device), timer)
 
 
-def test_a_report_has_at_most_one_remedy():
-    loader = PrefetchLoader(pyg.DataLoader(Recording(), num_workers=1), "cpu")
-    report = f"{advice(loader, 'source')} {loader.stats.reason}"
-    assert (report.count("num_workers"), "try" in report) == (1, False)
+def test_a_report_has_at_most_one_remedy(device):
+    joining = pyg.DataLoader(Recording(), num_workers=1)
+    sampling = pyg.NeighborLoader(graph(), [2], batch_size=100, num_workers=1, transform=unchanged)
+    for loader in (PrefetchLoader(joining, device), PrefetchLoader(sampling, device)):
+        report = f"{advice(loader, 'source')} {loader.stats.reason}"
+        assert report.count("try ") + report.count("Pass ") == 1
 
 
 def test_torchs_loader_is_told_what_would_be_faster():

@@ -1,6 +1,6 @@
 """The plain sources for sampling loaders whose own workers, or own code, must make the batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ from torch.utils.data import DataLoader, Dataset
 from torch_geometric.loader import NodeLoader
 
 from .._dataloaders import altered_copy
-from .._internals import allocate_for_process, forget_workers
+from .._internals import allocate_for_process
 from .._order.progress import Resumable
 from .._order.rng import draw_rng_seeds
 from .._prefetch.plain import PlainSource
 from .._prefetch.task import Task
 from .._prefetch.transfer import Transfer
+from .._prefetch.workers import InOneMessage, kept_for_workers
 from .._source import Context, Unsupported
 from .bare import SamplingLoader
 from .graph.checks import check_pyg_keeps_edge_order
@@ -55,7 +56,7 @@ class WorkersSource(PlainSource):
         order = order_of(self.context, self._sampler)
         start, batches = order.open(overlaps_previous, self.options.background)
         self.start = start
-        workers = _kept_for_workers(self.context, "our indices", self._new_workers)
+        workers = kept_for_workers(self.context, "our indices", self._new_workers)
         # A position's first part holds the RNGs, which are too large to send with every batch.
         workers.sampler.work = ((b.position[1:], b.as_array, b.rng_seed) for b in batches)
         workers.generator.manual_seed(order.epoch_rng_seed)
@@ -75,7 +76,7 @@ class WorkersSource(PlainSource):
             None,
             sampler=_Relay(),
             generator=torch.Generator(),
-            collate_fn=tuple,
+            collate_fn=InOneMessage(tuple),
             **arguments,
         )
 
@@ -156,29 +157,8 @@ class OwnBatchesSource(PlainSource):
         if all(getattr(loader, name) is value for name, value in changes.items()):
             return loader  # type: ignore[no-any-return]
         purpose = f"a copy with a {type(base_sampler)}"
-        return _kept_for_workers(self.context, purpose, lambda: altered_copy(loader, **changes))  # type: ignore[no-any-return]
+        return kept_for_workers(self.context, purpose, lambda: altered_copy(loader, **changes))  # type: ignore[no-any-return]
 
 
 def _with_sampler(loader: object, base_sampler: object) -> dict[str, object]:
     return {"node_sampler" if isinstance(loader, NodeLoader) else "link_sampler": base_sampler}
-
-
-class _WorkerOwner:
-    """Ends a loader's persistent workers as soon as it is dropped itself.
-
-    PyG's loaders refer to themselves, so their workers would wait for the garbage collector, and
-    then stall it for seconds.
-    """
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
-
-    def __del__(self) -> None:
-        forget_workers(self.loader)
-
-
-def _kept_for_workers(context: Context, purpose: str, make: Callable[[], DataLoader[Any]]) -> Any:
-    """The loader that `make` gives. With `persistent_workers`, it is kept so that they are too."""
-    if not context.loader.persistent_workers:
-        return make()
-    return context.memos.get("persistent workers", purpose, lambda: _WorkerOwner(make())).loader

@@ -41,16 +41,20 @@ class CollatedOrder(Order):
         super().__init__(loader, counter)
         self.must_repeat = True  # whether a resumed epoch that goes another way is an error
         self._have_workers_started = False  # whether the bare loader's persistent ones would have
+        self.rng_for_workers = torch.get_rng_state()  # the state that seeds the latest epoch's
+        self._is_read_ahead = False
         self._latest: Start | None = None
         self._ahead: list[Saved] = []  # later epochs that a saved `cycle()` had drawn already
 
     def open(
-        self, overlaps_previous: bool, in_background: bool
+        self, overlaps_previous: bool, in_background: bool, for_workers: bool = False
     ) -> tuple[Position, Iterator[IndexBatch]]:
         """Starts an epoch, and returns the position before its first batch and the batches.
 
-        The arguments are those of `SampledOrder.open`.
+        The first arguments are those of `SampledOrder.open`. `for_workers` says that torch will
+        read the batches ahead, which we otherwise do in its place.
         """
+        self._is_read_ahead = for_workers
         loaded, self.loaded = self.loaded, None
         if self._ahead and (loaded is None or loaded["under_way"] is None):
             drawn = self._ahead.pop(0)
@@ -82,6 +86,8 @@ class CollatedOrder(Order):
         """Returns the batch sampler's iterator, having drawn all that `iter(loader)` draws."""
         loader = self.loader
         batches: Iterator[Any] = iter(loader.batch_sampler)
+        if loader.num_workers:
+            self.rng_for_workers = (loader.generator or torch.default_generator).get_state()
         if not (self._have_workers_started or internals.has_workers(loader)):
             # A new iterator of torch's draws a seed for its workers, even if it has none.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -92,7 +98,11 @@ class CollatedOrder(Order):
             return batches
         batches = without_restarting(batches)
         ahead = deque(itertools.islice(batches, loader.prefetch_factor * loader.num_workers))
-        return _staying_ahead(ahead, batches)
+        return (
+            itertools.chain(ahead, batches)
+            if self._is_read_ahead
+            else _staying_ahead(ahead, batches)
+        )
 
     def _resume(self, loaded: Saved, in_background: bool) -> tuple[Position, Iterator[IndexBatch]]:
         """Draws the saved epoch again, and skips the batches that it had delivered.

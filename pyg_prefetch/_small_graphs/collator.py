@@ -56,8 +56,6 @@ def check_loader(loader: Any) -> None:
         raise Unsupported(f"{type(loader.dataset).__name__} is an IterableDataset")
     if loader.batch_sampler is None:
         raise Unsupported("the loader has batch_size=None")
-    if loader.num_workers and loader.worker_init_fn is not None:
-        raise Unsupported("the loader has a worker_init_fn")
 
 
 def is_in_memory(dataset: Any) -> bool:
@@ -67,6 +65,12 @@ def is_in_memory(dataset: Any) -> bool:
     """
     dataset = innermost_dataset(dataset)
     return type(dataset) in (list, tuple) or gives_plain_slices(dataset)
+
+
+def needs_workers(loader: Any) -> bool:
+    """Whether the loader has workers that run code of the user's, and so cannot be left out."""
+    has_code = loader.worker_init_fn is not None or not is_in_memory(loader.dataset)
+    return bool(loader.num_workers) and has_code
 
 
 def estimate_batch_bytes(loader: Any) -> float:
@@ -86,13 +90,12 @@ def estimate_batch_bytes(loader: Any) -> float:
 class GraphCollator(Collater):  # type: ignore[misc]
     """Reads one epoch's batches of a loader. PyG's `Collater` takes tuples and dicts apart for it.
 
-    The constructor raises `Unsupported` if the loader's
-    workers would be faster than we are. Only we can resume an epoch, so `is_resuming` accepts the
-    slower way. `memos` keeps the trials' results between epochs.
+    The constructor raises `Unsupported` if the loader's workers have to join the graphs. For those
+    workers, it is made with `is_in_worker`. `memos` keeps the trials' results between epochs.
     """
 
-    def __init__(self, loader: Any, memos: Memos, is_resuming: bool = False) -> None:
-        self._replaces_workers = loader.num_workers > 0
+    def __init__(self, loader: Any, memos: Memos, is_in_worker: bool = False) -> None:
+        self._replaces_workers = loader.num_workers > 0 and not is_in_worker
         pygs = loader.collate_fn
         follow_batch, exclude_keys = list(pygs.follow_batch or ()), list(pygs.exclude_keys or ())
         super().__init__(with_own_items(loader.dataset), follow_batch, exclude_keys)
@@ -105,12 +108,11 @@ class GraphCollator(Collater):  # type: ignore[misc]
 
         self._may_use_pyg = False  # for a trial, which would only take time and random numbers
         try:
-            self._try_dataset(getattr(loader.batch_sampler, "batch_size", None), memos)
+            if not is_in_worker:
+                self._try_dataset(getattr(loader.batch_sampler, "batch_size", None), memos)
         except Exception as error:  # an error of PyG's is raised again by the batch that has it
-            if self._replaces_workers and not is_resuming:
-                raise Unsupported(
-                    f"{_describe(error)}, so the loader's workers are needed. Pass num_workers=0"
-                ) from None
+            if self._replaces_workers:
+                raise Unsupported(_describe(error)) from None
             self.reason = f"the items are read one by one: {_describe(error)}"
         self._may_use_pyg = True
 
@@ -125,9 +127,14 @@ class GraphCollator(Collater):  # type: ignore[misc]
             except Exception as error:  # the data set gives these items, or raises its own error
                 self.reason = f"some items were read one by one: {_describe(error)}"
         selected = self._select_or_join(read_items(self.dataset, indices))
-        if not self._has_met_graphs:
-            self.reason = "PyG joins the batches: the data set's items hold no Data or HeteroData"
+        self.reason = self.why_slower()
         return selected
+
+    def why_slower(self) -> str:
+        """The `reason`, once some items have been joined."""
+        if self._has_met_graphs:
+            return self.reason
+        return "PyG joins the batches: the data set's items hold no Data or HeteroData"
 
     def __call__(self, items: Any) -> object:
         selected = self._select_or_join(items)

@@ -6,6 +6,7 @@ and each group is padded to one total. Any other attribute, such as `y`, has one
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from torch.utils.data import SequentialSampler, SubsetRandomSampler
 from torch_geometric.data.storage import E_KEYS, N_KEYS
 
 from .. import _internals as internals
-from .._dataloaders import length_of
+from .._dataloaders import altered_copy, length_of
 from .._keys import Slot, end_types, slot_name
 from .._order import rng as _rng
 from .._prefetch.tree import is_dense
+from .collator import needs_workers
 from .corrections import join_with_pyg
 from .items import (
     AnyGraph,
@@ -228,18 +230,35 @@ def measure(batch: AnyGraph, num_graphs: int) -> Measurement:
 
 
 def measure_trials(loader: Any) -> list[Measurement]:
-    """Reads and measures trial batches. A random transform draws from private RNGs meanwhile."""
-    dataset, measurements = with_own_items(loader.dataset), []
+    """Reads and measures trial batches. A random transform draws from private RNGs meanwhile.
+
+    If the loader's workers read the items, they do so here too. A file or database that the data
+    set opens at first use must not be open in the process that they are forked from.
+    """
+    dataset, trials = with_own_items(loader.dataset), _trial_indices(loader)
+    measure_items = partial(_measure_items, loader.collate_fn)
     with _rng.PrivateGenerators(_rng.seeded(0)).as_globals(), without_filling_caches(dataset):
-        for indices in _trial_indices(loader):
-            items = read_items(dataset, indices)
-            for item in items:
-                if not is_single_graph(item):
-                    raise not_a_graph(item)
-            # A graph's `__inc__` shows only in the graph after it, so one more is appended.
-            batch = join_with_pyg([*items, items[0]], loader.collate_fn)
-            measurements.append(measure(batch, len(items)))
-    return measurements
+        if not needs_workers(loader):
+            return [measure_items(read_items(dataset, indices)) for indices in trials]
+        changes = {"generator": None, "persistent_workers": False, "pin_memory": False}
+        return list(
+            altered_copy(
+                loader,
+                dataset=dataset,
+                batch_sampler=trials,
+                collate_fn=measure_items,
+                in_order=True,
+                **changes,
+            )
+        )
+
+
+def _measure_items(collater: Any, items: list[AnyGraph]) -> Measurement:
+    for item in items:
+        if not is_single_graph(item):
+            raise not_a_graph(item)
+    # A graph's `__inc__` shows only in the graph after it, so one more is appended.
+    return measure(join_with_pyg([*items, items[0]], collater), len(items))
 
 
 def not_a_graph(item: object) -> ValueError:

@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from torch_geometric.data import Data
 
-from .._dataloaders import altered_copy, has_state, without_restarting
+from .._dataloaders import altered_copy, first_overridden, has_state, without_restarting
+from .._internals import ITERATION_METHODS, has_workers
 from .._memo import fingerprint
 from .._order.order import IndexBatch
 from .._order.progress import Resumable
@@ -16,9 +17,10 @@ from .._prefetch.plain import PlainSource
 from .._prefetch.sharing import guard_pickling
 from .._prefetch.task import Task
 from .._prefetch.transfer import Transfer
+from .._prefetch.workers import InOneMessage, kept_for_workers
 from .._source import WORTH_A_THREAD, Context, Source, Unsupported
 from .._stats import padding_counts
-from .collator import GraphCollator, check_loader, estimate_batch_bytes, is_in_memory
+from .collator import GraphCollator, check_loader, estimate_batch_bytes, is_in_memory, needs_workers
 from .corrections import with_true_ids
 from .items import with_own_items
 from .join import Selection
@@ -35,16 +37,9 @@ class CollatedSource(Source):
     def __init__(self, context: Context, transfer: Transfer, reason: str) -> None:
         loader, options = context.loader, context.options
         check_loader(loader)
-        if loader.num_workers and not is_in_memory(loader.dataset):
-            raise Unsupported(
-                "the loader's workers run the data set's code or its transform. "
-                "Use pack(dataset), or num_workers=0"
-            )
-        if options.pad and getattr(loader.batch_sampler, "batch_size", None) is None:
-            raise ValueError(
-                "pad=True cannot apply: the loader's batch_sampler has no batch_size to fix the "
-                "number of graphs"
-            )
+        if needs_workers(loader):
+            raise Unsupported("the loader's workers run code of yours")
+        check_can_pad(context)
         super().__init__(context, transfer, "")
         self._is_in_memory = is_in_memory(loader.dataset)
         if not self._is_in_memory:
@@ -68,8 +63,7 @@ class CollatedSource(Source):
 
     def tasks(self, overlaps_previous: bool) -> Iterator[Task]:
         context, order = self.context, self.context.progress.collated
-        is_resuming = order.loaded is not None
-        self._collator = GraphCollator(self.loader, context.memos, is_resuming=is_resuming)
+        self._collator = GraphCollator(self.loader, context.memos)
         self.stats.reason = self._collator.reason
         self._padder = padder_for(self.loader, context.memos) if self.options.pad else None
         self._allocate = (
@@ -109,6 +103,23 @@ class CollatedSource(Source):
         return self.context.progress.collated
 
 
+def check_can_pad(context: Context) -> None:
+    if context.options.pad and getattr(context.loader.batch_sampler, "batch_size", None) is None:
+        raise ValueError(
+            "pad=True cannot apply: the loader's batch_sampler has no batch_size to fix the number "
+            "of graphs"
+        )
+
+
+def remedies_for_workers(loader: Any) -> dict[str, str]:
+    remedies = {}
+    if not isinstance(loader.dataset, IterableDataset):  # which each worker might repeat
+        remedies["source"] = "more num_workers in the loader"
+    if loader.num_workers and not loader.persistent_workers:
+        remedies["start"] = "persistent_workers=True in the loader"
+    return remedies
+
+
 def _has_only_builtin_values(selection: Selection) -> bool:
     """Whether the batch is an ordinary graph of tensors, numbers and strings."""
     others = (
@@ -127,31 +138,27 @@ class DataLoaderSource(PlainSource):
         if "num_workers" not in self._settings or "loader" in self._settings:
             raise Unsupported(reason)
         super().__init__(context, transfer, reason)
-        self.stats.remedies = remedies = {}
-        if ". " in reason:  # it has a remedy of its own
-            return
-        if not isinstance(self.loader.dataset, IterableDataset):  # which each worker would repeat
-            remedies["source"] = "more num_workers in the loader"
-        if self.loader.num_workers and not self.loader.persistent_workers:
-            remedies["start"] = "persistent_workers=True in the loader"
+        self.stats.remedies = remedies_for_workers(self.loader)
 
     def iterable(self) -> Iterable[object]:
-        """The loader, or a copy if it would read the wrong rows of an `OnDiskDataset`."""
-        loader: Any = self.loader
+        """The loader, or a copy that reads an `OnDiskDataset` rightly and sends fewer messages."""
+        loader, changes = self.loader, dict[str, object]()
         dataset = loader.dataset if loader.batch_sampler is None else with_own_items(loader.dataset)
-        if dataset is loader.dataset:
-            return loader  # type: ignore[no-any-return]
-        if has_state(loader):  # a copy would keep the position from the user's loader
+        if dataset is not loader.dataset:
+            changes["dataset"] = dataset
+        if changes and has_state(loader):  # a copy would keep the position from the user's loader
             raise ValueError(
                 f"{type(loader).__name__} would read the first graphs of the file, and not those "
                 "of the sliced or shuffled OnDiskDataset. Give it "
                 "torch.utils.data.Subset(whole_dataset, indices) instead"
             )
-        make_copy = partial(altered_copy, loader, dataset=dataset)
-        if not loader.persistent_workers:
-            return make_copy()  # type: ignore[no-any-return]
-        stamp = fingerprint(*self._settings.values())  # the workers last as long as the copy
-        return self.context.memos.get("loader with own items", stamp, make_copy)  # type: ignore[no-any-return]
+        has_own_way = has_state(loader) or first_overridden(loader, DataLoader, ITERATION_METHODS)
+        if loader.num_workers and not (has_own_way or has_workers(loader)):
+            changes["collate_fn"] = InOneMessage(loader.collate_fn)
+        if not changes:
+            return loader  # type: ignore[no-any-return]
+        stamp = fingerprint(*self._settings.values(), with_edits=False)
+        return kept_for_workers(self.context, stamp, partial(altered_copy, loader, **changes))  # type: ignore[no-any-return]
 
     def batches(self) -> Iterator[object]:
         return map(with_true_ids, without_restarting(super().batches()))

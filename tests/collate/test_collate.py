@@ -92,6 +92,7 @@ VIEWS = {
             "batch_size": st.integers(1, 4),
             "shuffle": st.booleans(),
             "drop_last": st.booleans(),
+            "num_workers": st.sampled_from([0, 0, 0, 1]),
             "follow_batch": st.lists(
                 st.sampled_from(["x", "edge_index", "name", "label"]), max_size=2
             ),
@@ -109,7 +110,10 @@ def test_no_difference_from_pyg(device, form, extras, sizes, holder, view, optio
             **options,
         )
 
-    assert_same_as_pyg(make, device)
+    if options["num_workers"]:  # where PyG keeps narrow ids, and so joins some batches itself
+        assert same(run(PrefetchLoader(make(), device), device), run(make()))
+    else:
+        assert_same_as_pyg(make, device)
 
 
 @pytest.mark.parametrize("holder", [list, Graphs])
@@ -283,14 +287,23 @@ def with_edge_index_objects():
     [
         (with_collate_fn, "collate_fn"),
         (lambda: DataLoader(Stream(), 4), "IterableDataset"),
-        (lambda: DataLoader(molecules(), 4, num_workers=1, worker_init_fn=id), "worker_init_fn"),
-        (lambda: DataLoader(Graphs(molecules(), with_noise), 4, num_workers=1), "pack"),
-        (lambda: DataLoader(with_edge_index_objects(), 4, num_workers=1), "EdgeIndex"),
-        (lambda: DataLoader(drawing_graphs(), 4, True, num_workers=1), "draws"),
     ],
 )
 def test_loaders_that_take_the_ordinary_path(make, reason):
     assert_same_as_pyg(after_seeding(make), torch.device("cpu"), "ordinary", reason)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: DataLoader(molecules(), 4, num_workers=1, worker_init_fn=id), ""),
+        (lambda: DataLoader(Graphs(molecules(), with_noise), 4, num_workers=1), ""),
+        (lambda: DataLoader(with_edge_index_objects(), 4, num_workers=1), "EdgeIndex"),
+        (lambda: DataLoader(drawing_graphs(), 4, True, num_workers=1), "draws"),
+    ],
+)
+def test_loaders_whose_workers_join_the_graphs(make, reason):
+    assert_same_as_pyg(after_seeding(make), torch.device("cpu"), "collate", reason)
 
 
 def edit_cached_hetero_graph(dataset):
@@ -453,7 +466,7 @@ def test_int32_indices_stay_int32_as_in_workers(holder):
     graphs = molecules(form="hetero")
     loader = DataLoader(holder(graphs), 4, num_workers=1)
     assert next(iter(loader))["b", "b"].edge_index.dtype == torch.int32
-    assert_same_as_pyg(lambda: loader, torch.device("cpu"), "ordinary", "int32")
+    assert_same_as_pyg(lambda: loader, torch.device("cpu"), "collate", "PyG joined")
 
 
 def test_set_up_reads_only_the_subset():
@@ -580,8 +593,7 @@ def test_objects_are_still_copied_by_the_workers(holder):
     for batch in loader:
         batch.array[3][:] = -1
     assert graphs[3].array.tolist() == [0, 1, 2]
-    assert loader.stats.path == "ordinary"
-    assert "'array' is an object" in loader.stats.reason
+    assert loader.stats.path == "collate"
 
 
 def test_a_type_that_some_graphs_lack_is_an_error():

@@ -9,7 +9,6 @@ import torch
 from small_graphs import Graphs, OwnDataset, with_noise
 from support import Adding, through_a_file
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
-from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
@@ -182,17 +181,6 @@ def test_a_damaged_state_is_refused_and_changes_nothing(name):
     with pytest.raises(ValueError, match=f"damaged: state.under_way.{name}"):
         loader.load_state_dict(state)
     assert len(list(batches)) == 3
-
-
-def test_loaders_that_need_their_workers_name_the_remedy():
-    loader = PrefetchLoader(DataLoader(OwnDataset(numbered_graphs()), 4, num_workers=1), "cpu")
-    with pytest.raises(TypeError, match=r"cannot resume.*pack.*num_workers=0"):
-        loader.state_dict()
-    graphs = [g.update({"edge_index": EdgeIndex([[0], [1]])}) for g in numbered_graphs()]
-    loader = PrefetchLoader(DataLoader(graphs, 4, num_workers=1), "cpu")
-    next(iter(loader))  # only now does it show that PyG must join these graphs
-    with pytest.raises(TypeError, match=r"cannot resume.*EdgeIndex.*num_workers=0"):
-        loader.state_dict()
 
 
 def test_the_trainers_checkpoints_without_a_position_load():

@@ -420,7 +420,6 @@ def with_each(**attributes):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: DataLoader(OwnDataset(molecules()), 4, num_workers=1), "pack.*num_workers=0"),
         (with_own_collate_fn, "its own collate_fn"),
         (lambda: DataLoader(molecules(), batch_sampler=[[0, 1]]), "has no batch_size"),
         (lambda: DataLoader([(g, g) for g in molecules()], 4), "tuple.*only single graphs"),
