@@ -21,7 +21,7 @@ from .device import DeviceHelper, has_pluggable_allocator, on_stream, own_stream
 from .task import Task
 from .transfer import Transfer
 from .tree import BatchTree, copy_containers, tensors_in
-from .upload import MAX_PACKED_BYTES, upload_all
+from .upload import MAX_PACKED_BYTES, PinnedBlocks, upload_all
 from .user_code import SideStreamMode
 
 T = TypeVar("T")
@@ -203,6 +203,19 @@ class StreamTransfer(Transfer):
         if then is not None:
             then(copies)
         self._seal(task, list(map(Tensor.detach, pinned)))  # `.data = ...` cannot free those
+        return copies
+
+    def pin(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> PinnedBlocks:
+        """Memory to write a batch's tensors into, for `send_pinned`."""
+        with self.module.device(self.device.index):  # pinning opens a context on the current one
+            return PinnedBlocks(shapes, dtypes)
+
+    def send_pinned(self, task: Task, blocks: PinnedBlocks) -> list[Tensor]:
+        """`send`, for tensors that were written where they are sent from."""
+        copies = self.on_side(blocks.upload, self.device)
+        task.allocations += copies
+        task.counts.append(("bytes_sent", blocks.nbytes))
+        self._seal(task, None)  # torch reuses its own pinned memory only after the copies
         return copies
 
     def _seal(self, task: Task, in_use: object) -> None:

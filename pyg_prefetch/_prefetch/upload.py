@@ -71,6 +71,41 @@ def _upload_together(tensors: list[Tensor], device: torch.device) -> list[Tensor
     return split_copy(joined, [tensor.shape for tensor in tensors])
 
 
+class PinnedBlocks:
+    """Pinned memory for tensors that a kernel writes by address, laid out as they will be sent.
+
+    As in `upload_all`, the small tensors of a dtype share a block, and a large one has its own.
+    """
+
+    def __init__(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> None:
+        self._shapes, self.addresses = shapes, [0] * len(shapes)
+        sizes = [math.prod(s) * dtype.itemsize for s, dtype in zip(shapes, dtypes, strict=True)]
+        self.nbytes = sum(sizes)
+        members: dict[object, list[int]] = defaultdict(list)
+        for index, size in enumerate(sizes):
+            members[dtypes[index] if size <= MAX_PACKED_BYTES else index].append(index)
+        self._blocks = []
+        for indices in members.values():
+            shape, dtype = shapes[indices[0]], dtypes[indices[0]]
+            if len(indices) > 1:
+                shape = [sum([sizes[index] for index in indices]) // dtype.itemsize]
+            block = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+            self._blocks.append((block, indices))
+            address = block.data_ptr()
+            for index in indices:
+                self.addresses[index], address = address, address + sizes[index]
+
+    def upload(self, device: torch.device) -> list[Tensor]:
+        """Queues the copies, and returns the tensors. Each has a storage of its own."""
+        copies: dict[int, Tensor] = {}
+        for block, indices in self._blocks:
+            sent = block.to(device, non_blocking=True)
+            shapes = [self._shapes[index] for index in indices]
+            parts = split_copy(sent, shapes) if len(indices) > 1 else [sent]
+            copies.update(zip(indices, parts, strict=True))
+        return [copies[index] for index in range(len(copies))]
+
+
 def split_copy(joined: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Copies the consecutive parts of a flat tensor into new tensors, with a single operator.
 

@@ -1,4 +1,4 @@
-"""Turns a batch's indices into a `Selection`, or has PyG join the graphs where we might differ.
+"""Turns a batch's indices into a `Cut` or `Selection`, or has PyG join them where we might differ.
 
 All of this may run the user's code, so it belongs on the caller's thread. Before we join graphs
 of a new kind, a trial joins a few of them in both ways and compares the results.
@@ -18,6 +18,7 @@ from .._dataloaders import first_overridden, has_state
 from .._memo import Memos
 from .._source import Unsupported
 from .corrections import NARROW_DTYPES, join_with_pyg, with_true_ids
+from .cut import Cut
 from .items import (
     AnyGraph,
     attributes_of,
@@ -29,7 +30,14 @@ from .items import (
 )
 from .join import Selection
 from .schema import Schema, schema_key
-from .stored import StoredGraphs, gives_plain_slices, innermost_dataset, storage_stamp, stored_ids
+from .stored import (
+    Share,
+    StoredGraphs,
+    gives_plain_slices,
+    innermost_datasets,
+    shares_of,
+    storage_stamp,
+)
 
 _MOST_SCHEMAS = 32  # each costs a trial, so a data set with more is left to PyG
 
@@ -63,8 +71,8 @@ def is_in_memory(dataset: Any) -> bool:
 
     Only then may another thread join a batch later: such code may reuse the items' memory.
     """
-    dataset = innermost_dataset(dataset)
-    return type(dataset) in (list, tuple) or gives_plain_slices(dataset)
+    parts = innermost_datasets(dataset)
+    return all(type(part) in (list, tuple) or gives_plain_slices(part) for part in parts)
 
 
 def needs_workers(loader: Any) -> bool:
@@ -75,10 +83,12 @@ def needs_workers(loader: Any) -> bool:
 
 def estimate_batch_bytes(loader: Any) -> float:
     """Tells whether joining is worth a thread. It is 0 unless the data set `is_in_memory`."""
-    dataset = innermost_dataset(loader.dataset)
+    if not is_in_memory(loader.dataset):
+        return 0
+    dataset = innermost_datasets(loader.dataset)[0]
     if gives_plain_slices(dataset):
         graph, count = internals.joined_graphs(dataset), max(1, dataset.len())
-    elif type(dataset) in (list, tuple) and dataset and is_single_graph(dataset[0]):
+    elif dataset and is_single_graph(dataset[0]):
         graph, count = dataset[0], 1
     else:
         return 0
@@ -116,8 +126,8 @@ class GraphCollator(Collater):  # type: ignore[misc]
             self.reason = f"the items are read one by one: {_describe(error)}"
         self._may_use_pyg = True
 
-    def read(self, indices: Any, as_array: np.ndarray | None) -> Selection | Any:
-        """Returns a `Selection`, for any thread to join, or else the finished batch.
+    def read(self, indices: Any, as_array: np.ndarray | None) -> Cut | Selection | Any:
+        """Returns a `Cut` or `Selection`, for any thread to join, or else the finished batch.
 
         `indices` are as the batch sampler gave them. `as_array` holds them if they are integers.
         """
@@ -170,42 +180,43 @@ class GraphCollator(Collater):  # type: ignore[misc]
 
     def _try_dataset(self, batch_size: int | None, memos: Memos) -> None:
         """Tries an `InMemoryDataset`'s storage, or a list for which workers could be started."""
-        dataset, owner = self.dataset, innermost_dataset(self.dataset)
-        if not is_in_memory(owner):
+        dataset = self.dataset
+        if not is_in_memory(dataset):
             return
         if len(dataset) == 0:
             raise Unsupported("the data set is empty")
         indices = evenly_spread(len(dataset), _trial_size(batch_size))
-        if gives_plain_slices(owner):
-            ids = stored_ids(dataset)
-            stamp = self._settings, storage_stamp(owner), ids.tobytes()
-            stored = memos.get("storage", stamp, lambda: self._try_storage(owner, ids, indices))
-            stored.check_cache(internals.cached_graphs(owner))
+        if all(map(gives_plain_slices, innermost_datasets(dataset))):
+            everything = np.arange(len(dataset))
+            shares = list(shares_of(dataset, everything, everything))
+            stamp = self._settings, list(map(storage_stamp, shares))
+            stored = memos.get("storage", stamp, lambda: self._try_storage(shares, indices))
+            stored.check_caches(shares)
             self._stored = stored
         elif self._replaces_workers:
             self(read_items(dataset, indices))
             if not self._has_met_graphs:
                 raise Unsupported("the data set's items hold no Data or HeteroData")
 
-    def _try_storage(self, dataset: Any, ids: np.ndarray, indices: list[int]) -> StoredGraphs:
-        stored = StoredGraphs(dataset, ids, self.follow_batch, self.exclude_keys)
+    def _try_storage(self, shares: list[Share], indices: list[int]) -> StoredGraphs:
+        stored = StoredGraphs(shares, self.follow_batch, self.exclude_keys)
         graphs = list(map(stored.graph_at, indices))
         if difference := self._difference_from_pyg(stored.select(np.array(indices)), graphs):
             raise Unsupported(difference)
         return stored
 
-    def _difference_from_pyg(self, selection: Selection, graphs: list[AnyGraph]) -> str:
+    def _difference_from_pyg(self, selection: Cut | Selection, graphs: list[AnyGraph]) -> str:
         """Says how joining `selection` differs from what the bare loader does, or gives ""."""
+        batches = selection.join(), join_with_pyg(graphs, self)
         if self._replaces_workers:
             for rule in selection.rules:
-                _, name = rule.slot
-                increments = selection.increments.get(rule.slot)
-                if rule.dtype in NARROW_DTYPES and increments is not None and increments.ndim > 1:
+                key, name = rule.slot
+                offsets = internals.batch_records(batches[0], key)[1].get(name)
+                if rule.dtype in NARROW_DTYPES and offsets is not None and offsets.ndim > 1:
                     return f"the graphs' {name!r} is {rule.dtype}, which only a worker would keep"
-                values = selection.attributes[rule.slot].values
-                if rule.method == "list" and not isinstance(values[0], (str, bytes)):
+                is_list = rule.method == "list"
+                if is_list and not isinstance(selection.lists[rule.slot][0], (str, bytes)):
                     return f"the graphs' {name!r} is an object, which only a worker would copy"
-        batches = selection.join(), join_with_pyg(graphs, self)
         if not have_equal_contents(*map(internals.batch_state, batches)):
             return "a batch that was made both ways differed from PyG's own"
         return ""

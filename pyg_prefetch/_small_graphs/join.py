@@ -1,4 +1,4 @@
-"""Copies the values of some graphs into a PyG `Batch`. No code of the user's runs here."""
+"""Copies the values of graph objects into a PyG `Batch`. No code of the user's runs here."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ from .items import AnyGraph
 JoinMethod: TypeAlias = Literal["concatenate", "stack", "numbers", "list"]
 
 # From this mean size on, one copy per graph is faster than one operator for all graphs.
-LONG_VALUE = 1024
+_LONG_VALUE = 1024
 
 
 class AttributeRule(NamedTuple):
@@ -37,8 +37,7 @@ class AttributeValues(NamedTuple):
     """One attribute of all a batch's graphs."""
 
     sizes: np.ndarray  # of each graph's value, along the dimension in which they are joined
-    values: Any  # a list with one per graph, or the whole tensor of an `InMemoryDataset`
-    entries: np.ndarray | None = None  # for such a tensor: which of its entries to copy
+    values: Any  # one for each graph
 
 
 @dataclass(slots=True)
@@ -53,6 +52,11 @@ class Selection:
     batch: AnyGraph  # an empty `Batch`, for `join` to fill
     lock: Callable[[], AbstractContextManager[object]] = nullcontext
 
+    @property
+    def lists(self) -> dict[Slot, list[Any]]:
+        """The values that are no tensors."""
+        return {r.slot: self.attributes[r.slot].values for r in self.rules if r.dtype is None}
+
     def hold(self) -> None:
         """Keeps the tensors' memory in place until another thread has joined them.
 
@@ -61,9 +65,7 @@ class Selection:
         tensors = []
         for rule in self.rules:
             attribute = self.attributes[rule.slot]
-            if attribute.entries is not None:
-                tensors.append(attribute.values)
-            elif rule.dtype is not None:
+            if rule.dtype is not None:
                 aliases = [tensor.detach() for tensor in attribute.values]
                 self.attributes[rule.slot] = AttributeValues(attribute.sizes, aliases)
                 tensors += aliases
@@ -76,8 +78,7 @@ class Selection:
         it. That is how its `edge_index` comes to point to its own nodes.
         """
         stores = internals.keyed_stores(self.batch)
-        slice_dict: dict[Any, Any] = {}
-        inc_dict: dict[Any, Any] = {}
+        records = {}
         no_offsets = torch.from_numpy(np.zeros(self.num_graphs, np.int64))
         known_slices: dict[int, Tensor] = {}  # attributes often share one array of sizes
 
@@ -95,34 +96,39 @@ class Selection:
                 if rule.slot in self.increments:
                     offsets = running_totals(self.increments[key, name])[:-1]
                     recorded_offsets = torch.from_numpy(offsets)
-                    if offsets.ndim == 1 and offsets[-1] == 0:  # PyG then adds nothing
-                        offsets = None
 
                 if id(attribute.sizes) not in known_slices:
                     known_slices[id(attribute.sizes)] = torch.from_numpy(
                         running_totals(attribute.sizes)
                     )
-                slices = known_slices[id(attribute.sizes)]
+                records[rule.slot] = known_slices[id(attribute.sizes)], recorded_offsets
 
-                join_values = _join_listed if attribute.entries is None else _join_stored
-                contents[name] = joined = join_values(rule, attribute, offsets, allocate)
-                if offsets is not None and joined.dtype in NARROW_DTYPES:
-                    contents[name] = unwrapped(joined, rule.dim, slices, torch.from_numpy(offsets))
+                contents[name] = join_values(rule, attribute, offsets, allocate)
                 if rule.is_followed:
                     contents[f"{name}_batch"], contents[f"{name}_ptr"] = batch_and_ptr(
                         attribute.sizes
                     )
-                if key is None:
-                    slice_dict[name], inc_dict[name] = slices, recorded_offsets
-                else:
-                    slice_dict.setdefault(key, {})[name] = slices
-                    inc_dict.setdefault(key, {})[name] = recorded_offsets
 
         for key, node_counts in self.node_counts.items():
             contents = internals.contents(stores[key])
             contents["batch"], contents["ptr"] = batch_and_ptr(node_counts)
-        internals.describe_batch(self.batch, self.num_graphs, slice_dict, inc_dict)
+        put_records(self.batch, self.num_graphs, records)
         return self.batch
+
+
+def put_records(
+    batch: AnyGraph, num_graphs: int, records: dict[Slot, tuple[Tensor, Tensor | None]]
+) -> None:
+    """Tells `batch` where each graph lies in each attribute, and what was added to its values."""
+    slice_dict: dict[Any, Any] = {}
+    inc_dict: dict[Any, Any] = {}
+    for (key, name), (slices, offsets) in records.items():
+        if key is None:
+            slice_dict[name], inc_dict[name] = slices, offsets
+        else:
+            slice_dict.setdefault(key, {})[name] = slices
+            inc_dict.setdefault(key, {})[name] = offsets
+    internals.describe_batch(batch, num_graphs, slice_dict, inc_dict)
 
 
 def running_totals(sizes: np.ndarray) -> np.ndarray:
@@ -138,29 +144,17 @@ def batch_and_ptr(sizes: np.ndarray) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(graph_of_entry), torch.from_numpy(running_totals(sizes))
 
 
-def _join_stored(
+def join_values(
     rule: AttributeRule, attribute: AttributeValues, offsets: np.ndarray | None, allocate: Allocate
-) -> Tensor:
-    """Gathers with NumPy, which wakes no thread pool. The stored tensor is viewed as integers."""
-    sizes, stored, entries = attribute
-    assert rule.dtype is not None
-    assert entries is not None
-    # The view is made for each batch, as sharing a tensor with a process moves its memory.
-    source = np.from_dlpack(stored)
-    shape = list(source.shape)
-    shape[rule.dim] = entries.shape[0]
-    joined = allocate(rule.slot, shape, rule.dtype)
-    if joined.nbytes:
-        target = (joined if rule.dtype == stored.dtype else joined.view(stored.dtype)).numpy()
-        if source.flags.c_contiguous:
-            source.take(entries, rule.dim, target, "clip")  # "raise" would copy twice
-        else:  # such as a `TUDataset`'s x, which `take` would first copy whole
-            target.swapaxes(0, rule.dim)[...] = source.swapaxes(0, rule.dim)[entries]
-    if offsets is None:
+) -> Any:
+    """Joins one attribute, and adds each graph's offset to its values."""
+    if offsets is None or (offsets.ndim == 1 and offsets[-1] == 0):  # PyG then adds nothing
+        return _join_listed(rule, attribute, None, allocate)
+    joined = _join_listed(rule, attribute, offsets, allocate)
+    if joined.dtype not in NARROW_DTYPES:
         return joined
-    if _can_shift_in_place(joined, offsets, rule.dim):
-        return _shift_in_place(joined, offsets, sizes, rule.dim)
-    return _shift_one_by_one(joined.split(sizes.tolist(), rule.dim), offsets, rule.dim)
+    slices = torch.from_numpy(running_totals(attribute.sizes))
+    return unwrapped(joined, rule.dim, slices, torch.from_numpy(offsets))
 
 
 def _join_listed(
@@ -174,7 +168,7 @@ def _join_listed(
         return joined if offsets is None else joined.add_(torch.from_numpy(offsets))
     if rule.method == "stack":
         joined = torch.stack(values)
-    elif sizes.sum() >= LONG_VALUE * len(values) and _fit_together(values, offsets, dim):
+    elif sizes.sum() >= _LONG_VALUE * len(values) and _fit_together(values, offsets, dim):
         return _join_long_values(rule, attribute, offsets, allocate)
     else:
         joined = torch.cat(values, dim)
@@ -186,7 +180,8 @@ def _join_listed(
         values = joined.split(1)
     # If the graphs' dtypes differ, no id may wrap round in one that the batch does not have.
     values = [v.to(joined.dtype) if v.dtype in NARROW_DTYPES else v for v in values]
-    return _shift_one_by_one(values, offsets, dim)
+    pairs = zip(values, torch.from_numpy(offsets), strict=True)
+    return torch.cat([value + offset for value, offset in pairs], dim)
 
 
 def _join_long_values(
@@ -237,8 +232,3 @@ def _shift_in_place(joined: Tensor, offsets: np.ndarray, sizes: np.ndarray, dim:
     array = joined.numpy()
     array += aligned.repeat(sizes, dim)
     return joined
-
-
-def _shift_one_by_one(values: Any, offsets: np.ndarray, dim: int) -> Tensor:
-    pairs = zip(values, torch.from_numpy(offsets), strict=True)
-    return torch.cat([value + offset for value, offset in pairs], dim)

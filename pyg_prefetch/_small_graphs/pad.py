@@ -1,9 +1,11 @@
 """`pad=True` for batches of small graphs: adds graphs to a batch so that its shapes are fixed.
 
 A padded batch has `batch_size + 1` graphs. The last one holds all padding nodes and edges. A short
-batch is first filled up with graphs that have no nodes.
+batch is first filled up with graphs that have no nodes. A batch that is cut from storage is padded
+by the kernel that joins it, and any other afterwards, with the same result.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +20,10 @@ from .._keys import Slot
 from .._memo import Memos, fingerprint
 from .._source import Unsupported
 from .corrections import NARROW_DTYPES
+from .cut import GRAPHS, MASK_NAMES, NODES, Cut, Cutter
 from .items import AnyGraph
 from .join import batch_and_ptr
 from .pad_plan import (
-    NODES,
     SHAPELESS,
     Measurement,
     PaddingPlan,
@@ -31,8 +33,6 @@ from .pad_plan import (
     not_a_graph,
     slices_in,
 )
-
-_MASK_NAMES = {NODES: "pad_node_mask", "edge_index": "pad_edge_mask"}
 
 
 class _IdRange(NamedTuple):
@@ -65,6 +65,32 @@ class BatchPadder:
     def _make_plan(self, measurements: list[Measurement]) -> None:
         graphs_per_batch = min(self._batch_size, len(all_indices(self._loader)))
         self._plan = PaddingPlan(measurements, graphs_per_batch)
+        self._rows: _RowPlan | None = None
+
+    def _totals_for(self, real_graphs: int, real_totals: list[int]) -> tuple[int, list[int]]:
+        """Chooses a padded batch's number of graphs, and the total of each of the plan's groups."""
+        return max(self._batch_size, real_graphs) + 1, self._plan.totals_for(real_totals)
+
+    def _counts(
+        self, num_graphs: int, real_totals: list[int], totals: list[int]
+    ) -> tuple[int, int, int]:
+        entries = sum([totals[group] for group in self._plan.masked.values()])
+        real = sum([real_totals[group] for group in self._plan.masked.values()])
+        return hash((num_graphs, *totals)), entries - real, entries
+
+    def pad_cut(self, cut: Cut) -> tuple[int, int, int] | None:
+        """Has a cut come out padded, and returns what `pad` does. With None, it is left to that."""
+        if self._rows is None or self._rows.cutter is not cut.cutter:
+            self._rows = _RowPlan(self._plan, cut.cutter)
+        if not self._rows.applies:
+            return None
+        real_totals = cut.slices[self._rows.of_groups, -1].tolist()
+        num_graphs, totals = self._totals_for(len(cut.graphs), real_totals)
+        slices = self._rows.extend(cut.slices, num_graphs, totals)
+        if slices is None:
+            return None
+        cut.slices = slices
+        return self._counts(num_graphs, real_totals, totals)
 
     def _plan_for(self, batch: AnyGraph, slices: dict[Slot, np.ndarray]) -> PaddingPlan:
         """Returns the plan from the trials, or a new one if this batch contradicts them."""
@@ -84,15 +110,14 @@ class BatchPadder:
         real_graphs, real_slices = batch.num_graphs, slices_in(batch)
         plan = self._plan_for(batch, real_slices)
         real_totals = [int(real_slices[group[0]][-1]) for group in plan.groups]
-        totals = plan.totals_for(real_totals)
-        num_graphs = max(self._batch_size, real_graphs) + 1
+        num_graphs, totals = self._totals_for(real_graphs, real_totals)
         # These come first, as they may have to take the batch apart while it is still unchanged.
         id_ranges = {
             slot: _padding_ids(batch, slot, targets, real_totals, totals)
             for slot, targets in plan.targets.items()
         }
 
-        stores, padding, entries = internals.keyed_stores(batch), 0, 0
+        stores = internals.keyed_stores(batch)
         padded_slices = _padded_slices(real_slices, plan, totals, num_graphs - real_graphs)
         for slot, slices in padded_slices.items():
             key, name = slot
@@ -108,13 +133,59 @@ class BatchPadder:
             else:
                 values[name] = _padded_tensor(values[name], plan, slot, total - real, id_range)
             _pad_records(batch, slot, values, slices, id_range)
-            if name in _MASK_NAMES:
-                values[_MASK_NAMES[name]] = _mask(real, total)
-                padding += total - real
-                entries += total
+        for (key, name), group in plan.masked.items():
+            mask = _mask(real_totals[group], totals[group])
+            internals.contents(stores[key])[MASK_NAMES[name]] = mask
         internals.contents(stores[None])["pad_graph_mask"] = _mask(real_graphs, num_graphs)
         internals.set_num_graphs(batch, num_graphs)
-        return hash((num_graphs, *totals)), padding, entries
+        return self._counts(num_graphs, real_totals, totals)
+
+
+class _RowPlan:
+    """A `PaddingPlan` in terms of a cutter's rows: each is a multiple of one that leads it."""
+
+    def __init__(self, plan: PaddingPlan, cutter: Cutter) -> None:
+        self.cutter, rows = cutter, cutter.padded_rows
+        self.applies = (
+            rows.keys() == plan.sizes.keys()
+            and plan.targets.keys() <= cutter.increments.keys()
+            and all(plan.targets[s].shape == cutter.increments[s].shape for s in plan.targets)
+            and not cutter.has_replaced
+            and all(rule.dtype is not None for rule in cutter.left_to_torch)
+            and all(rule.slot not in plan.targets for rule in cutter.left_to_torch)
+            and not any(cutter.increments[rule.slot].shape for rule in cutter.left_to_torch)
+        )
+        if not self.applies:
+            return
+        self.of_groups = np.array([rows[group[0]] for group in plan.groups], np.int64)
+        self._unbounded = []  # the increments of ids that count something with no attribute
+        leaders = {GRAPHS: (GRAPHS, 1)}
+        leaders |= {rows[slot]: (GRAPHS, size) for slot, size in plan.per_graph.items()}
+        leaders |= {rows[slot]: (rows[group[0]], 1) for group in plan.groups for slot in group}
+        for slot, (first, shape) in cutter.increments.items():
+            targets = plan.targets.get(slot)
+            for element, row in enumerate(range(first, first + math.prod(shape))):
+                if targets is None:
+                    leaders[row] = GRAPHS, 0
+                elif targets.min() >= 0:
+                    leaders[row] = self.of_groups[targets.flat[element]], 1
+                else:
+                    leaders[row] = row, 1
+                    self._unbounded.append(row)
+        pairs = np.array([leaders[row] for row in range(len(leaders))], np.int64)
+        self._leaders, self._factors = pairs[:, 0].copy(), pairs[:, 1:].copy()
+
+    def extend(self, real: np.ndarray, num_graphs: int, totals: list[int]) -> np.ndarray | None:
+        """Returns the slices with the added graphs, or None if `real` contradicts the plan."""
+        slices, length = np.empty((len(real), num_graphs + 1), np.int64), real.shape[1]
+        slices[:, :length], slices[:, length:] = real, real[:, -1:]
+        slices[GRAPHS] = np.arange(num_graphs + 1)
+        slices[self.of_groups, -1] = totals
+        for row in self._unbounded:
+            slices[row, -1] += 1
+        slices = slices.take(self._leaders, 0)
+        slices *= self._factors
+        return slices if slices[:, :length].tobytes() == real.tobytes() else None
 
 
 def _padded_slices(

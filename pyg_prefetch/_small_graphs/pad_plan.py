@@ -21,6 +21,7 @@ from .._order import rng as _rng
 from .._prefetch.tree import is_dense
 from .collator import needs_workers
 from .corrections import join_with_pyg
+from .cut import MASK_NAMES, NODES
 from .items import (
     AnyGraph,
     attributes_of,
@@ -31,7 +32,6 @@ from .items import (
     without_filling_caches,
 )
 
-NODES = "batch"  # a store's nodes are measured as the attribute of this name, PyG's vector of them
 SHAPELESS = (0,)  # `torch.tensor([])`, which does not tell the shape of an attribute's entries
 
 _TRIAL_BATCHES = 16
@@ -78,6 +78,8 @@ class PaddingPlan:
         }
         grouped = {slot for group in self.groups for slot in group}
         self.per_graph = {s: int(sizes[0]) for s, sizes in self.sizes.items() if s not in grouped}
+        # The group of each attribute that gets a mask.
+        self.masked = {s: self._group_of(s) for name in MASK_NAMES for s in slots if s[1] == name}
 
         self._first_room = self._likely_totals(batch_size)
         self._ladder: list[tuple[list[int], list[int]]] = []

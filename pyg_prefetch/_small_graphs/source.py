@@ -22,6 +22,7 @@ from .._source import WORTH_A_THREAD, Context, Source, Unsupported
 from .._stats import padding_counts
 from .collator import GraphCollator, check_loader, estimate_batch_bytes, is_in_memory, needs_workers
 from .corrections import with_true_ids
+from .cut import Cut
 from .items import with_own_items
 from .join import Selection
 from .pad import padder_for
@@ -83,18 +84,34 @@ class CollatedSource(Source):
 
     def _begin(self, task: Task) -> Task:
         task.position, task.work = task.work
-        if self._holds and type(task.work) is Selection:
+        if self._holds and type(task.work) in (Cut, Selection):
             task.work.hold()
             task.is_heavy = self._is_heavy and _has_only_builtin_values(task.work)
         return task
 
     def make(self, task: Task) -> None:
-        if type(task.work) is Selection:
-            task.work = task.timed("gathering", task.work.join, self._allocate)
-        if self._padder is not None:
-            task.counts += padding_counts(*task.timed("gathering", self._padder.pad, task.work))
-        if self.gpu is not None:
-            task.work = self.gpu.send_batch(task, task.work)
+        work, gpu, padder, padding = task.work, self.gpu, self._padder, None
+        if padder is not None and type(work) is Cut:
+            padding = task.timed("gathering", padder.pad_cut, work)
+        if gpu is not None and (padder is None or padding) and self._needs_no_host_batch(work):
+            blocks = task.timed("staging", gpu.pin, work.shapes(), work.dtypes())
+            task.timed("gathering", work.write, blocks.addresses)
+            task.work = partial(work.build, task.timed("staging", gpu.send_pinned, task, blocks))
+        else:
+            if type(work) in (Cut, Selection):
+                task.work = task.timed("gathering", work.join, self._allocate)
+            if padder is not None and padding is None:
+                padding = task.timed("gathering", padder.pad, task.work)
+            if gpu is not None:
+                task.work = gpu.send_batch(task, task.work)
+        if padding is not None:
+            task.counts += padding_counts(*padding)
+
+    def _needs_no_host_batch(self, work: object) -> bool:
+        """Whether the tensors that the kernel writes are just those that are to be moved."""
+        if type(work) is not Cut or self.transfer.keep or self.transfer.own_move is not None:
+            return False
+        return work.is_all_written() and _has_only_builtin_values(work)
 
     def finish(self, task: Task) -> object:
         return task.work if self.gpu is None else task.work()
@@ -120,11 +137,9 @@ def remedies_for_workers(loader: Any) -> dict[str, str]:
     return remedies
 
 
-def _has_only_builtin_values(selection: Selection) -> bool:
+def _has_only_builtin_values(selection: Cut | Selection) -> bool:
     """Whether the batch is an ordinary graph of tensors, numbers and strings."""
-    others = (
-        selection.attributes[rule.slot].values for rule in selection.rules if rule.dtype is None
-    )
+    others = selection.lists.values()
     is_ordinary = classify(type(selection.batch)) == classify(Data)
     return is_ordinary and all(type(value) in ATOMS for values in others for value in values)
 

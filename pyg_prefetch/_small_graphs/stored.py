@@ -1,19 +1,19 @@
-"""Finds a batch's values in the storage of an `InMemoryDataset`, without an object per graph.
+"""Finds a batch's values in the storage of `InMemoryDataset`s, without an object per graph.
 
 Such a data set stores each attribute as one long tensor or list, and its `slices` say where each
-graph begins. The loader may have a subset, so the graph that it asks for by `index` is the
-storage's graph `ids[index]`.
+graph begins. The loader may have subsets of several of them, which we call shards.
 """
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.separate import separate
 
@@ -21,10 +21,10 @@ from .. import _internals as internals
 from .._dataloaders import first_overridden
 from .._keys import Slot, StoreKey
 from .._memo import fingerprint
-from .._prefetch.memory import raw_dtype
 from .._source import Unsupported
+from .cut import Cut, Cutter, Increment
 from .items import AnyGraph, attributes_of
-from .join import LONG_VALUE, AttributeRule, AttributeValues, Selection
+from .join import AttributeRule, AttributeValues
 from .schema import (
     Schema,
     check_graph_class,
@@ -33,15 +33,27 @@ from .schema import (
     default_node_counts,
     join_methods_of,
     own_cat_dims,
+    schema_key,
 )
 
 _ITEM_METHODS = ("get", "len", "indices", "__getitem__", "__len__")
+_END = object()
 
 
-def innermost_dataset(dataset: Any) -> Any:
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    return dataset
+class Share(NamedTuple):
+    """The graphs `ids` of one data set's storage, which the loader asks for by `indices`."""
+
+    dataset: InMemoryDataset
+    indices: np.ndarray
+    ids: np.ndarray
+
+
+def innermost_datasets(dataset: Any) -> list[Any]:
+    if type(dataset) is Subset:
+        return innermost_datasets(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return [inner for part in dataset.datasets for inner in innermost_datasets(part)]
+    return [dataset]
 
 
 def gives_plain_slices(dataset: object) -> bool:
@@ -54,21 +66,26 @@ def gives_plain_slices(dataset: object) -> bool:
     )
 
 
-def storage_stamp(dataset: InMemoryDataset) -> object:
-    """Returns a value that changes when the data set's `StoredGraphs` must be made again."""
-    storage, attributes = internals.joined_graphs(dataset), _stored_attributes(dataset)
+def storage_stamp(share: Share) -> object:
+    """Returns a value that changes when the `StoredGraphs` with this share must be made again."""
+    storage, attributes = internals.joined_graphs(share.dataset), _stored_attributes(share.dataset)
     parts = fingerprint(storage, *join_methods_of(type(storage)), *chain(*attributes.values()))
-    return list(attributes), parts
+    return list(attributes), parts, share.indices.tobytes(), share.ids.tobytes()
 
 
-def stored_ids(dataset: Any) -> np.ndarray:
-    """The time that this takes follows the size of the subset, not that of the whole."""
-    ids = np.arange(len(dataset))
-    while type(dataset) is Subset:
-        ids = _take(dataset.indices, ids)
-        dataset = dataset.dataset
-    ids = _take(dataset.indices(), ids)
-    return _take(range(dataset.len()), ids)  # which also resolves negative ids
+def shares_of(dataset: Any, indices: np.ndarray, ids: np.ndarray) -> Iterator[Share]:
+    """Traces the items `ids` to their storage, in a time that follows their number alone."""
+    if type(dataset) is Subset:
+        yield from shares_of(dataset.dataset, indices, _take(dataset.indices, ids))
+    elif type(dataset) is ConcatDataset:
+        ids, firsts = _take(range(len(dataset)), ids), [0, *dataset.cumulative_sizes]
+        order = ids.argsort(kind="stable")
+        parts = np.split(order, ids[order].searchsorted(firsts[1:-1]))
+        for part, first, own in zip(dataset.datasets, firsts, parts, strict=False):
+            if len(own):
+                yield from shares_of(part, indices[own], ids[own] - first)
+    else:
+        yield Share(dataset, indices, _take(range(dataset.len()), _take(dataset.indices(), ids)))
 
 
 def _take(sequence: Sequence[int], indices: np.ndarray) -> np.ndarray:
@@ -76,7 +93,8 @@ def _take(sequence: Sequence[int], indices: np.ndarray) -> np.ndarray:
     if isinstance(sequence, range):
         if indices.min() < -len(sequence) or indices.max() >= len(sequence):
             raise Unsupported("the subset has an index that is out of range")
-        return np.asarray(sequence.start + sequence.step * (indices % len(sequence)))
+        positions = np.where(indices < 0, indices + len(sequence), indices)
+        return np.asarray(sequence.start + sequence.step * positions)
     if isinstance(sequence, (Tensor, np.ndarray)):
         taken = sequence[indices].tolist()
     else:
@@ -100,55 +118,161 @@ def _stored_attributes(dataset: InMemoryDataset) -> dict[Slot, tuple[Any, Any]]:
 
 
 class StoredGraphs:
-    """The graphs `ids` of an `InMemoryDataset`, from which it selects batches."""
+    """All the graphs of a loader, from which it selects batches.
+
+    One table has a line for each graph: its shard, its id there, and where it starts in each
+    attribute, how large it is, and its increments. Equal columns are kept only once.
+    """
 
     def __init__(
-        self,
-        dataset: InMemoryDataset,
-        ids: np.ndarray,
-        follow_batch: list[str],
-        exclude_keys: list[str],
+        self, shares: list[Share], follow_batch: list[str], exclude_keys: list[str]
     ) -> None:
-        self._ids, self._stored = ids, _stored_attributes(dataset)
-        self._storage, self._slices = internals.joined_graphs(dataset), dataset.slices
-        check_graph_class(type(self._storage))
-        self._first_graph = self.graph_at(0)
-        self._schema = Schema(self._first_graph, follow_batch, exclude_keys)
+        self._shards = shards = list(map(_Shard, shares))
+        self._first_graph = first = shards[0].graph(shares[0].ids[0])
+        self._schema = schema = Schema(first, follow_batch, exclude_keys)
+        for shard, share in zip(shards[1:], shares[1:], strict=True):
+            if schema_key(shard.graph(share.ids[0])) != schema_key(first):
+                raise Unsupported("the data sets' graphs differ in their attributes")
 
-        # Each graph's start and size, and the tensors that share them, as `edge_attr` and
-        # `edge_index` do. The entries that a batch takes are worked out once for such a group.
-        self._groups: list[tuple[np.ndarray, np.ndarray, list[tuple[AttributeRule, Tensor]]]] = []
-        self._lists: list[tuple[AttributeRule, Sequence[Any]]] = []
-        for rule in self._schema.rules:
-            values, slices = self._stored[rule.slot]
-            if isinstance(values, Tensor):
-                self._add_tensor(rule, values, torch.as_tensor(slices))
-            elif rule.dtype is None:
-                self._lists.append((rule, values))
+        order = np.concatenate([share.indices for share in shares]).argsort(kind="stable")
+        numbers = np.arange(len(shares)).repeat([len(share.ids) for share in shares])
+        columns = [numbers[order], np.concatenate([share.ids for share in shares])[order]]
+        known: dict[bytes, int] = {}
+
+        def column_of(values: np.ndarray | None) -> int:
+            """None stands for what the graphs have yet to be asked."""
+            if values is None:
+                columns.append(np.zeros(len(order), np.int64))
+                return len(columns) - 1
+            number = known.setdefault(values.tobytes(), len(columns))
+            if number == len(columns):
+                columns.append(values)
+            return number
+
+        row_columns = [column_of(np.ones(len(order), np.int64))]
+
+        def new_row(values: np.ndarray | None) -> int:
+            row_columns.append(column_of(values))
+            return len(row_columns) - 1
+
+        attributes, starts, rows = {}, {}, {}
+        for rule in schema.rules:
+            spans = np.concatenate([shard.spans(rule) for shard in shards], axis=1)[:, order]
+            if rule.dtype is not None:
+                starts[rule.slot] = column_of(spans[0])
+            if rule.slot[1] == "num_nodes":
+                counts = self._listed(rule, columns[0], columns[1])
+                attributes[rule.slot] = AttributeValues(spans[1], counts)
             else:
-                raise Unsupported(f"the stored {rule.slot[1]!r} is a list of tensors")
+                attributes[rule.slot] = AttributeValues(spans[1], None)
+                rows[rule.slot] = new_row(spans[1])
 
-        # What the graphs have said of themselves, if PyG's default rules do not hold for them.
-        self._was_asked = np.zeros(len(ids), bool)
-        self._node_counts: dict[StoreKey, np.ndarray] = {}
-        self._increments: dict[Slot, np.ndarray] = {}
+        self._was_asked: np.ndarray | None = None  # None if PyG's default rules hold
+        if schema.node_count_sources is None or schema.node_indices is None:
+            self._was_asked = np.zeros(len(order), bool)
+            node_counts, increments = self._ask([shards[columns[0][0]].graph(columns[1][0])])
+        else:
+            node_counts = default_node_counts(schema.node_count_sources, attributes)
+            increments = default_increments(schema.node_indices, node_counts)
+        is_known = self._was_asked is None
+        node_rows = {key: new_row(each if is_known else None) for key, each in node_counts.items()}
+        increment_rows = {}
+        for slot, values in increments.items():
+            increment_rows[slot] = Increment(len(row_columns), values.shape[1:])
+            for element in values.reshape(len(values), -1).T:
+                new_row(element if is_known else None)
 
-        # The stores' dicts of the cached graphs when they were last checked, and all they held.
-        self._cached_contents: list[dict[str, Any]] = []
-        self._cached_objects: list[object] = []
+        self._table, self._row_columns = np.stack(columns, axis=1), np.array(row_columns)
+        tensors = [shard.tensors(schema.rules) for shard in shards]
+        self._cutter = Cutter(schema.rules, tensors, starts, rows, node_rows, increment_rows)
+        self._list_rules = [rule for rule in schema.rules if rule.dtype is None]
+        if not is_known:
+            self._record(np.zeros(1, np.int64), node_counts, increments)
 
     def graph_at(self, index: int) -> AnyGraph:
         """Returns the graph that the data set would give, without filling the data set's cache."""
-        graph_id = int(self._ids[index])
-        return separate(type(self._storage), self._storage, graph_id, self._slices, decrement=False)
+        return self._shards[self._table[index, 0]].graph(self._table[index, 1])
 
-    def _stored_dim(self, slot: Slot, tensor: Tensor) -> Any:
-        """Returns the dimension in which PyG slices a stored tensor, or None if it was stacked."""
-        key, name = slot
-        return self._storage.__cat_dim__(name, tensor, internals.keyed_stores(self._storage)[key])
+    def select(self, indices: np.ndarray) -> Cut:
+        """Finds the values of the graphs at `indices`. It may raise `Unsupported`."""
+        if len(indices) == 0:
+            raise Unsupported("a batch has no graphs")
+        if self._was_asked is not None and not self._was_asked[indices].all():
+            new = np.unique(indices[~self._was_asked[indices]])
+            self._record(new, *self._ask(list(map(self.graph_at, new.tolist()))))
+        graphs = self._table.take(indices, 0)
+        slices = np.zeros((len(self._row_columns), len(indices) + 1), np.int64)
+        np.add.accumulate(graphs.T[self._row_columns], 1, out=slices[:, 1:])
+        lists = {r.slot: self._listed(r, graphs[:, 0], graphs[:, 1]) for r in self._list_rules}
+        return Cut(self._cutter, graphs, slices, lists, self._schema.empty_batch(self._first_graph))
 
-    def _add_tensor(self, rule: AttributeRule, tensor: Tensor, slices: Tensor) -> None:
-        bounds = np.from_dlpack(slices.cpu())
+    def check_caches(self, shares: list[Share]) -> None:
+        for shard, share in zip(self._shards, shares, strict=True):
+            shard.check_cache(internals.cached_graphs(share.dataset), self._schema)
+
+    def _listed(self, rule: AttributeRule, numbers: np.ndarray, ids: np.ndarray) -> list[Any]:
+        if len(self._shards) == 1:
+            values = list(map(self._shards[0].stored[rule.slot][0].__getitem__, ids.tolist()))
+        else:
+            pairs = zip(numbers.tolist(), ids.tolist(), strict=True)
+            values = [self._shards[number].stored[rule.slot][0][i] for number, i in pairs]
+        check_values(rule, values)
+        return values
+
+    def _ask(
+        self, graphs: list[AnyGraph]
+    ) -> tuple[dict[StoreKey, np.ndarray], dict[Slot, np.ndarray]]:
+        if len(set(map(own_cat_dims, [self._first_graph, *graphs]))) > 1:
+            raise Unsupported("__cat_dim__ differs from graph to graph")
+        schema, contents = self._schema, internals.contents_of_all(graphs)
+        return schema.ask_node_counts(graphs), schema.ask_increments(graphs, contents)
+
+    def _record(
+        self,
+        indices: np.ndarray,
+        node_counts: dict[StoreKey, np.ndarray],
+        increments: dict[Slot, np.ndarray],
+    ) -> None:
+        """Notes what graphs have said of themselves, so that each is asked only once."""
+        assert self._was_asked is not None
+        for key, row in self._cutter.node_rows.items():
+            self._table[indices, self._row_columns[row]] = node_counts[key]
+        for slot, (row, shape) in self._cutter.increments.items():
+            if increments[slot].shape[1:] != shape:
+                raise Unsupported("the shape of __inc__ differs from graph to graph")
+            if increments[slot].min(initial=0) < 0:  # PyG adds none if they happen to sum to zero
+                raise Unsupported(f"the graphs' __inc__ of {slot[1]!r} is negative")
+            columns = self._row_columns[row : row + math.prod(shape)]
+            self._table[indices[:, None], columns] = increments[slot].reshape(len(indices), -1)
+        self._was_asked[indices] = True
+
+
+class _Shard:
+    """One `InMemoryDataset`'s storage, of which the loader has the graphs `share.ids`."""
+
+    def __init__(self, share: Share) -> None:
+        self._ids, self.stored = share.ids, _stored_attributes(share.dataset)
+        self._storage, self._slices = internals.joined_graphs(share.dataset), share.dataset.slices
+        check_graph_class(type(self._storage))
+        # The stores' dicts of the cached graphs when they were last checked, and all they held.
+        self._cached_contents: list[dict[str, Any]] = []
+        self._cached_objects: list[object] = [_END]
+
+    def graph(self, graph_id: Any) -> AnyGraph:
+        storage = self._storage
+        return separate(type(storage), storage, int(graph_id), self._slices, decrement=False)
+
+    def tensors(self, rules: list[AttributeRule]) -> list[Tensor]:
+        return [self.stored[rule.slot][0] for rule in rules if rule.dtype is not None]
+
+    def spans(self, rule: AttributeRule) -> np.ndarray:
+        """Returns each graph's start and size in an attribute, if the kernel can cut that."""
+        tensor, slices = self.stored[rule.slot]
+        if not isinstance(tensor, Tensor):
+            if rule.dtype is not None:
+                raise Unsupported(f"the stored {rule.slot[1]!r} is a list of tensors")
+            return np.stack([self._ids, np.ones_like(self._ids)])
+        bounds = np.from_dlpack(torch.as_tensor(slices).cpu())
         starts = bounds[self._ids].astype(np.int64, copy=False)
         sizes = bounds[self._ids + 1] - starts
 
@@ -163,74 +287,14 @@ class StoredGraphs:
         is_lazy_view = tensor.is_conj() or tensor.is_neg()
         if not (is_joined_alike and is_in_range) or may_be_channels_last or is_lazy_view:
             raise Unsupported(f"the stored {rule.slot[1]!r} is not laid out as its graphs' are")
+        return np.stack([starts, sizes]).astype(np.int64, casting="safe", copy=False)
 
-        as_integers = tensor.detach().view(raw_dtype(tensor.dtype))  # NumPy lacks some dtypes
-        for group_starts, group_sizes, members in self._groups:
-            if np.array_equal(group_sizes, sizes) and np.array_equal(group_starts, starts):
-                members.append((rule, as_integers))
-                return
-        self._groups.append((starts, sizes, [(rule, as_integers)]))
+    def _stored_dim(self, slot: Slot, tensor: Tensor) -> Any:
+        """Returns the dimension in which PyG slices a stored tensor, or None if it was stacked."""
+        key, name = slot
+        return self._storage.__cat_dim__(name, tensor, internals.keyed_stores(self._storage)[key])
 
-    def select(self, indices: np.ndarray) -> Selection:
-        """Finds the values of the graphs at `indices`. It may raise `Unsupported`."""
-        schema, attributes = self._schema, self._find_values(indices)
-        if schema.node_count_sources is None or schema.node_indices is None:
-            self._ask_once(indices)
-            node_counts = {key: table[indices] for key, table in self._node_counts.items()}
-            increments = {slot: table[indices] for slot, table in self._increments.items()}
-        else:
-            node_counts = default_node_counts(schema.node_count_sources, attributes)
-            increments = default_increments(schema.node_indices, node_counts)
-        batch = schema.empty_batch(self._first_graph)
-        return Selection(schema.rules, len(indices), attributes, node_counts, increments, batch)
-
-    def _find_values(self, indices: np.ndarray) -> dict[Slot, AttributeValues]:
-        attributes = {}
-        for all_starts, all_sizes, members in self._groups:
-            starts, sizes = all_starts[indices], all_sizes[indices]
-            ends_in_batch = sizes.cumsum()
-            total = ends_in_batch[-1]
-            if total >= LONG_VALUE * len(indices):
-                for rule, tensor in members:
-                    views = _views(rule, tensor, starts, sizes)
-                    attributes[rule.slot] = AttributeValues(sizes, views)
-                continue
-            # For each entry of the batch: how far its graph moves, plus its place in the batch.
-            entries = (starts - ends_in_batch + sizes).repeat(sizes)
-            entries += np.arange(total)
-            for rule, tensor in members:
-                attributes[rule.slot] = AttributeValues(sizes, tensor, entries)
-        if self._lists:
-            ids, one_each = self._ids[indices].tolist(), np.ones(len(indices), np.int64)
-            for rule, stored in self._lists:
-                values = [stored[i] for i in ids]
-                check_values(rule, values)
-                attributes[rule.slot] = AttributeValues(one_each, values)
-        return attributes
-
-    def _ask_once(self, indices: np.ndarray) -> None:
-        """Records the node counts and increments of new graphs, which takes an object for each."""
-        new = np.unique(indices[~self._was_asked[indices]])
-        if len(new) == 0:
-            return
-        graphs = list(map(self.graph_at, new.tolist()))
-        if len(set(map(own_cat_dims, [self._first_graph, *graphs]))) > 1:
-            raise Unsupported("__cat_dim__ differs from graph to graph")
-        schema, contents = self._schema, internals.contents_of_all(graphs)
-        self._record(self._node_counts, new, schema.ask_node_counts(graphs))
-        self._record(self._increments, new, schema.ask_increments(graphs, contents))
-        self._was_asked[new] = True
-
-    def _record(self, tables: dict[Any, Any], indices: np.ndarray, rows: dict[Any, Any]) -> None:
-        for key in rows:
-            shape = (len(self._ids), *rows[key].shape[1:])
-            if key not in tables:
-                tables[key] = np.zeros(shape, np.int64)
-            if tables[key].shape != shape:
-                raise Unsupported("the shape of __inc__ differs from graph to graph")
-            tables[key][indices] = rows[key]
-
-    def check_cache(self, cache: list[AnyGraph | None]) -> None:
+    def check_cache(self, cache: list[AnyGraph | None], schema: Schema) -> None:
         """Raises `Unsupported` if a graph in the data set's cache differs from the stored one.
 
         PyG serves a graph from that cache once it has been read. If the user then replaces a stored
@@ -238,21 +302,24 @@ class StoredGraphs:
         """
         if not cache:
             return
-        entries = list(map(cache.__getitem__, self._ids.tolist()))
-        objects, checked = [*entries, *_values_in(self._cached_contents)], self._cached_objects
-        if len(objects) == len(checked) and all(map(operator.is_, objects, checked)):
+        if all(map(operator.is_, self._objects_in(cache), self._cached_objects)):
             return
         ids = [i for i in self._ids.tolist() if cache[i] is not None]
-        contents = self._schema.contents_of([cache[i] for i in ids]) if ids else {}
-        for key, name in (rule.slot for rule in self._schema.rules):
+        contents = schema.contents_of([cache[i] for i in ids]) if ids else {}
+        for key, name in (rule.slot for rule in schema.rules):
             if ids and not self._are_stored((key, name), ids, [c[name] for c in contents[key]]):
                 raise Unsupported("the data set's cached graphs differ from its stored tensors")
         self._cached_contents = list(chain(*contents.values()))
-        self._cached_objects = [*entries, *_values_in(self._cached_contents)]
+        self._cached_objects = list(self._objects_in(cache))
+
+    def _objects_in(self, cache: list[AnyGraph | None]) -> Iterator[object]:
+        """Ends with a mark, so that a shorter or longer series differs from this one."""
+        values = chain.from_iterable(map(dict.values, self._cached_contents))
+        return chain(map(cache.__getitem__, self._ids.tolist()), values, [_END])
 
     def _are_stored(self, slot: Slot, ids: list[int], values: list[Any]) -> bool:
         """Whether each value is the very object, or the very memory, that is stored for its id."""
-        stored, slices = self._stored[slot]
+        stored, slices = self.stored[slot]
         if not isinstance(stored, Tensor):
             pairs = zip(values, (stored[i] for i in ids), strict=True)
             return all(a is b or (type(a) in (int, str) and a == b) for a, b in pairs)
@@ -263,14 +330,3 @@ class StoredGraphs:
             if type(value) is not Tensor or value.requires_grad or not value.is_set_to(view):
                 return False
         return True
-
-
-def _views(rule: AttributeRule, tensor: Tensor, starts: np.ndarray, sizes: np.ndarray) -> list[Any]:
-    assert rule.dtype is not None
-    tensor = tensor.view(rule.dtype)
-    spans = zip(starts.tolist(), sizes.tolist(), strict=True)
-    return [tensor.narrow(rule.dim, start, size) for start, size in spans]
-
-
-def _values_in(contents: list[dict[str, Any]]) -> "chain[Any]":
-    return chain.from_iterable(map(dict.values, contents))

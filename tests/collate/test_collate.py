@@ -28,7 +28,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_prefetch import PrefetchLoader
-from pyg_prefetch._small_graphs import join
+from pyg_prefetch._small_graphs import cut, join
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 
@@ -63,6 +63,7 @@ HOLDERS = {
     "own class": OwnDataset,
     "__getitems__": Batched,
     "concatenated": lambda graphs: ConcatDataset([OwnDataset(graphs[:2]), graphs[2:]]),
+    "shards": lambda graphs: ConcatDataset([Graphs(graphs)[2:], Graphs(graphs[::-1])[-2:]]),
     "pairs of graphs": lambda graphs: list(zip(graphs, graphs[::-1], strict=True)),
     "named tuples": lambda graphs: OwnDataset([Labelled(g, i / 2) for i, g in enumerate(graphs)]),
     "dicts": lambda graphs: [{"views": [g, g], "id": "a", "y": torch.ones(2)} for g in graphs],
@@ -167,13 +168,14 @@ def test_a_graphs_own_copy_stays_on_the_callers_thread(device, holder):
 @pytest.mark.parametrize("holder", [list, Graphs])
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}, {"num_threads": 0}])
 def test_large_batches_are_cut_on_threads(device, holder, options, monkeypatch):
-    threads, original = set(), join.Selection.join
+    owner, method = (join.Selection, "join") if holder is list else (cut.Cut, "write")
+    threads, original = set(), getattr(owner, method)
 
     def noting_the_thread(*args):
         threads.add(threading.current_thread().name)
         return original(*args)
 
-    monkeypatch.setattr(join.Selection, "join", noting_the_thread)
+    monkeypatch.setattr(owner, method, noting_the_thread)
     graphs = [make_graph("plain", ["y"], 6000, 40_000) for _ in range(7)]
     bare, loader = (DataLoader(holder(graphs), 2, shuffle=True, num_workers=n) for n in (0, 2))
     assert same(run(PrefetchLoader(loader, device, **options), device), run(bare))
@@ -508,6 +510,7 @@ def test_pygs_errors_arrive_in_their_place():
 def test_a_planted_fault_is_caught_by_the_comparison(monkeypatch, holder):
     original = join.running_totals
     monkeypatch.setattr(join, "running_totals", lambda sizes: original(sizes) + 1)
+    monkeypatch.setattr(cut.Increment, "offsets", lambda self, slices: slices[self.row, 1:])
     graphs = molecules()
     assert_same_as_pyg(
         lambda: DataLoader(holder(graphs), 4), torch.device("cpu"), reason="differed from PyG's"
@@ -546,6 +549,73 @@ def test_joined_tensors_may_be_strided(device, n):
     joined.edge_index = joined.edge_index.t().contiguous().t()
     for _ in range(2):  # the second time with PyG's cache filled
         assert_same_as_pyg(lambda: DataLoader(dataset, 4, shuffle=True), device)
+
+
+@pytest.mark.parametrize("form", ["plain", "pairs", "hetero"])
+def test_shards_are_cut_from_storage(device, form):
+    graphs = molecules(20, form, ["y", "name", "num_nodes"])
+    shards = [Graphs(graphs[start : start + 5]) for start in range(0, 20, 5)]
+    nested = ConcatDataset([shards[0][::2], shards[1][:0], shards[2] + shards[3], shards[0]])
+    loader = DataLoader(Subset(nested, [17, 0, -1, 5, 5, 12, 2, 3, 9]), 4, shuffle=True)
+    ours = run(PrefetchLoader(loader, device), device)
+    assert [shard._data_list for shard in shards] == [None] * 4
+    assert same(ours, run(loader))
+    shards[2]._data_list[2].y = torch.ones(1, 2)
+    assert_same_as_pyg(lambda: loader, device, reason="cached")
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda graph: graph.update({"y": graph.y.double()}), "differ in their attributes"),
+        (lambda graph: graph.update({"z": 1}), "differ in their attributes"),
+        (lambda graph: graph.update({"y": torch.ones(1, 3)}), "differ in dtype or shape"),
+    ],
+)
+def test_shards_that_differ_are_read_item_by_item(edit, reason):
+    dataset = Graphs(molecules(4)) + Graphs(list(map(edit, molecules(4))))
+    assert_same_as_pyg(lambda: DataLoader(dataset, 4), torch.device("cpu"), reason=reason)
+
+
+@pytest.mark.parametrize("wrong", [-(10**9), 1, 10**9])
+def test_wrong_slices_are_left_to_pyg(wrong):
+    dataset = Graphs(molecules())
+    dataset.slices["x"][6] = wrong
+    with pytest.raises((IndexError, RuntimeError), match=r"out of range|exceeds|non-negative"):
+        list(PrefetchLoader(DataLoader(dataset, 4), "cpu"))
+
+
+@pytest.mark.parametrize("start", [-1, 10**9, 2**63 - 1])
+def test_the_kernel_copies_nothing_from_outside_the_storage(monkeypatch, start):
+    batches, write = iter(PrefetchLoader(DataLoader(Graphs(molecules()), 4), "cpu")), cut.Cut.write
+
+    def with_a_wrong_start(self, addresses):
+        self.graphs[-1, 1:] = start
+        write(self, addresses)
+
+    monkeypatch.setattr(cut.Cut, "write", with_a_wrong_start)
+    with pytest.raises(IndexError, match="outside its stored tensors"):
+        next(batches)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("form", ["plain", "hetero"])
+def test_each_tensor_that_is_cut_has_a_storage_of_its_own(device, form, pad):
+    loader = DataLoader(Graphs(molecules(form=form)), 4, follow_batch=["x"])
+    for batch in PrefetchLoader(loader, device, pad=pad):
+        tensors = [v for store in batch.stores for v in store.values() if torch.is_tensor(v)]
+        assert [t.untyped_storage().nbytes() for t in tensors] == [t.nbytes for t in tensors]
+        assert len({t.data_ptr() for t in tensors}) == len(tensors)
+
+
+def test_the_storage_may_move_in_mid_epoch():
+    dataset = Graphs(molecules())
+    expected, found = read(DataLoader(dataset, 4)), []
+    dataset._data_list = None
+    for batch in PrefetchLoader(DataLoader(dataset, 4), "cpu"):
+        found.append(batch)
+        dataset._data.share_memory_()
+    assert same(read(found), expected)
 
 
 def test_node_counts_may_be_numpys(device):

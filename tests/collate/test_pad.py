@@ -20,6 +20,7 @@ from torch_geometric.nn import GINEConv, global_add_pool, global_max_pool, globa
 from torch_geometric.utils import to_dense_batch
 
 from pyg_prefetch import PrefetchLoader
+from pyg_prefetch._small_graphs.pad import BatchPadder
 
 
 def padded(dataset, batch_size=4, device="cpu", **options):
@@ -85,6 +86,39 @@ def test_real_graphs_are_kept_and_shapes_are_fixed(
     assert len(set(map(shapes, batches))) == loader.stats.shapes
     # The trial batches are the loader's own, apart from a short last one.
     assert len(set(map(shapes, batches[: len(sizes) // batch_size]))) <= 1
+
+
+@repeatable(60, suppress_health_check=list(HealthCheck))
+@given(
+    form=st.sampled_from(["plain", "pairs", "hetero"]),
+    extras=st.lists(st.sampled_from(EXTRAS), unique=True, max_size=4),
+    sizes=st.lists(st.tuples(st.integers(1, 5), st.integers(0, 6)), min_size=2, max_size=9),
+    batch_size=st.integers(1, 4),
+    follow_batch=st.lists(st.sampled_from(["x", "edge_index", "name", "y"]), max_size=2),
+)
+def test_stored_graphs_are_padded_as_listed_ones_are(
+    device, form, extras, sizes, batch_size, follow_batch
+):
+    torch.manual_seed(0)
+    graphs = [make_graph(form, extras, *size) for size in sizes]
+    if form == "hetero":  # the kernel shifts only int64
+        graphs = [graph.apply(torch.Tensor.long, "edge_index") for graph in graphs]
+    stored, listed = (
+        padded(dataset, batch_size, device, follow_batch=follow_batch)
+        for dataset in (Graphs(graphs), list(Graphs(graphs)))
+    )
+    assert same(run(stored, device, epochs=1), run(listed, device, epochs=1))
+    assert stored.stats.padding_share == listed.stats.padding_share
+
+
+@pytest.mark.parametrize("form", ["plain", "pairs", "hetero"])
+def test_stored_graphs_need_no_second_pass(device, form, monkeypatch):
+    graphs = molecules(10, form, ["y", "name", "part_batch", "num_nodes"])
+    dataset = Graphs([graph.apply(torch.Tensor.long, "edge_index") for graph in graphs])
+    monkeypatch.setattr(BatchPadder, "pad", None)
+    assert [b.num_graphs for b in padded(dataset + dataset, 8, device, follow_batch=["x"])] == [
+        9
+    ] * 3
 
 
 def test_what_the_added_graphs_hold(device):
