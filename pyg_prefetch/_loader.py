@@ -19,6 +19,7 @@ from ._prefetch.device import DeviceHelper, DeviceLike
 from ._prefetch.prefetcher import Prefetcher, deliver_one
 from ._prefetch.streams import Pace, StreamTransfer
 from ._prefetch.transfer import Transfer
+from ._prefetch.workers import end_workers
 from ._public import PublicClass
 from ._source import Context
 from ._stats import Stats
@@ -229,6 +230,7 @@ class PrefetchLoader(Forwarding, metaclass=PublicClass):
         for iteration in self._iterations:
             iteration.close()
         self._context.memos.clear()
+        end_workers(self.loader)
         self._context.declined = {}
         if self._cache is not None and self._cache is not vars(self)["feature_cache"]:
             self._cache.clear()

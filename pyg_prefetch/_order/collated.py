@@ -10,6 +10,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -30,6 +31,9 @@ from .order import (
     skip_delivered,
 )
 
+# For each loader, whether its persistent workers would have started if it were read bare.
+_workers_started: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
+
 
 class CollatedOrder(Order):
     """Makes just the draws of the bare loader, at the same moments."""
@@ -40,7 +44,6 @@ class CollatedOrder(Order):
     def __init__(self, loader: Any, counter: EpochCounter) -> None:
         super().__init__(loader, counter)
         self.must_repeat = True  # whether a resumed epoch that goes another way is an error
-        self._have_workers_started = False  # whether the bare loader's persistent ones would have
         self.rng_for_workers = torch.get_rng_state()  # the state that seeds the latest epoch's
         self._is_read_ahead = False
         self._latest: Start | None = None
@@ -88,12 +91,12 @@ class CollatedOrder(Order):
         batches: Iterator[Any] = iter(loader.batch_sampler)
         if loader.num_workers:
             self.rng_for_workers = (loader.generator or torch.default_generator).get_state()
-        if not (self._have_workers_started or internals.has_workers(loader)):
+        if not self._have_workers_started():
             # A new iterator of torch's draws a seed for its workers, even if it has none.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             if loader.num_workers:  # torch starts the sampler again once its workers are up
                 batches = iter(loader.batch_sampler)
-        self._have_workers_started = loader.persistent_workers
+        _workers_started[loader] = loader.persistent_workers
         if not loader.num_workers:
             return batches
         batches = without_restarting(batches)
@@ -103,6 +106,9 @@ class CollatedOrder(Order):
             if self._is_read_ahead
             else _staying_ahead(ahead, batches)
         )
+
+    def _have_workers_started(self) -> bool:
+        return _workers_started.get(self.loader, False) or internals.has_workers(self.loader)
 
     def _resume(self, loaded: Saved, in_background: bool) -> tuple[Position, Iterator[IndexBatch]]:
         """Draws the saved epoch again, and skips the batches that it had delivered.
@@ -208,13 +214,15 @@ class CollatedOrder(Order):
 
     def snapshot(self, global_rngs: rng.RngState | None = None) -> Saved:
         """Adds whether persistent workers have started, after which `iter` draws no seed."""
-        started = self._have_workers_started or internals.has_workers(self.loader)
+        started = self._have_workers_started()
         return {**super().snapshot(global_rngs), "workers_started": started}
 
     def restore_own(self, snapshot: Saved) -> None:
         """Also restores what `snapshot` adds."""
         super().restore_own(snapshot)
-        self._have_workers_started = self.loader.persistent_workers and snapshot["workers_started"]
+        _workers_started[self.loader] = (
+            self.loader.persistent_workers and snapshot["workers_started"]
+        )
 
     def check_snapshot(self, snapshot: Any, path: str) -> None:
         """Also checks what `snapshot` adds."""

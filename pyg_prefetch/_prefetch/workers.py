@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 
-from .._internals import forget_workers
-from .._source import Context
+from .._internals import allocate_for_process, forget_workers
+from .._memo import memos_of
 from .tree import is_dense
 
-_MOST_BYTES = 512 << 10  # a larger tensor arrives sooner through shared memory than through a pipe
+_MOST_BYTES = 512 << 10  # copying a larger tensor takes longer than giving it a file of its own
+_MOST_PIPED_BYTES = 4000  # a pipe takes so many in one piece
 
 
 class InOneMessage:
@@ -31,18 +32,31 @@ class InOneMessage:
 
     def __call__(self, items: Any) -> object:
         # Pickled here, where an error reaches the user. torch's queue would drop it, and hang.
-        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self._collate_fn(items))
-        return _Message(file.getvalue())
+        _Pickler(file := io.BytesIO()).dump(self._collate_fn(items))
+        return _Message(file.getbuffer())
 
 
 class _Message:
-    """Turns into the batch when the training process takes it from the queue."""
+    """Turns into the batch when the training process takes it from the queue.
 
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    A long one goes through shared memory. If its worker died with it half written to the queue's
+    pipe, the training process would wait for the rest for ever.
+    """
+
+    def __init__(self, pickled: memoryview) -> None:
+        self._pickled: bytes | Tensor
+        if len(pickled) <= _MOST_PIPED_BYTES:
+            self._pickled = bytes(pickled)
+        else:
+            self._pickled = allocate_for_process(None, [len(pickled)], torch.uint8)
+            self._pickled.numpy().data[:] = pickled
 
     def __reduce__(self) -> tuple[object, ...]:
-        return pickle.loads, (self._pickled,)
+        return _unpickled, (self._pickled,)
+
+
+def _unpickled(pickled: bytes | Tensor) -> object:
+    return pickle.loads(pickled if isinstance(pickled, bytes) else pickled.numpy().data)
 
 
 class _Pickler(ForkingPickler):
@@ -71,14 +85,25 @@ def _storage_of(data: bytes) -> UntypedStorage:
     return _tensor_of(data, torch.Size([len(data)]), (1,), torch.uint8).untyped_storage()
 
 
-def kept_for_workers(context: Context, stamp: object, make: Callable[[], DataLoader[Any]]) -> Any:
+def can_be_copied(loader: object) -> bool:
+    """Whether a copy neither closes the loader's files when it is dropped, nor fails to be made."""
+    return not (hasattr(type(loader), "__del__") or hasattr(type(loader), "__getattr__"))
+
+
+def kept_for_workers(loader: Any, purpose: str, make: Callable[[], DataLoader[Any]]) -> Any:
     """The loader that `make` gives in place of the user's.
 
-    With `persistent_workers`, it is kept between epochs so that its workers are too.
+    With `persistent_workers`, it lasts as long as the user's, whichever wrapper reads that.
     """
-    if not context.loader.persistent_workers:
+    if not loader.persistent_workers:
         return make()
-    return context.memos.get("persistent workers", stamp, lambda: _WorkerOwner(make())).loader
+    return memos_of(loader).get("workers", purpose, lambda: _WorkerOwner(make())).loader
+
+
+def end_workers(loader: object) -> None:
+    """Ends the persistent workers that we have started for `loader`."""
+    if isinstance(loader, DataLoader):
+        memos_of(loader).drop("workers")
 
 
 class _WorkerOwner:

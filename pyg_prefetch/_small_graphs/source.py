@@ -9,7 +9,6 @@ from torch_geometric.data import Data
 
 from .._dataloaders import altered_copy, first_overridden, has_state, without_restarting
 from .._internals import ITERATION_METHODS, has_workers
-from .._memo import fingerprint
 from .._order.order import IndexBatch
 from .._order.progress import Resumable
 from .._prefetch.containers import ATOMS, classify
@@ -17,7 +16,7 @@ from .._prefetch.plain import PlainSource
 from .._prefetch.sharing import guard_pickling
 from .._prefetch.task import Task
 from .._prefetch.transfer import Transfer
-from .._prefetch.workers import InOneMessage, kept_for_workers
+from .._prefetch.workers import InOneMessage, can_be_copied, kept_for_workers
 from .._source import WORTH_A_THREAD, Context, Source, Unsupported
 from .._stats import padding_counts
 from .collator import GraphCollator, check_loader, estimate_batch_bytes, is_in_memory, needs_workers
@@ -149,31 +148,35 @@ class DataLoaderSource(PlainSource):
 
     def __init__(self, context: Context, transfer: Transfer, reason: str) -> None:
         # Some subclasses, such as our wrapper, never call the constructor of `DataLoader`.
-        self._settings = vars(context.loader) if isinstance(context.loader, DataLoader) else {}
-        if "num_workers" not in self._settings or "loader" in self._settings:
+        settings = vars(context.loader) if isinstance(context.loader, DataLoader) else {}
+        if "num_workers" not in settings or "loader" in settings:
             raise Unsupported(reason)
         super().__init__(context, transfer, reason)
         self.stats.remedies = remedies_for_workers(self.loader)
 
     def iterable(self) -> Iterable[object]:
         """The loader, or a copy that reads an `OnDiskDataset` rightly and sends fewer messages."""
-        loader, changes = self.loader, dict[str, object]()
+        loader: Any = self.loader
         dataset = loader.dataset if loader.batch_sampler is None else with_own_items(loader.dataset)
-        if dataset is not loader.dataset:
-            changes["dataset"] = dataset
-        if changes and has_state(loader):  # a copy would keep the position from the user's loader
+        if dataset is not loader.dataset and has_state(loader):  # a copy would keep its position
             raise ValueError(
                 f"{type(loader).__name__} would read the first graphs of the file, and not those "
                 "of the sliced or shuffled OnDiskDataset. Give it "
                 "torch.utils.data.Subset(whole_dataset, indices) instead"
             )
         has_own_way = has_state(loader) or first_overridden(loader, DataLoader, ITERATION_METHODS)
-        if loader.num_workers and not (has_own_way or has_workers(loader)):
-            changes["collate_fn"] = InOneMessage(loader.collate_fn)
-        if not changes:
+        sends_messages = loader.num_workers and can_be_copied(loader)
+        sends_messages = sends_messages and not (has_own_way or has_workers(loader))
+        if dataset is loader.dataset and not sends_messages:
             return loader  # type: ignore[no-any-return]
-        stamp = fingerprint(*self._settings.values(), with_edits=False)
-        return kept_for_workers(self.context, stamp, partial(altered_copy, loader, **changes))  # type: ignore[no-any-return]
+
+        def make_copy() -> Any:
+            copy = altered_copy(loader, dataset=dataset)
+            if sends_messages:
+                copy.collate_fn = InOneMessage(copy.collate_fn)
+            return copy
+
+        return kept_for_workers(loader, "sending", make_copy)  # type: ignore[no-any-return]
 
     def batches(self) -> Iterator[object]:
         return map(with_true_ids, without_restarting(super().batches()))

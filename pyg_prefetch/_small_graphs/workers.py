@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._dataloaders import altered_copy
-from .._memo import Memos, fingerprint
+from .._internals import has_workers
+from .._memo import Memos
 from .._order.order import IndexBatch, Position
 from .._order.progress import Resumable
 from .._prefetch.plain import PlainSource
 from .._prefetch.task import Task
 from .._prefetch.transfer import Transfer
-from .._prefetch.workers import InOneMessage, kept_for_workers
+from .._prefetch.workers import InOneMessage, can_be_copied, kept_for_workers
 from .._source import Context, Unsupported
 from .._stats import padding_counts
 from .collator import GraphCollator, check_loader
@@ -36,6 +37,12 @@ class JoiningWorkersSource(PlainSource):
         check_loader(context.loader)
         if not context.loader.num_workers:
             raise Unsupported(reason)
+        if not can_be_copied(context.loader):
+            raise Unsupported(f"{type(context.loader).__name__} has a __del__ or a __getattr__")
+        if has_workers(context.loader) and not context.options.pad:  # they have drawn numbers
+            raise Unsupported(
+                "the loader's persistent workers have started already. Wrap it before its first use"
+            )
         check_can_pad(context)
         super().__init__(context, transfer, "")
         self.stats.remedies = remedies_for_workers(self.loader)
@@ -43,8 +50,7 @@ class JoiningWorkersSource(PlainSource):
     def tasks(self, overlaps_previous: bool) -> Iterator[Task]:
         context, loader, order = self.context, self.loader, self.context.progress.collated
         self._padder = padder_for(loader, context.memos) if self.options.pad else None
-        stamp = fingerprint(*vars(loader).values(), with_edits=False)
-        workers = kept_for_workers(context, stamp, self._new_workers)
+        workers = kept_for_workers(loader, "joining", self._new_workers)
         self.start, batches = order.open(overlaps_previous, self.options.background, True)
         positions: deque[Position] = deque()
         workers.batch_sampler.indices = _noting_positions(batches, positions)

@@ -1,11 +1,13 @@
 """Loaders with workers: torch manages them, and each batch comes as one message."""
 
+import gc
 import itertools
 import multiprocessing
 import os
 import random
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -250,10 +252,10 @@ class Stream(torch_data.IterableDataset):
         return ({"noise": torch.rand(2)} for _ in range(5))
 
 
-def clusters():
+def clusters(**options):
     pytest.importorskip("pymetis")
     parts = ClusterData(graph(), 6, log=False)
-    return ClusterLoader(parts, batch_size=2, shuffle=True, num_workers=1)
+    return ClusterLoader(parts, batch_size=2, shuffle=True, num_workers=1, **options)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +282,70 @@ def test_a_loader_that_iterates_in_its_own_way_is_left_as_it_is():
 
     (batch,) = PrefetchLoader(inner := Counting([1], num_workers=1), "cpu")
     assert (inner.epochs, batch.is_shared()) == (1, True)
+
+
+class CountingStream(torch_data.IterableDataset):
+    epoch = 0
+
+    def __len__(self):
+        return 600
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter([self.epoch])
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+@pytest.mark.parametrize(
+    "make", [noisy, partial(torch_data.DataLoader, CountingStream(), num_workers=1)]
+)
+def test_persistent_workers_outlast_a_wrapper(make, has_started):
+    def epochs(wrap):
+        torch.manual_seed(0)
+        loader = make(persistent_workers=True)
+        found = read(loader) if has_started else []
+        return found + [[len(wrap(loader)), read(wrap(loader))] for _ in range(3)]
+
+    assert same(epochs(lambda loader: PrefetchLoader(loader, "cpu")), epochs(lambda loader: loader))
+
+
+def test_workers_end_with_the_loader():
+    others = set(multiprocessing.active_children())
+    list(PrefetchLoader(clusters(persistent_workers=True), "cpu"))
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= others
+
+
+@pytest.mark.parametrize("base", [DataLoader, torch_data.DataLoader])
+def test_subclasses_that_a_copy_would_break(base):
+    closed = []
+    closing = type("Closing", (base,), {"__del__": lambda _: closed.append(1)})
+    passing = type("Passing", (base,), {"__getattr__": lambda s, name: getattr(s.dataset, name)})
+    for cls in (closing, passing):
+        loader = cls(OwnDataset([torch.ones(1)]), num_workers=1)
+        assert len(list(PrefetchLoader(loader, "cpu"))) == 1
+        assert not closed or cls is passing
+
+
+def test_an_array_arrives_writable():
+    assert carried(np.frombuffer(b"abc", np.uint8)).flags.writeable
+
+
+def leave_at_the_third(item):
+    if item == 3:
+        time.sleep(0.2)
+        os._exit(0)
+    return torch.zeros(80_000)
+
+
+@pytest.mark.timeout(120)
+def test_a_worker_that_leaves_with_batches_unsent_is_an_error():
+    dataset = OwnDataset(range(9), leave_at_the_third)
+    loader = torch_data.DataLoader(dataset, num_workers=1, prefetch_factor=4, collate_fn=first)
+    batches = iter(PrefetchLoader(loader, "cpu"))
+    time.sleep(1)
+    with pytest.raises((RuntimeError, OSError)):
+        list(batches)
 
 
 def test_closing_ends_the_persistent_workers():
