@@ -137,7 +137,7 @@ def test_only_removing_edges_rules_out_the_device_engine(gpu):
     assert (len(list(wrapped)), wrapped.stats.engine) == (2, "device")
     list(wrapped := PrefetchLoader(LinkNeighborLoader(data, [1]), gpu))
     assert wrapped.stats.engine == "host"
-    with pytest.raises(ValueError, match="exclude_seed_edges=False"):
+    with pytest.raises(ValueError, match="leaving the links out"):
         PrefetchLoader(LinkNeighborLoader(data, [1]), gpu, engine="device")
 
 
