@@ -13,6 +13,7 @@ import graphs
 import torch
 import torch_geometric.transforms as T
 from timing import interleave, per_batch, report
+from torch.utils.data import ConcatDataset
 from torch_geometric.data import Data, Dataset
 from torch_geometric.datasets import MoleculeNet
 from torch_geometric.loader import DataLoader
@@ -79,7 +80,19 @@ def time_in_memory(title: str, items: list[Data], batch_size: int) -> None:
     holders = {"InMemoryDataset": lambda: graphs.Joined(items), "list": items.copy}
     for name, make_dataset in holders.items():
         time_first_epoch(f"{title}, {name}", make_dataset, batch_size)
-        time_later_epochs(f"{title}, {name}", make_dataset(), batch_size)
+        # The bare loader fills PyG's cache of graphs, which we then check in every epoch.
+        unread = PrefetchLoader(DataLoader(make_dataset(), batch_size, shuffle=True), CPU)
+        more = {"ours, with PyG's cache empty": unread} if name == "InMemoryDataset" else {}
+        time_later_epochs(f"{title}, {name}", make_dataset(), batch_size, **more)
+
+
+def time_shards(molecules: list[Data]) -> None:
+    """Times a `ConcatDataset` of eight packed parts."""
+    stock, unread = (
+        ConcatDataset([pack(molecules[i::8], log=False) for i in range(8)]) for _ in range(2)
+    )
+    more = {"ours, with PyG's cache empty": wrapped(unread)}
+    time_later_epochs("8 packed shards", stock, BATCH_SIZE, **more)
 
 
 def time_other_datasets(molecules: list[Data]) -> None:
@@ -102,7 +115,10 @@ def time_other_datasets(molecules: list[Data]) -> None:
 def measure_padding(molecules: list[Data]) -> None:
     """Times `pad=True`, and prints how many shapes and how much padding full batches have."""
     dataset = pack(molecules, log=False)
-    time_later_epochs("padding", dataset, BATCH_SIZE, padded=wrapped(dataset, pad=True))
+    more = {"padded, with PyG's cache full": wrapped(dataset, pad=True)}
+    for name, pad in (("plain", False), ("padded", True)):
+        more[f"{name}, with PyG's cache empty"] = wrapped(pack(molecules, log=False), pad)
+    time_later_epochs("padding", dataset, BATCH_SIZE, **more)
     loader = wrapped(dataset, pad=True)
     shapes: Counter[tuple[int, int]] = Counter()
     real = entries = 0
@@ -131,6 +147,7 @@ def main() -> None:
 
     if "memory" in args.cases:
         time_in_memory("128 molecules", molecules, BATCH_SIZE)
+        time_shards(molecules)
     if "others" in args.cases:
         time_other_datasets(molecules)
     if "padding" in args.cases:

@@ -5,6 +5,7 @@ of a new kind, a trial joins a few of them in both ways and compares the results
 """
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -185,16 +186,16 @@ class GraphCollator(Collater):  # type: ignore[misc]
             return
         if len(dataset) == 0:
             raise Unsupported("the data set is empty")
-        indices = evenly_spread(len(dataset), _trial_size(batch_size))
+        for_trial = partial(evenly_spread, len(dataset), _trial_size(batch_size))
         if all(map(gives_plain_slices, innermost_datasets(dataset))):
             everything = np.arange(len(dataset))
             shares = list(shares_of(dataset, everything, everything))
             stamp = self._settings, list(map(storage_stamp, shares))
-            stored = memos.get("storage", stamp, lambda: self._try_storage(shares, indices))
+            stored = memos.get("storage", stamp, lambda: self._try_storage(shares, for_trial()))
             stored.check_caches(shares)
             self._stored = stored
         elif self._replaces_workers:
-            self(read_items(dataset, indices))
+            self(read_items(dataset, for_trial()))
             if not self._has_met_graphs:
                 raise Unsupported("the data set's items hold no Data or HeteroData")
 

@@ -27,6 +27,9 @@ NODES = "batch"  # a store's nodes are measured as the attribute of this name, P
 MASK_NAMES = {NODES: "pad_node_mask", "edge_index": "pad_edge_mask"}
 GRAPHS = 0  # the row that counts the graphs
 
+_FEW_ELEMENTS = 8192  # no allocator reuses or pins so small a tensor, and asking doubles the cost
+_CPU = torch.device("cpu")
+
 
 class Increment(NamedTuple):
     """Where the running totals of an attribute's `__inc__` are: in a row for each element."""
@@ -157,7 +160,12 @@ class Cut:
     def join(self, allocate: Allocate = allocate_pageable) -> AnyGraph:
         """Makes the batch that PyG would make, on the host."""
         forms = zip(self._outputs(), self.shapes(), strict=True)
-        tensors = [allocate(output.slot, shape, output.dtype) for output, shape in forms]
+        tensors = [
+            allocate(output.slot, shape, output.dtype)
+            if math.prod(shape) > _FEW_ELEMENTS
+            else torch.empty(*shape, dtype=output.dtype, device=_CPU)
+            for output, shape in forms
+        ]
         self.write([tensor.data_ptr() for tensor in tensors])
         return self.build(tensors)
 

@@ -4,6 +4,7 @@ Such a data set stores each attribute as one long tensor or list, and its `slice
 graph begins. The loader may have subsets of several of them, which we call shards.
 """
 
+import gc
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,6 @@ from .schema import (
 )
 
 _ITEM_METHODS = ("get", "len", "indices", "__getitem__", "__len__")
-_END = object()
 
 
 class Share(NamedTuple):
@@ -212,7 +212,8 @@ class StoredGraphs:
 
     def _listed(self, rule: AttributeRule, numbers: np.ndarray, ids: np.ndarray) -> list[Any]:
         if len(self._shards) == 1:
-            values = list(map(self._shards[0].stored[rule.slot][0].__getitem__, ids.tolist()))
+            stored, _ = self._shards[0].stored[rule.slot]
+            values = [stored[i] for i in ids.tolist()]
         else:
             pairs = zip(numbers.tolist(), ids.tolist(), strict=True)
             values = [self._shards[number].stored[rule.slot][0][i] for number, i in pairs]
@@ -256,7 +257,7 @@ class _Shard:
         check_graph_class(type(self._storage))
         # The stores' dicts of the cached graphs when they were last checked, and all they held.
         self._cached_contents: list[dict[str, Any]] = []
-        self._cached_objects: list[object] = [_END]
+        self._cached_objects = np.empty(0, object)
 
     def graph(self, graph_id: Any) -> AnyGraph:
         storage = self._storage
@@ -302,7 +303,7 @@ class _Shard:
         """
         if not cache:
             return
-        if all(map(operator.is_, self._objects_in(cache), self._cached_objects)):
+        if self._objects_in(cache).tobytes() == self._cached_objects.tobytes():  # their addresses
             return
         ids = [i for i in self._ids.tolist() if cache[i] is not None]
         contents = schema.contents_of([cache[i] for i in ids]) if ids else {}
@@ -310,12 +311,12 @@ class _Shard:
             if ids and not self._are_stored((key, name), ids, [c[name] for c in contents[key]]):
                 raise Unsupported("the data set's cached graphs differ from its stored tensors")
         self._cached_contents = list(chain(*contents.values()))
-        self._cached_objects = list(self._objects_in(cache))
+        self._cached_objects = self._objects_in(cache)
 
-    def _objects_in(self, cache: list[AnyGraph | None]) -> Iterator[object]:
-        """Ends with a mark, so that a shorter or longer series differs from this one."""
-        values = chain.from_iterable(map(dict.values, self._cached_contents))
-        return chain(map(cache.__getitem__, self._ids.tolist()), values, [_END])
+    def _objects_in(self, cache: list[AnyGraph | None]) -> np.ndarray:
+        objects = gc.get_referents(*self._cached_contents)  # all their values, in a single call
+        objects += map(cache.__getitem__, self._ids.tolist())
+        return np.fromiter(objects, object, len(objects))
 
     def _are_stored(self, slot: Slot, ids: list[int], values: list[Any]) -> bool:
         """Whether each value is the very object, or the very memory, that is stored for its id."""
