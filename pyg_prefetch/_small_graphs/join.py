@@ -215,10 +215,10 @@ def _fit_together(values: list[Tensor], offsets: np.ndarray | None, dim: int) ->
 def _can_shift_in_place(ids: Tensor, offsets: np.ndarray, dim: int) -> bool:
     """Whether a graph's offset keeps the dtype and shape of `ids`, and is constant along `dim`."""
     offset_shape = offsets.shape[1:]
+    if not offset_shape:
+        return ids.dtype in (torch.int64, torch.int32)
     if ids.dtype != torch.int64 or len(offset_shape) > ids.ndim:
         return False
-    if not offset_shape:
-        return True
     offset_shape = (1,) * (ids.ndim - len(offset_shape)) + offset_shape
     pairs = zip(offset_shape, ids.shape, strict=True)
     return offset_shape[dim] == 1 and all(own in (1, size) for own, size in pairs)
