@@ -100,8 +100,10 @@ def test_adj_t_is_sorted_by_time_for_us():
 def test_torch_sparse_adj_t(device, fast_sampling):
     loader = pyg.NeighborLoader(ToSparseTensor()(weighted(graph())), [-1], batch_size=50)
     wrapped = PrefetchLoader(loader, device, fast_sampling=fast_sampling, num_threads=2)
-    got = [[*batch.adj_t.cpu().csr(), batch.adj_t.sizes(), batch.x] for batch in wrapped]
-    assert same(read(got, device), read([*b.adj_t.csr(), b.adj_t.sizes(), b.x] for b in loader))
+    batches = list(wrapped)
+    assert {batch.adj_t.device() for batch in batches} == {device}
+    got = [[*batch.adj_t.cpu().csr(), batch.adj_t.sizes(), batch.x] for batch in batches]
+    assert same(read(got), read([*b.adj_t.csr(), b.adj_t.sizes(), b.x] for b in loader))
     assert wrapped.stats.path == ("graph" if fast_sampling else "ordinary")
 
 
