@@ -10,9 +10,9 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _internals as internals
 from .._callers import warn
@@ -32,7 +32,7 @@ from .order import (
 )
 
 # For each loader, whether its persistent workers would have started if it were read bare.
-_workers_started: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
+_workers_started: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 class CollatedOrder(Order):

@@ -17,10 +17,10 @@ from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 
 from .._internals import allocate_for_process, forget_workers
-from .._memo import memos_of
 from .tree import is_dense
 
 _MOST_BYTES = 512 << 10  # copying a larger tensor takes longer than giving it a file of its own
+_KEPT = "_pyg_prefetch_workers"
 _MOST_PIPED_BYTES = 4000  # a pipe takes so many in one piece
 
 
@@ -93,17 +93,23 @@ def can_be_copied(loader: object) -> bool:
 def kept_for_workers(loader: Any, purpose: str, make: Callable[[], DataLoader[Any]]) -> Any:
     """The loader that `make` gives in place of the user's.
 
-    With `persistent_workers`, it lasts as long as the user's, whichever wrapper reads that.
+    With `persistent_workers`, it lasts as long as the user's, whichever wrapper reads that. So it
+    is kept there, as torch keeps its own workers. From a table of ours, a `collate_fn` that refers
+    to the loader would keep both alive for ever.
     """
     if not loader.persistent_workers:
         return make()
-    return memos_of(loader).get("workers", purpose, lambda: _WorkerOwner(make())).loader
+    kept = vars(loader).get(_KEPT)
+    if kept is None or kept.purpose != (purpose, id(loader)):  # a copy may have inherited it
+        end_workers(loader)
+        kept = vars(loader)[_KEPT] = _WorkerOwner(make(), (purpose, id(loader)))
+    return kept.loader
 
 
 def end_workers(loader: object) -> None:
     """Ends the persistent workers that we have started for `loader`."""
     if isinstance(loader, DataLoader):
-        memos_of(loader).drop("workers")
+        vars(loader).pop(_KEPT, None)
 
 
 class _WorkerOwner:
@@ -113,8 +119,11 @@ class _WorkerOwner:
     then stall it for seconds.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
+    def __init__(self, loader: DataLoader[Any], purpose: object) -> None:
+        self.loader, self.purpose = loader, purpose
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # a pickle of the user's loader has no workers
 
     def __del__(self) -> None:
         forget_workers(self.loader)

@@ -53,10 +53,15 @@ class JoiningWorkersSource(PlainSource):
         workers = kept_for_workers(loader, "joining", self._new_workers)
         self.start, batches = order.open(overlaps_previous, self.options.background, True)
         positions: deque[Position] = deque()
-        workers.batch_sampler.indices = _noting_positions(batches, positions)
+        workers.batch_sampler.indices = indices = _noting_positions(batches, positions)
         workers.generator.set_state(order.rng_for_workers)
 
         def arrived(task: Task) -> Task:
+            if workers.batch_sampler.indices is not indices:
+                raise RuntimeError(
+                    "Another loop over this loader has taken over its persistent workers. Give "
+                    "each loop a loader of its own"
+                )
             task.position = positions.popleft()
             task.work, reason = task.work
             self.stats.reason = reason or self.stats.reason

@@ -4,6 +4,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import time
@@ -63,8 +64,8 @@ def test_random_transforms_draw_as_in_the_bare_loader(device, options):
     before = dict(vars(inner))
     assert same(run(loader, device, epochs=3), run(noisy(**options()), epochs=3))
     assert (loader.stats.path, loader.stats.reason, inner.dataset.reads) == ("collate", "", [])
-    assert vars(inner) == before
     loader.close()
+    assert vars(inner) == before
 
 
 @pytest.mark.one_environment
@@ -309,11 +310,34 @@ def test_persistent_workers_outlast_a_wrapper(make, has_started):
     assert same(epochs(lambda loader: PrefetchLoader(loader, "cpu")), epochs(lambda loader: loader))
 
 
+class SelfReferring(torch_data.DataLoader):
+    def __init__(self):
+        super().__init__([1], num_workers=1, persistent_workers=True, collate_fn=self.join)
+        self.again = [self]
+
+    def join(self, items):
+        return items
+
+
 def test_workers_end_with_the_loader():
     others = set(multiprocessing.active_children())
-    list(PrefetchLoader(clusters(persistent_workers=True), "cpu"))
+    list(PrefetchLoader(loader := SelfReferring(), "cpu"))
+    assert b"pyg_prefetch._prefetch" not in pickle.dumps(loader)
+    workers = set(multiprocessing.active_children()) - others
+    del loader
     gc.collect()
-    assert set(multiprocessing.active_children()) <= others
+    assert [worker.is_alive() for worker in workers] == [False]
+
+
+def test_two_loops_cannot_share_persistent_workers():
+    loader = noisy(persistent_workers=True)
+    with pytest.raises(RuntimeError, match="taken over its persistent workers"):
+        list(zip(PrefetchLoader(loader, "cpu"), PrefetchLoader(loader, "cpu"), strict=False))
+
+
+def test_a_loader_need_not_be_hashable():
+    loader = type("Comparing", (DataLoader,), {"__eq__": lambda *_: True})(MOLECULES, 7)
+    assert len(list(PrefetchLoader(loader, "cpu"))) == 2
 
 
 @pytest.mark.parametrize("base", [DataLoader, torch_data.DataLoader])
