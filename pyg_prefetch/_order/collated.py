@@ -32,7 +32,7 @@ from .order import (
 )
 
 # For each loader, whether its persistent workers would have started if it were read bare.
-_workers_started: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_workers_started: Any = WeakIdKeyDictionary()
 
 
 class CollatedOrder(Order):
