@@ -17,6 +17,7 @@ from ._loader import PrefetchLoader
 from ._prefetch.containers import register_type
 from ._prefetch.device import DeviceHelper
 from ._small_graphs.pack import pack
+from ._small_graphs.size_sampler import SizeBatchSampler
 
 __version__ = "0.4.0"
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "NeighborSampler",
     "PrefetchLoader",
     "ShaDowKHopSampler",
+    "SizeBatchSampler",
     "pack",
     "patch_pyg",
     "register_type",

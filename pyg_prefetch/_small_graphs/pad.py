@@ -30,6 +30,7 @@ from .pad_plan import (
     all_indices,
     measure,
     measure_trials,
+    most_graphs_of,
     not_a_graph,
     slices_in,
 )
@@ -44,7 +45,7 @@ class _IdRange(NamedTuple):
 
 def padder_for(loader: Any, memos: Memos) -> "BatchPadder":
     """Returns an earlier epoch's padder, unless something that its sizes depend on has changed."""
-    batch_size = getattr(loader.batch_sampler, "batch_size", None)
+    batch_size = most_graphs_of(loader)
     if batch_size is None:
         raise Unsupported(
             "the loader's batch_sampler has no batch_size to fix the number of graphs"
@@ -52,19 +53,20 @@ def padder_for(loader: Any, memos: Memos) -> "BatchPadder":
     collater, dataset = loader.collate_fn, loader.dataset
     keys = list(collater.follow_batch or ()), list(collater.exclude_keys or ())
     stamp = batch_size, keys, length_of(dataset), fingerprint(getattr(dataset, "transform", None))
-    return memos.get("padder", stamp, lambda: BatchPadder(loader))
+    return memos.get("padder", stamp, lambda: BatchPadder(loader, batch_size))
 
 
 class BatchPadder:
     """Pads the batches of one loader. The constructor reads trial batches to choose the sizes."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader, self._batch_size = loader, loader.batch_sampler.batch_size
+    def __init__(self, loader: Any, batch_size: int) -> None:
+        self._loader, self._batch_size = loader, batch_size
         self._make_plan(measure_trials(loader))
 
     def _make_plan(self, measurements: list[Measurement]) -> None:
         graphs_per_batch = min(self._batch_size, len(all_indices(self._loader)))
-        self._plan = PaddingPlan(measurements, graphs_per_batch)
+        most_entries = getattr(self._loader.batch_sampler, "most_entries", {})
+        self._plan = PaddingPlan(measurements, graphs_per_batch, most_entries)
         self._rows: _RowPlan | None = None
 
     def _totals_for(self, real_graphs: int, real_totals: list[int]) -> tuple[int, list[int]]:

@@ -52,9 +52,14 @@ class Measurement(NamedTuple):
 
 
 class PaddingPlan:
-    """How to pad batches whose attributes behave like the measured ones."""
+    """How to pad batches whose attributes behave like the measured ones.
 
-    def __init__(self, measurements: list[Measurement], batch_size: int) -> None:
+    `most_entries` has the totals that the batch sampler is known to keep. The others are estimated.
+    """
+
+    def __init__(
+        self, measurements: list[Measurement], batch_size: int, most_entries: dict[Slot, int]
+    ) -> None:
         self.measurements = measurements
         self.shapes: dict[Slot, tuple[int, ...]] = {}
         self.cat_dims: dict[Slot, int] = {}
@@ -81,7 +86,7 @@ class PaddingPlan:
         # The group of each attribute that gets a mask.
         self.masked = {s: self._group_of(s) for name in MASK_NAMES for s in slots if s[1] == name}
 
-        self._first_room = self._likely_totals(batch_size)
+        self._first_room = self._likely_totals(batch_size, most_entries)
         self._ladder: list[tuple[list[int], list[int]]] = []
 
     def fits(self, batch: AnyGraph, slices: dict[Slot, np.ndarray]) -> bool:
@@ -155,7 +160,7 @@ class PaddingPlan:
             targets.append(self._group_of(matches[0]) if matches else -1)
         return np.array(targets).reshape(increments.shape[1:])
 
-    def _likely_totals(self, batch_size: int) -> np.ndarray:
+    def _likely_totals(self, batch_size: int, most_entries: dict[Slot, int]) -> np.ndarray:
         """Returns a total for each group, such that nearly all batches fit all of them.
 
         Graph sizes are skewed and the groups go together, so batches are simulated. All groups then
@@ -171,6 +176,9 @@ class PaddingPlan:
         mean, deviation = totals.mean(axis=0), totals.std(axis=0)
         margins = ((totals - mean) / np.maximum(deviation, 1e-9)).max(axis=1, initial=0)
         likely = mean + np.quantile(margins, _FITTING_SHARE) * deviation
+        for number, group in enumerate(self.groups):
+            known = [most_entries[slot] for slot in group if slot in most_entries]
+            likely[number] = max(known, default=likely[number])
         # Unshuffled batches may differ more than random ones do, so each trial must fit as well.
         trials = [[m.sizes[slot][:batch_size].sum() for slot in slots] for m in self.measurements]
         return np.asarray(np.max([likely, *trials], axis=0))
@@ -280,6 +288,12 @@ def _check_same_attributes(these: set[Slot], those: set[Slot]) -> None:
         )
 
 
+def most_graphs_of(loader: Any) -> int | None:
+    """Asks by attribute, as Lightning's `predict` puts a proxy around a `SizeBatchSampler`."""
+    batch_size = getattr(loader.batch_sampler, "batch_size", None)
+    return getattr(loader.batch_sampler, "most_graphs", batch_size)
+
+
 def all_indices(loader: Any) -> Any:
     """Returns the indices that a loader's batches are made of, without running its sampler."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
@@ -298,8 +312,10 @@ def all_indices(loader: Any) -> Any:
 
 def _trial_indices(loader: Any) -> list[list[Any]]:
     """Returns each trial batch's indices: random ones, or the loader's own if it keeps order."""
-    indices, size = all_indices(loader), loader.batch_sampler.batch_size
+    indices, size = all_indices(loader), most_graphs_of(loader) or 1
     length, count = len(indices), max(_TRIAL_BATCHES, math.ceil(_LEAST_TRIAL_GRAPHS / size))
+    if hasattr(loader.batch_sampler, "trial_batches"):
+        return list(loader.batch_sampler.trial_batches(count))
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if type(sampler) is SequentialSampler or sampler is indices:
         # These are spread from the first batch to the last, as the graphs may be sorted by size.

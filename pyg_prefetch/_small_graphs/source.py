@@ -25,6 +25,7 @@ from .cut import Cut
 from .items import with_own_items
 from .join import Selection
 from .pad import padder_for
+from .pad_plan import most_graphs_of
 
 _PACK = "pack(dataset), if the data set and its transform draw no random numbers"
 
@@ -120,10 +121,10 @@ class CollatedSource(Source):
 
 
 def check_can_pad(context: Context) -> None:
-    if context.options.pad and getattr(context.loader.batch_sampler, "batch_size", None) is None:
+    if context.options.pad and most_graphs_of(context.loader) is None:
         raise ValueError(
             "pad=True cannot apply: the loader's batch_sampler has no batch_size to fix the number "
-            "of graphs"
+            "of graphs. To batch by a budget, use pyg_prefetch.SizeBatchSampler"
         )
 
 

@@ -37,6 +37,14 @@ def test_lightning_shards_reshuffles_and_resumes(tmp_path):
     assert first.pop("unshardable")["warned"]
     for rank in (first, second):
         assert rank.pop("resumed")["epochs"] == [rank["fit, graph, saving"]["epochs"][1][2:]]
+    by_size = [rank.pop("by size") for rank in (first, second)]
+    for rank, whole in zip((first, second), by_size, strict=True):
+        (rest,), (one, two) = rank.pop("by size, resumed")["epochs"], whole["epochs"]
+        assert (whole["warned"], whole["paths"], one != two) == (False, ["collate"], True)
+        assert len(two) > len(rest) > len(two) / 2
+        assert rest == two[-len(rest) :]
+    for ours, theirs in zip(*(whole["epochs"] for whole in by_size), strict=True):
+        assert sorted(ours + theirs) == list(range(31))
     for name, result in first.items():
         assert len(result["epochs"]) == (2 if "fit" in name else 1), name
         for ours, theirs in zip(result["epochs"], second[name]["epochs"], strict=True):

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from pyg_prefetch import NeighborLoader, PrefetchLoader
+from pyg_prefetch import NeighborLoader, PrefetchLoader, SizeBatchSampler
 
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings(
@@ -133,6 +133,30 @@ def test_resumes_in_mid_epoch(tmp_path, name, options):
         rest = fit_silently(LOADERS[name](), tmp_path / f"batch-{done}", **options)
         assert rest[: -done % 6] == unbroken[done : done + -done % 6]
         assert samples(unbroken[:done] + rest) == sorted(2 * ALL)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_by_size_reshuffle_and_resume(tmp_path, workers):
+    def by_size():
+        sampler = SizeBatchSampler(GRAPHS, 8, shuffle=True)
+        return PrefetchLoader(DataLoader(GRAPHS, batch_sampler=sampler, num_workers=workers), "cpu")
+
+    unbroken, sampler = fit(by_size(), folder=tmp_path, max_epochs=3), by_size().batch_sampler
+    assert unbroken == [*sampler, *sampler, *sampler]
+    for hook, done in [("batch", 2), ("batch", 6), ("epoch", 6), ("batch", 11)]:
+        assert fit_silently(by_size(), tmp_path / f"{hook}-{done}", max_epochs=3) == unbroken[done:]
+
+
+@pytest.mark.filterwarnings("ignore:.*custom batch sampler")
+def test_predicts_padded_batches_by_size():
+    class Predicting(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch.input_id[batch.pad_graph_mask]
+
+    loader = DataLoader(GRAPHS, batch_sampler=SizeBatchSampler(GRAPHS, 10))
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    found = trainer.predict(Predicting(), PrefetchLoader(loader, "cpu", pad=True))
+    assert torch.cat(found).tolist() == ALL
 
 
 @each_loader

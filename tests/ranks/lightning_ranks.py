@@ -12,10 +12,12 @@ import lightning
 import torch
 from support import graph
 from torch.utils.data import DataLoader
+from torch_geometric.data import Data
 from torch_geometric.data.lightning import LightningNodeData
+from torch_geometric.loader import DataLoader as GraphsLoader
 from torch_geometric.loader import NeighborLoader
 
-from pyg_prefetch import PrefetchLoader
+from pyg_prefetch import PrefetchLoader, SizeBatchSampler
 
 
 def ids_of(batch):
@@ -84,7 +86,16 @@ class Saving(Recorder):
             self.trainer.save_checkpoint("middle.ckpt")
 
 
-def run(method, model_class=Recorder, *args, **kwargs):
+class BySize(Saving):
+    """It batches 31 graphs by a budget, and makes the sampler once the ranks know of each other."""
+
+    def train_dataloader(self):
+        graphs = [Data(x=torch.ones(1 + i % 7, 1), input_id=torch.tensor([i])) for i in range(31)]
+        sampler = SizeBatchSampler(graphs, 20, shuffle=True)
+        return PrefetchLoader(GraphsLoader(graphs, batch_sampler=sampler), **OPTIONS)
+
+
+def run(method, model_class=Recorder, *args, shards=True, **kwargs):
     """Calls the Trainer's `method` on a new model, and returns what the model recorded."""
     model = model_class()
     trainer = lightning.Trainer(
@@ -93,6 +104,7 @@ def run(method, model_class=Recorder, *args, **kwargs):
         strategy="ddp",
         max_epochs=2,
         limit_val_batches=0 if method == "fit" else None,
+        use_distributed_sampler=shards,
         logger=False,
         enable_progress_bar=False,
     )
@@ -113,6 +125,8 @@ if __name__ == "__main__":
         "fit, graph, LightningNodeData": run("fit", Recorder, datamodule=data),
         "fit, graph, saving": run("fit", Saving, nodes(shuffle=True)),
         "resumed": run("fit", Recorder, nodes(shuffle=True), ckpt_path="middle.ckpt"),
+        "by size": run("fit", BySize, shards=False),
+        "by size, resumed": run("fit", BySize, shards=False, ckpt_path="middle.ckpt"),
         "validate": run("validate", Recorder, nodes()),
         "predict": run("predict", Recorder, nodes()),
         "predict, workers": run("predict", Recorder, plain(num_workers=1)),
