@@ -125,6 +125,11 @@ class SizeBatchSampler(Sampler[list[int]], metaclass=PublicClass):
         """Makes the next iteration that of `epoch`. Those after it count on from there."""
         self.epoch = int(epoch)
 
+    @property
+    def sampler(self) -> "SizeBatchSampler":
+        """Itself. Lightning calls `set_epoch` only here, and restores no loader between epochs."""
+        return self
+
     def __len__(self) -> int:
         if self._follows_job and ranks.world_size() > self.num_replicas:
             raise RuntimeError(

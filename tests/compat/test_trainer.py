@@ -143,8 +143,11 @@ def test_batches_by_size_reshuffle_and_resume(tmp_path, workers):
 
     unbroken, sampler = fit(by_size(), folder=tmp_path, max_epochs=3), by_size().batch_sampler
     assert unbroken == [*sampler, *sampler, *sampler]
-    for hook, done in [("batch", 2), ("batch", 6), ("epoch", 6), ("batch", 11)]:
+    for hook, done in [("batch", 2), ("batch", 6), ("batch", 11)]:
         assert fit_silently(by_size(), tmp_path / f"{hook}-{done}", max_epochs=3) == unbroken[done:]
+    # Workers have read ahead by the time that the Trainer tells the first epoch's number.
+    rest = fit_silently(by_size(), tmp_path / "epoch-6", max_epochs=3)
+    assert (samples(rest[:6]), rest[6 * workers :]) == (ALL, unbroken[6 + 6 * workers :])
 
 
 @pytest.mark.filterwarnings("ignore:.*custom batch sampler")
