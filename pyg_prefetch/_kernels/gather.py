@@ -1,14 +1,19 @@
 """Gathers a batch's feature rows from a large host array of any dtype, without the GIL."""
 
-import numpy as np
-from llvmlite import binding
-from numba import carray
+from typing import Any
 
-from .jit import copy_line_uncached, kernel, memcpy, memory_fence, pointer, prefetch
+import numpy as np
+from llvmlite import binding, ir
+from numba import carray, extending, types
+
+from .jit import Array, copy_line_uncached, kernel, memcpy, memory_fence, pointer, prefetch
 
 _LINE_BYTES = 64
 _PREFETCH_BYTES = 8192  # how far ahead of the current row the loop prefetches
 _BUFFER_BYTES = 8192
+_ADVISED_BYTES = (
+    128 << 10
+)  # Linux cuts a request down to what the disk reads ahead, by default this
 
 # A result of at least this many bytes is written past the CPU's caches, which saves a tenth with
 # two threads. A smaller one is worth leaving in them. On Intel's Skylake servers and their
@@ -70,3 +75,28 @@ def gather(
     memory_fence()
     buffer[0] = 0  # keeps the buffer alive until here, as the loop knows it only by its address
     return -1
+
+
+@extending.intrinsic  # type: ignore[untyped-decorator]
+def _call_madvise(typing_context: Any, function: Any, start: Any, size: Any, advice: Any) -> Any:
+    """Calls it by its address, since its name would not link on a system that lacks it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function_type = ir.FunctionType(ir.IntType(32), [arg.type for arg in args[1:]])
+        return builder.call(builder.inttoptr(args[0], function_type.as_pointer()), args[1:])
+
+    return types.int32(types.int64, types.int64, types.int64, types.int32), emit
+
+
+@kernel("void(int64, int64, int64, int64[::1], int64[::1])", "reading mapped files")
+def advise(madvise: int, advice: int, page_bytes: int, starts: Array, ends: Array) -> None:
+    """Gives `advice` on ascending ranges of addresses, and joins those whose pages touch."""
+    i = 0
+    while i < len(starts):
+        start, end = starts[i] & -page_bytes, ends[i]
+        i += 1
+        while i < len(starts) and starts[i] & -page_bytes < end + page_bytes:
+            end = ends[i]
+            i += 1
+        for address in range(start, end, _ADVISED_BYTES):
+            _call_madvise(madvise, address, min(end - address, _ADVISED_BYTES), advice)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from .. import _internals as internals
 from .._keys import Slot, StoreKey
+from .._prefetch.mapped import read_ahead_for
 from .._prefetch.memory import Allocate, allocate_pageable
 from .._prefetch.sharing import PicklingGuard
 from .._source import Unsupported
@@ -99,6 +101,7 @@ class Cutter:
         for shard, tensors in zip(self.sources, self.shards, strict=True):
             for source, tensor in zip(shard, tensors, strict=True):
                 source[1:] = tensor.shape[1], *(s * tensor.itemsize for s in tensor.stride())
+        self.read_ahead = read_ahead_for(tensor for shard in shards for tensor in shard)
 
         def add(slot: Slot, kind: int, row: int) -> Slot:
             dtype = torch.bool if kind == kernel.MASK else torch.int64
@@ -192,8 +195,26 @@ class Cut:
             # Addresses are read for each batch, as sharing a tensor with a process moves it.
             for shard in self._shard_numbers():
                 sources[shard, :, 0] = [tensor.data_ptr() for tensor in cutter.shards[shard]]
+            if cutter.read_ahead:
+                cutter.read_ahead.request(len(self.graphs), partial(self._locate, sources))
             if not cutter.write_batch(targets, cutter.forms, sources, self.graphs, self.slices):
                 raise IndexError("The data set's slices point outside its stored tensors")
+
+    def _locate(self, sources: np.ndarray, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses between which some of the graphs lie, in each plane of each tensor."""
+        forms = self.cutter.forms[: sources.shape[1]]
+        tensors, planes = np.nonzero(np.arange(forms[:, 3].max()) < forms[:, 3:4])
+        _, rows, start_columns, _, widths, itemsizes, _, _ = forms[tensors].T
+        graphs = self.graphs[part]
+        addresses, _, plane_strides, strides, steps = sources[graphs[:, :1], tensors].transpose(
+            2, 0, 1
+        )
+        counts = np.diff(self.slices[rows, : len(self.graphs) + 1]).T[part]
+        starts = addresses + planes * plane_strides + graphs[:, start_columns] * strides
+        entry_bytes = (widths - 1) * steps + itemsizes
+        # An entry of a transposed matrix is spread over all of it, so that is left to page faults.
+        is_compact = (counts > 0) & (widths > 0) & (entry_bytes <= strides)
+        return starts[is_compact], (starts + (counts - 1) * strides + entry_bytes)[is_compact]
 
     def _left_to_torch(self) -> list[AttributeRule]:
         """Python numbers, and the ids that are to be shifted in a way that the kernel lacks."""

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from ..._keys import slot_name
 from ..._memo import fingerprint
+from ..._prefetch.mapped import read_ahead_for
 from ..._prefetch.memory import (
     Allocate,
     address_of,
@@ -67,6 +69,11 @@ class HostFeature(Feature):
         self.dim = dim % value.ndim
         self.num_rows: int = value.shape[self.dim]
         self.row_shape = (*value.shape[: self.dim], *value.shape[self.dim + 1 :])
+        self._read_ahead = read_ahead_for([value])
+        if self._read_ahead:
+            self._stride, self._row_start, self._row_end = _row_extent(value, self.dim)
+            if self._row_end - self._row_start > abs(self._stride):  # the rows are interleaved
+                self._read_ahead = None
         self._select: Callable[[int, Tensor], Tensor] | None = None
         if isinstance(value, Tensor):
             self.dtype = value.dtype
@@ -100,7 +107,18 @@ class HostFeature(Feature):
         return value[:1].is_contiguous() and not (value.is_conj() or value.is_neg())
 
     def read(self, ids: Tensor, allocate: Allocate) -> Rows:
-        return Rows([self._select(self.dim, ids) if self._select else self.gather(ids, allocate)])
+        if self._select is None:
+            return Rows([self.gather(ids, allocate)])
+        if self._read_ahead:
+            self._read_ahead.request(ids.shape[0], partial(self._locate, ids))
+        return Rows([self._select(self.dim, ids)])
+
+    def _locate(self, ids: Tensor, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._address() + ids.numpy()[part].astype(np.int64) * self._stride
+        return rows + self._row_start, rows + self._row_end
+
+    def _address(self) -> int:
+        return address_of(self.value) if isinstance(self.value, Tensor) else self.value.ctypes.data
 
     def gather(self, ids: Tensor, allocate: Allocate) -> Tensor:
         """The rows `ids`, in memory from `allocate`."""
@@ -111,15 +129,14 @@ class HostFeature(Feature):
             raise ValueError(f"The memory of {self.name} has shrunk while it was being read")
         shape = (*self.row_shape[: self.dim], count, *self.row_shape[self.dim :])
         out = allocate(self.name, shape, self.dtype)
+        if self._read_ahead:
+            self._read_ahead.request(count, partial(self._locate, ids))
         if self._kernel is None:
             self._gather_without_kernel(ids, out)
             return out
 
-        if isinstance(value, Tensor):
-            address, stride = address_of(value), value.stride(0) * value.itemsize
-        else:
-            address, stride = value.ctypes.data, value.strides[0]
-        table = address, self.num_rows, stride, self.row_bytes
+        stride = value.stride(0) * value.itemsize if isinstance(value, Tensor) else value.strides[0]
+        table = self._address(), self.num_rows, stride, self.row_bytes
         bad = self._kernel(*table, address_of(ids), count, address_of(out), self._uncached_from)
         if bad >= 0:
             raise IndexError(
@@ -196,6 +213,18 @@ def is_gatherable(value: object) -> bool:
 
 def is_scipy_matrix(value: object) -> bool:
     return type(value).__module__.startswith("scipy.sparse")
+
+
+def _row_extent(array: Tensor | np.ndarray, dim: int) -> tuple[int, int, int]:
+    """The bytes from a row's first element to the next row's, to its lowest one, and to its end."""
+    strides = (
+        array.strides
+        if isinstance(array, np.ndarray)
+        else [s * array.itemsize for s in array.stride()]
+    )
+    reaches = [(array.shape[i] - 1) * stride for i, stride in enumerate(strides) if i != dim]
+    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+    return strides[dim], below, above + array.itemsize
 
 
 def _select_dense(tensor: Tensor, dim: int, ids: Tensor) -> Tensor:
