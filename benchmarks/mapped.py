@@ -101,7 +101,7 @@ def features(path: Path, args: argparse.Namespace) -> None:
             chill()
 
     print(f"{rows:,} rows; figures are per row")
-    for mode in reversed(MODES):
+    for mode in [*MODES, *reversed(MODES)][: args.runs]:
         with MODES[mode]():
             loader = make(is_wrapped=args.what == "epoch")
             next(iter(NeighborLoader(data, [1], seeds[:1])))  # loads kernels, and sorts the edges
@@ -151,6 +151,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=100)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--limit", type=float, default=60, help="seconds for a cold run")
+    parser.add_argument("--runs", type=int, default=4, help="cold runs over features, in turns")
     parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
