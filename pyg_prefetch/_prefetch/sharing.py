@@ -6,6 +6,9 @@ and frees the old memory, which must not happen under a thread that is gathering
 So a thread holds its lock of the graph's `PicklingGuard` while it reads. `guard_pickling` wraps the
 function with which multiprocessing pickles a storage. For a guarded storage, the wrapper first
 takes all of that guard's locks. This is the package's one global hook.
+
+A storage that is mapped from a file does not move at all, as it may be larger than memory. The new
+process maps the file too, and so has what a forked one would have.
 """
 
 import io
@@ -15,13 +18,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TypeVar
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from .._weak import WeakList
-
-T = TypeVar("T")
+from .remapping import place_in_file
 
 _guards: WeakList["PicklingGuard"] = WeakList()
 if hasattr(os, "register_at_fork"):
@@ -61,10 +63,18 @@ def guard_pickling() -> None:
         ForkingPickler.register(UntypedStorage, partial(_reduce_guarded, reduce))
 
 
-def _reduce_guarded(reduce: Callable[[UntypedStorage], T], storage: UntypedStorage) -> T:
+def _reduce_guarded(reduce: Callable[[UntypedStorage], Any], storage: UntypedStorage) -> Any:
     """Calls `reduce`, the earlier reducer, while no thread is reading `storage`."""
     with ExitStack() as stack:
         if not storage.is_shared():  # one that is in shared memory already does not move
+            if place := place_in_file(storage):
+                return _part_of_file, (*place, storage.nbytes())
             for guard in _guards:
                 guard.exclude_readers(storage, stack)
         return reduce(storage)
+
+
+def _part_of_file(whole: UntypedStorage, offset: int, size: int) -> UntypedStorage:
+    guard_pickling()  # a rank may spawn workers of its own
+    part: UntypedStorage = whole[offset : offset + size]
+    return part

@@ -1,10 +1,12 @@
 """`pack`: reads any data set of graphs once, into an `InMemoryDataset`."""
 
 import itertools
+import os
 import pickle
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,12 @@ from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
+from .._files import file_stamp, folder_beside, has_same_bytes, replacing, save_to_disk
 from .._keys import slot_name
 from .._options import check_count
 from .._order import rng as _rng
+from .._prefetch.remapping import CAN_REMAP, load_mapped
+from .._prefetch.sharing import guard_pickling
 from .items import (
     attributes_of,
     evenly_spread,
@@ -40,20 +45,31 @@ _REMEDY_FOR_RANDOM = (
 
 
 def pack(
-    dataset: Any, *, num_workers: int = 0, log: bool = True, allow_random: bool = False
+    dataset: Any,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    allow_random: bool = False,
+    num_workers: int = 0,
+    log: bool = True,
 ) -> InMemoryDataset:
-    """Reads every graph of `dataset` once, with its transform, and stores them all in memory.
+    """Reads every graph of `dataset` once, with its transform, and stores them all together.
 
     Use it where reading or transforming the items is slow. A `PrefetchLoader` cuts batches straight
     out of the result, without an object per graph, which is the fastest way to load small graphs.
-    Packing needs at most about twice the memory of its result, which `torch.save` can store.
+    Packing needs about twice the size of its result: in memory or, with `path`, on that disk.
 
     Args:
         dataset: Any data set or iterable of `Data` or `HeteroData` with the same attributes.
-        num_workers: Processes that read the items. With 0, this process reads them.
-        log: Whether to show a progress bar.
+        path: A file to write the graphs to, and to map the result from, so that they need not fit
+            in memory. Only values that are not plain tensors, such as names, stay there. An earlier
+            file is replaced once the new one is whole. Edits of the result do not reach the file.
+            Open it again with `torch.load(path, mmap=True, weights_only=False)`. If it is larger
+            than memory, do so under `torch.serialization.set_default_mmap_options(MAP_SHARED)`,
+            with which edits do reach it.
         allow_random: Whether to keep one draw of a data set that gives random graphs. By default
             that is an error, as it would freeze an augmentation.
+        num_workers: Processes that read the items. With 0, this process reads them.
+        log: Whether to show a progress bar.
 
     Returns:
         An `InMemoryDataset` with no transform.
@@ -63,6 +79,7 @@ def pack(
             Without `allow_random`, also if reading draws from a global RNG, or if one of a few
             items that are read again comes out differently.
         TypeError: If an item is not a single graph, or the graphs differ in class.
+        OSError: If the file cannot be written. An earlier one is then as it was.
 
     Example:
         >>> from torch_geometric.datasets import FakeDataset
@@ -76,6 +93,31 @@ def pack(
         [32, 32, 16]
     """
     _check_arguments(dataset, num_workers)
+    read = partial(_read_all, dataset, allow_random, int(num_workers), log)
+    if path is None:
+        return read(None)
+    path = Path(path).expanduser().resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"pack writes one file, but {path} is something else. Pass another path")
+    earlier = file_stamp(path)
+    with replacing(path) as ours:
+        with folder_beside(ours) as folder:
+            save_to_disk(read(folder), ours)
+        with ours.open("rb") as file:
+            packed = load_mapped(ours, file)
+        # If another rank has written the very same bytes meanwhile, both share its file.
+        if CAN_REMAP and file_stamp(path) not in (None, earlier):
+            with path.open("rb") as theirs:
+                if has_same_bytes(ours, theirs):
+                    packed = load_mapped(ours, theirs)
+                    ours.unlink()
+    guard_pickling()
+    return packed
+
+
+def _read_all(
+    dataset: Any, allow_random: bool, num_workers: int, log: bool, folder: Path | None
+) -> InMemoryDataset:
     if type(dataset) in (list, tuple):  # sending it to workers would cost more than reading it
         num_workers = 0
     dataset = with_own_items(dataset)
@@ -83,9 +125,9 @@ def pack(
     progress = tqdm(desc="Packing", total=length, disable=not log)
     with progress, without_filling_caches(dataset):
         if length is None:
-            chunks = _chunks_of_stream(dataset, allow_random)
+            chunks = _chunks_of_stream(dataset, allow_random, folder)
         else:
-            chunks = _chunks_by_index(dataset, int(num_workers), allow_random)
+            chunks = _chunks_by_index(dataset, num_workers, allow_random, folder)
         packer = next(chunks, None)
         if packer is None:
             raise ValueError("pack needs at least one graph, but the data set is empty")
@@ -115,41 +157,45 @@ def _is_indexed(dataset: object) -> bool:
     return has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 
-def _chunks_of_stream(dataset: Iterable[Any], allow_random: bool) -> Iterator[Packer]:
+def _chunks_of_stream(
+    dataset: Iterable[Any], allow_random: bool, folder: Path | None
+) -> Iterator[Packer]:
     items = itertools.chain(dataset)  # which calls `iter` only when its draws are watched
     for start in itertools.count(0, _MOST_ITEMS_PER_CHUNK):
         with _refusing_draws(allow_random):
-            chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK))
+            chunk = _pack_items(start, itertools.islice(items, _MOST_ITEMS_PER_CHUNK), folder)
         if chunk is None:
             return
         yield chunk
 
 
-def _chunks_by_index(dataset: Any, num_workers: int, allow_random: bool) -> Iterator[Packer]:
+def _chunks_by_index(
+    dataset: Any, num_workers: int, allow_random: bool, folder: Path | None
+) -> Iterator[Packer]:
     indices = range(len(dataset))
     even_share = len(indices) // (_LEAST_CHUNKS_PER_WORKER * max(1, num_workers))
     size = max(1, min(even_share, _MOST_ITEMS_PER_CHUNK))
     runs: Any = [indices[start : start + size] for start in indices[::size]]
     if num_workers == 0:
-        yield from (_pack_run(dataset, allow_random, run) for run in runs)
+        yield from (_pack_run(dataset, allow_random, folder, run) for run in runs)
         return
     workers = DataLoader(
         runs,
         batch_size=None,
         num_workers=num_workers,
-        collate_fn=partial(_pack_in_worker, dataset, allow_random),
+        collate_fn=partial(_pack_in_worker, dataset, allow_random, folder),
         generator=torch.Generator(),
     )
     yield from map(pickle.loads, workers)
 
 
-def _pack_in_worker(dataset: Any, allow_random: bool, run: Any) -> bytes:
+def _pack_in_worker(dataset: Any, allow_random: bool, folder: Path | None, run: Any) -> bytes:
     """Packs some items, and pickles the result itself.
 
     Left to the worker's queue, each tensor in a list or dict would keep a file open for good, and
     a value that cannot be pickled would make `pack` wait for ever.
     """
-    chunk = _pack_run(dataset, allow_random, run)
+    chunk = _pack_run(dataset, allow_random, folder, run)
     try:
         return pickle.dumps(chunk)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -159,13 +205,13 @@ def _pack_in_worker(dataset: Any, allow_random: bool, run: Any) -> bytes:
         ) from error
 
 
-def _pack_run(dataset: Any, allow_random: bool, run: range) -> Packer:
+def _pack_run(dataset: Any, allow_random: bool, folder: Path | None, run: range) -> Packer:
     with _refusing_draws(allow_random):
         if getattr(dataset, "__getitems__", None):
             items = dataset.__getitems__(list(run))
         else:  # one at a time, as the data set may reuse a buffer for the next
             items = (_read_item(dataset, index) for index in run)
-        chunk = _pack_items(run.start, items)
+        chunk = _pack_items(run.start, items, folder)
     if chunk is None or chunk.count != len(run):
         raise ValueError(
             f"pack asked __getitems__ for the {len(run)} items from {run.start} on, but got "
@@ -186,11 +232,11 @@ def _read_item(dataset: Any, index: int) -> Any:
         ) from error
 
 
-def _pack_items(first_index: int, items: Iterable[Any]) -> Packer | None:
+def _pack_items(first_index: int, items: Iterable[Any], folder: Path | None) -> Packer | None:
     packer = None
     for item in items:
         if packer is None:
-            packer = Packer(first_index, item)
+            packer = Packer(first_index, item, folder)
         else:
             packer.append(item)
     return packer

@@ -2,11 +2,15 @@
 
 `pack` fills one for each chunk of a data set, perhaps in a worker. It merges them with `extend`,
 and turns the result into an `InMemoryDataset`, from which batches are cut with no work per graph.
+Given a folder, it moves each buffer to a file there whenever it has grown, and maps the result.
 """
 
+import math
+import uuid
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +24,7 @@ from torch_geometric.data.storage import N_KEYS, NodeStorage
 from .. import _internals as internals
 from .._keys import Slot, StoreKey, slot_name
 from .._prefetch.memory import raw_dtype
+from .._prefetch.remapping import map_file
 from .items import (
     AnyGraph,
     attributes_of,
@@ -30,6 +35,8 @@ from .items import (
 )
 from .join import JoinMethod, running_totals
 from .schema import tensor_method
+
+_MOST_BUFFERED_BYTES = 2 << 20  # of one attribute, if there is a folder
 
 
 class ValueForm(NamedTuple):
@@ -51,13 +58,14 @@ class ValueForm(NamedTuple):
 class PackedAttribute:
     """One attribute of the graphs packed so far."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
+    def __init__(self, slot: Slot, folder: Path | None) -> None:
+        self.slot, self.folder = slot, folder
         self.form: ValueForm | None = None  # None for as long as every value has been empty
         self.form_index = 0  # of the item that first had this form
         self.empty_form: ValueForm | None = None  # to use if every value turns out to be empty
         self.sizes = array("q")
         self.tensor_bytes = bytearray()  # of the joined tensor, with its axes 0 and `dim` swapped
+        self.files: list[Path] = []  # with the bytes that come before those
         self.objects: list[Any] = []
 
     def append(self, index: int, graph: AnyGraph, store: Any, value: Any) -> None:
@@ -84,6 +92,7 @@ class PackedAttribute:
         self._require(form, index)
         as_integers = value.resolve_conj().resolve_neg().view(raw_dtype(value.dtype))
         self.tensor_bytes += np.from_dlpack(as_integers).swapaxes(0, dim).tobytes()
+        self._spill(above=_MOST_BUFFERED_BYTES)
 
     def extend(self, later: "PackedAttribute") -> None:
         if later.form is not None:
@@ -91,8 +100,18 @@ class PackedAttribute:
         if later.empty_form is not None:
             self._note_empty(later.empty_form)
         self.sizes += later.sizes
+        if later.files:
+            self._spill(above=0)
+            self.files += later.files
         self.tensor_bytes += later.tensor_bytes
         self.objects += later.objects
+        self._spill(above=_MOST_BUFFERED_BYTES)
+
+    def _spill(self, above: int) -> None:
+        if self.folder is not None and len(self.tensor_bytes) > above:
+            self.files.append(self.folder / uuid.uuid4().hex)
+            self.files[-1].write_bytes(self.tensor_bytes)
+            self.tensor_bytes = bytearray()
 
     def _require(self, form: ValueForm, index: int) -> None:
         """Records the first `form` that it is given, and raises if item `index` has another."""
@@ -126,6 +145,9 @@ class PackedAttribute:
 
         shape = list(form.shape)
         shape[form.dim] = sum(self.sizes)
+        if self.files:
+            self._spill(above=0)
+            return _join_files(self.files, shape, form.dim, form.dtype)
         joined = torch.empty(shape, dtype=form.dtype, device="cpu")
         if self.tensor_bytes:
             swapped = joined.swapaxes(0, form.dim)
@@ -134,15 +156,37 @@ class PackedAttribute:
         return joined
 
 
+def _join_files(files: list[Path], shape: list[int], dim: int, dtype: torch.dtype) -> Tensor:
+    """Moves the files' bytes into one file, with the axes swapped back, and maps that.
+
+    It writes with system calls. Through a mapping, a full disk would be a bus error.
+    """
+    swapped = [*shape, dtype.itemsize]
+    swapped[dim], swapped[0] = swapped[0], -1
+    plane_count = math.prod(shape[:dim])  # each holds a part of every graph, as a row of edges does
+    plane_bytes, done = math.prod(shape[dim:]) * dtype.itemsize, 0
+    with files[0].with_suffix(".joined").open("w+b") as joined:
+        for file in files:
+            entries = np.fromfile(file, np.uint8).reshape(swapped).view(f"V{dtype.itemsize}")
+            planes = np.ascontiguousarray(entries.swapaxes(0, dim)).reshape(plane_count, -1)
+            for number, plane in enumerate(planes):
+                joined.seek(number * plane_bytes + done)
+                joined.write(plane.view(np.uint8).data)
+            done += planes[0].nbytes
+            file.unlink()
+        joined.flush()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(map_file(joined.fileno())).view(shape)
+
+
 class Packer:
     """Packs consecutive items of a data set. `graph` is the first, and has `first_index`."""
 
-    def __init__(self, first_index: int, graph: AnyGraph) -> None:
+    def __init__(self, first_index: int, graph: AnyGraph, folder: Path | None) -> None:
         _check_is_graph(first_index, graph)
         self.first_index, self.count = first_index, 0
         self.graph_class = type(graph)
         self.store_keys = list(internals.keyed_stores(graph))
-        self.attributes = {slot: PackedAttribute(slot) for slot in attributes_of(graph)}
+        self.attributes = {slot: PackedAttribute(slot, folder) for slot in attributes_of(graph)}
         self._set_by_constructor = internals.private_attributes(self._new_graph())
         self.append(graph)
 
