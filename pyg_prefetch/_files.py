@@ -62,6 +62,7 @@ def save_to_disk(value: object, path: Path) -> None:
             thread.submit(torch.save, value, sink).result()
         finally:
             sink.is_wanted = False
+            del value  # whose mapped files a traceback would keep on the disk
         if sink.error is not None:
             raise sink.error
         file.flush()

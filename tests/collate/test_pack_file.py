@@ -47,6 +47,11 @@ def inode_behind(tensor):
     return None
 
 
+def maps_scratch_files(path):
+    """Such a file takes up room on the disk even after it has been deleted."""
+    return f"{path.parent}/." in Path("/proc/self/maps").read_text()
+
+
 class Large(Data):
     def __cat_dim__(self, key, *args, **kwargs):
         return {"cube": 2, "stacked": None}.get(key, super().__cat_dim__(key, *args, **kwargs))
@@ -91,7 +96,7 @@ def test_large_graphs_are_mapped_and_cut_in_place(device, path, holder, num_work
         "",
     )
     assert {inode_behind(t) for t in (packed.x, packed[1].edge_index)} == {path.stat().st_ino}
-    assert f"{path.parent}/." not in Path("/proc/self/maps").read_text()  # which would hold disk
+    assert not maps_scratch_files(path)
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -160,6 +165,7 @@ def earlier_file_stays(path):
 def test_a_full_disk_is_an_error(path, megabytes):
     with files_limited_to(megabytes << 20), pytest.raises(OSError, match=f"Errno {errno.EFBIG}"):
         pack(OwnDataset(range(24), large), path=path, log=False)
+    assert not maps_scratch_files(path)
 
 
 @pytest.mark.usefixtures("earlier_file_stays")
