@@ -67,11 +67,12 @@ def relabel(sources: Array, labels: Array, buckets: Array, end: int, next_label:
     """
     count, address = len(sources), np.int64(labels.ctypes.data)
     for i in range(count):  # with no branch on whether a node is new, which is unpredictable
-        prefetch(address + 4 * sources[min(i + PREFETCH_DISTANCE, count - 1)])
+        coming = sources[np.uint64(min(i + 4 * PREFETCH_DISTANCE, count - 1))]
+        prefetch(address + 4 * coming)
         bucket = np.uint64(sources[i])
         label_plus_one = labels[bucket]
         is_new = int(label_plus_one == 0)
-        buckets[end] = bucket
+        buckets[np.uint64(end)] = bucket
         end += is_new
         next_label += is_new
         label_plus_one += next_label & -is_new

@@ -14,7 +14,6 @@ from .jit import PREFETCH_DISTANCE, Array, prefetch, subroutine
 from .labels import find_bucket, upper_bound
 from .rng import RNG_INCREMENT, mix, random_below, random_fraction
 
-_ONE = np.uint64(1)
 _EARLIEST_TIME = np.iinfo(np.int64).min
 _MOST_SCANNED = 128  # up to so many picks, scanning them finds a repeat sooner than a hash table
 _LEAST_SHARE = 2.0**-32  # of the running sum, below which rounding has blurred the eligible edges
@@ -39,6 +38,7 @@ def pick_edges(
     picks: Array,
     targets: Array,
     end: int,
+    marks: Array,
     times: Array | None,
     time_limits: Array,
     window_starts: Array,
@@ -50,6 +50,7 @@ def pick_edges(
 
     Appends the edges' positions to `picks[:end]` and their targets' labels to `targets[:end]`, and
     returns the new end. If that lies beyond `picks`, the caller must try again with more room.
+    `marks` is working space, in which no entry may exceed `end`.
 
     With `times`, which ascend among a node's edges, node i sees only the edges up to
     `time_limits[groups[i]]`, and from `window_starts[groups[i]]` on unless that array is empty.
@@ -58,9 +59,11 @@ def pick_edges(
     """
     last_node, address = len(frontier) - 1, np.int64(colptr.ctypes.data)
     for i in range(len(frontier)):
-        prefetch(address + 8 * frontier[min(i + PREFETCH_DISTANCE, last_node)])
-        first = column_start = colptr[frontier[i]]
-        degree = colptr[frontier[i] + 1] - first
+        coming = frontier[min(i + PREFETCH_DISTANCE, last_node)]
+        prefetch(address + 8 * coming)
+        prefetch(address + 8 * (coming + 1))  # which may be on the next cache line
+        first = column_start = colptr[np.uint64(frontier[i])]
+        degree = colptr[np.uint64(frontier[i] + 1)] - first
         if times is not None and len(times):
             coming = frontier[min(i + PREFETCH_DISTANCE // 2, last_node)]
             prefetch(np.int64(times.ctypes.data) + 8 * colptr[coming])
@@ -81,10 +84,10 @@ def pick_edges(
         if end > len(picks):
             continue
         for j in range(count):
-            targets[at + j] = first_label + i
+            targets[np.uint64(at + j)] = first_label + i
         if count == degree and (fanout < 0 or not replace):  # every eligible edge
             for j in range(count):
-                picks[at + j] = first + j
+                picks[np.uint64(at + j)] = first + j
             continue
         if weights is not None and weights.size and count:
             rng_state += RNG_INCREMENT
@@ -95,30 +98,29 @@ def pick_edges(
         if replace:
             for j in range(count):
                 rng_state += RNG_INCREMENT
-                picks[at + j] = first + random_below(rng_state, degree)
-        elif degree <= 64:  # Floyd's algorithm, with the picks so far in a bit mask
-            taken = np.uint64(0)
-            for j in range(count):
-                rng_state += RNG_INCREMENT
-                last = degree - count + j
-                pick = random_below(rng_state, last + 1)
-                pick = last if (taken >> np.uint64(pick)) & _ONE else pick
-                taken |= _ONE << np.uint64(pick)
-                picks[at + j] = first + pick
-        elif count * count < 16 * degree:  # Floyd's algorithm, scanning the picks so far
-            for j in range(count):
-                rng_state += RNG_INCREMENT
-                last = degree - count + j
-                pick, is_repeat = first + random_below(rng_state, last + 1), False
-                for earlier in range(at, at + j):
-                    is_repeat |= picks[earlier] == pick
-                picks[at + j] = first + last if is_repeat else pick
-        else:  # selection sampling: one pass over all the edges
+                picks[np.uint64(at + j)] = first + random_below(rng_state, degree)
+        elif count * count >= 16 * degree and degree > 64:  # selection sampling, in one pass
             for j in range(degree):
                 rng_state += RNG_INCREMENT
                 if random_below(rng_state, degree - j) < end - at:
                     picks[at] = first + j
                     at += 1
+        elif degree <= len(marks):  # Floyd's algorithm, marking the picks with this node's `end`
+            for j in range(count):
+                rng_state += RNG_INCREMENT
+                last = degree - count + j
+                pick = random_below(rng_state, last + 1)
+                pick = last if marks[np.uint64(pick)] == end else pick
+                marks[np.uint64(pick)] = end
+                picks[np.uint64(at + j)] = first + pick
+        else:  # Floyd's algorithm, scanning the picks so far
+            for j in range(count):
+                rng_state += RNG_INCREMENT
+                last = degree - count + j
+                pick, is_repeat = first + random_below(rng_state, last + 1), False
+                for earlier in range(at, at + j):
+                    is_repeat |= picks[np.uint64(earlier)] == pick
+                picks[np.uint64(at + j)] = first + last if is_repeat else pick
     return end
 
 

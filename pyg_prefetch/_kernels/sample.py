@@ -8,6 +8,8 @@ passes, so that each pass can prefetch what it will read.
 A relation is an edge type's row in the table of `columns.py`, with its arrays' addresses. A
 node's number is its id plus `bases[its type]`, and its bucket is its index in `labels`. In
 disjoint sampling, its group is the position of the seed that it was reached from.
+
+Hot loops index with `np.uint64`, which spares numba's check for a negative index.
 """
 
 from collections.abc import Callable
@@ -44,8 +46,9 @@ def _take_plus_offset(values: Array, positions: Array, out: Array, offset: int) 
     """Sets `out` to `values[positions] + offset`."""
     count, address = len(positions), np.int64(values.ctypes.data)
     for i in range(count):
-        prefetch(address + values.itemsize * positions[min(i + 2 * PREFETCH_DISTANCE, count - 1)])
-        out[i] = offset + values[positions[i]]
+        coming = positions[np.uint64(min(i + 2 * PREFETCH_DISTANCE, count - 1))]
+        prefetch(address + values.itemsize * coming)
+        out[i] = offset + values[np.uint64(positions[i])]
 
 
 @subroutine
@@ -118,6 +121,7 @@ def _sample_segments(
         node_counts[node_type] = node_end - node_start
 
     edge_room = len(picks) - node_end  # so the nodes fit too, as each is a seed or an edge's source
+    marks = np.zeros(1024, np.int32)  # enough for most nodes' edges, and it stays in the cache
     frontier_start, num_segments = 0, num_seed_segments
     for hop in range(fanouts.shape[1]):
         frontier_end = num_segments
@@ -145,6 +149,7 @@ def _sample_segments(
                     picks[:edge_room],
                     targets,
                     edge_end,
+                    marks,
                     _edge_times(relation, takes_latest),
                     time_limits,
                     window_starts,
@@ -173,12 +178,13 @@ def _sample_segments(
             found, node_start = sources[edge_start:edge_end], node_end
             claim_buckets(hash_table, found)
             node_end = relabel(found, labels, buckets, node_start, node_counts[src])
-            for i in range(node_start, node_end):
-                number = hash_table[buckets[i]] - 1 if len(hash_table) else buckets[i]
+            base = bases[src]
+            for at in range(np.uint64(node_start), np.uint64(node_end)):
+                number = hash_table[buckets[at]] - 1 if len(hash_table) else buckets[at]
                 if group_shift is not None:
-                    groups[i] = number >> group_shift
+                    groups[at] = number >> group_shift
                     number &= ~(-1 << group_shift)
-                nodes[i] = number - bases[src]
+                nodes[at] = number - base
 
             segment = segments[num_segments]
             segment[NODE_TYPE], segment[RELATION] = src, edge_type
