@@ -18,16 +18,27 @@ from torch import Tensor
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
-from . import DeviceHelper, NeighborLoader, PrefetchLoader, __version__
+from . import (
+    DeviceHelper,
+    LinkNeighborLoader,
+    NeighborLoader,
+    PrefetchLoader,
+    ShaDowKHopSampler,
+    __version__,
+    pack,
+)
 from ._keys import end_types
 from ._prefetch import device as devices
 from ._prefetch.cores import usable_cores
 
 _NODES, _EDGES, _FEATURES, _FANOUT = 100_000, 1_500_000, 64, [10, 10]
 _BATCHES, _BATCH_SIZE, _TIMED_EPOCHS = 24, 512, 4
+_GRAPHS_PER_BATCH = 64
 _DELAY_MATRIX_SIZE, _DELAY_SECONDS = 2048, 0.05
 _SEED_TYPE = "user"  # in the heterogeneous graph
 _NAME_WIDTH = 40
+# Older releases of Intel's Triton say this if a kernel is given pinned host memory.
+_REFUSES_PINNED = "doesn't reference XPU device memory"
 _assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 Graph: TypeAlias = Data | HeteroData
@@ -49,20 +60,24 @@ def main(argv: list[str] | None = None) -> int:
     stock = _neighbor_loader(graph, pyg.NeighborLoader if _pyg_back_end() else NeighborLoader)
     batches = list(stock)
     print("\nbatches with delayed copies and a delayed consumer:")
-    failed = []
+    verdicts: dict[str, str] = {}
     options: dict[str, Any]
     for name, source, options in (
         ("graph path", stock, {"depth": 2, "engine": "host"}),
         ("ordinary path", batches, {"depth": 3}),
         ("background, transform", batches, {"background": True, "transform": Data.clone}),
     ):
-        failed += _check({name: PrefetchLoader(source, device, **options)}, graph)
+        verdicts |= _check({name: PrefetchLoader(source, device, **options)}, graph)
     engines = ["host", "device"] if helper.is_gpu and devices.has_triton() else ["host"]
     loaders = _loaders(graph, engines, device)
-    failed += _check(loaders, graph)
-    failed += _check(_loaders(hetero, engines, device), hetero)
+    verdicts |= _check(loaders, graph)
+    verdicts |= _check(_loaders(hetero, engines, device), hetero)
+    for name, (loader, options) in _other_loaders(graph).items():
+        verdicts[name] = _report(name, partial(_compare_with_cpu, loader, device, options))
 
-    _print_timings(stock, {name: loaders[name] for name in loaders if name not in failed}, device)
+    right = {name: loaders[name] for name in loaders if verdicts[name] == "right"}
+    _print_timings(stock, right, device)
+    failed = [name for name in verdicts if not verdicts[name].startswith(("right", "skipped"))]
     print("```\n\n" + (f"FAILED: {'; '.join(failed)}" if failed else "OK"))
     return 1 if failed else 0
 
@@ -139,36 +154,89 @@ def _loaders(graph: Graph, engines: list[str], device: torch.device) -> dict[str
         if isinstance(graph, Data):
             pinned = copy.copy(graph).pin_memory("x")
             add("device", "x pinned", pinned)
-            add("device", "pinned, 25% cached", pinned, feature_cache=graph.x.nbytes // 4)
+            if torch.version.hip is None:
+                add("device", "pinned, 25% cached", pinned, feature_cache=graph.x.nbytes // 4)
+            else:
+                _report(
+                    "device engine, pinned, 25% cached", lambda: "skipped: ROCm cannot compile it"
+                )
     return loaders
 
 
-def _check(loaders: dict[str, PrefetchLoader], graph: Graph) -> list[str]:
-    """Prints a verdict on an epoch of each loader, and returns the names of those that fail.
+def _other_loaders(graph: Data) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Loaders of the other kinds, each with the wrapper's options."""
+    count, sizes = _BATCHES * _GRAPHS_PER_BATCH, torch.randint(5, 40, (100,)).tolist()
+    molecules = [Data(x=torch.randn(n, 9), edge_index=torch.randint(n, (2, 2 * n))) for n in sizes]
+    small_graphs = pack([molecules[i % 100] for i in range(count)], log=False)
+    collated = partial(pyg.DataLoader, batch_size=_GRAPHS_PER_BATCH)
+    # A transform has the workers read the graphs.
+    transformed = copy.copy(small_graphs)
+    transformed.transform = Data.clone
 
-    Each batch must match `graph`, and have the ids of the first right batch at its position.
-    """
-    failed = []
-    expected: dict[int, list[Tensor]] = {}
-    for name, loader in loaders.items():
-        torch.manual_seed(0)
+    numbered = copy.copy(graph).update({"n_id": torch.arange(_NODES)})
+    seeds, size = torch.arange(_BATCHES * _BATCH_SIZE) % _NODES, _BATCH_SIZE
+    links = LinkNeighborLoader(
+        graph,
+        _FANOUT,
+        graph.edge_index[:, seeds],
+        neg_sampling="binary",
+        batch_size=size,
+        shuffle=True,
+    )
+    return {
+        "collate path": (collated(small_graphs), {"depth": 3}),
+        "collate path, padded": (collated(small_graphs), {"pad": True}),
+        "collate path, workers": (collated(transformed, num_workers=2), {}),
+        "links": (links, {"depth": 2}),
+        "subgraphs (ShaDow)": (ShaDowKHopSampler(numbered, 2, 5, seeds, batch_size=size), {}),
+    }
+
+
+def _report(name: str, verdict_of: Callable[[], str]) -> str:
+    try:
+        verdict = verdict_of()
+    except RuntimeError as error:  # the rest of the report is still worth having
+        is_known = _REFUSES_PINNED in str(error)
+        verdict = "skipped: this Triton reads no pinned memory" if is_known else f"FAILED: {error}"
+    print(f"  {name:<{_NAME_WIDTH}}{verdict}")
+    return verdict
+
+
+def _verdict(loader: PrefetchLoader, verify: Callable[[int, Graph], None]) -> str:
+    torch.manual_seed(0)
+    batches = [batch.cpu() for batch in _read_with_delays(loader)]
+    wrong = abs(_BATCHES - len(batches))
+    for number, batch in enumerate(batches):
         try:
-            batches = [batch.cpu() for batch in _read_with_delays(loader)]
-        except RuntimeError as error:  # the rest of the report is still worth having
-            fault = f"FAILED: {error}"
-        else:
-            wrong = abs(_BATCHES - len(batches))
-            for number, batch in enumerate(batches):
-                try:
-                    ids = _verified_ids(batch, graph, number)
-                    _assert_equal(ids, expected.setdefault(number, ids))
-                except (AssertionError, IndexError):  # a race can leave any number in a batch
-                    wrong += 1
-            fault = f"{wrong} of {_BATCHES} WRONG" if wrong else ""
-        print(f"  {name:<{_NAME_WIDTH}}{fault or 'right'}")
-        if fault:
-            failed.append(name)
-    return failed
+            verify(number, batch)
+        except (AssertionError, IndexError):  # a race can leave any number in a batch
+            wrong += 1
+    return f"{wrong} of {_BATCHES} WRONG" if wrong else "right"
+
+
+def _check(loaders: dict[str, PrefetchLoader], graph: Graph) -> dict[str, str]:
+    """Each batch must match `graph`, and have the ids of the first right batch at its position."""
+    expected: dict[int, list[Tensor]] = {}
+
+    def verify(number: int, batch: Graph) -> None:
+        ids = _verified_ids(batch, graph, number)
+        _assert_equal(ids, expected.setdefault(number, ids))
+
+    return {name: _report(name, partial(_verdict, loaders[name], verify)) for name in loaders}
+
+
+def _compare_with_cpu(loader: Any, device: torch.device, options: dict[str, Any]) -> str:
+    """Each batch must be the one that is made for the CPU with no thread, and have its own rows."""
+    torch.manual_seed(0)
+    expected = list(PrefetchLoader(loader, "cpu", num_threads=0, **options))
+    bare = list(loader) if isinstance(loader, pyg.DataLoader) else None
+
+    def verify(number: int, batch: Graph) -> None:
+        _assert_equal(batch.to_dict(), expected[number].to_dict())
+        rows = loader.data.x[batch.n_id] if bare is None else bare[number].x
+        _assert_equal(batch.x[: len(rows)], rows)
+
+    return _verdict(PrefetchLoader(loader, device, **options), verify)
 
 
 def _read_with_delays(loader: PrefetchLoader) -> list[Graph]:

@@ -8,13 +8,20 @@ import torch_geometric
 from torch_geometric.data import Data, HeteroData
 
 from pyg_prefetch import PrefetchLoader, _selftest
+from pyg_prefetch._large_graph.features.device import DeviceFeature, Placement
 
-HOST_CASES, DEVICE_ENGINE_CASES = 8, 6
+HOST_CASES, DEVICE_ENGINE_CASES = 13, 6
 
 
 @pytest.fixture
 def small(monkeypatch):
-    sizes = {"_NODES": 2000, "_EDGES": 9000, "_BATCHES": 6, "_BATCH_SIZE": 50}
+    sizes = {
+        "_NODES": 2000,
+        "_EDGES": 9000,
+        "_BATCHES": 6,
+        "_BATCH_SIZE": 50,
+        "_GRAPHS_PER_BATCH": 4,
+    }
     sizes |= {"_DELAY_MATRIX_SIZE": 8, "_DELAY_SECONDS": 1e-4}
     for name, value in sizes.items():
         monkeypatch.setattr(_selftest, name, value)
@@ -86,19 +93,33 @@ def test_it_reports_an_engine_that_cannot_start_and_goes_on(gpu, tiny, monkeypat
     assert re.search(r"FAILED: .*ZeroDivisionError.*ms per batch", capsys.readouterr().out, re.S)
 
 
+def test_it_skips_what_is_known_not_to_run(gpu, tiny, untimed, monkeypatch, capsys):
+    def refuse_pinned(feature, *arguments):
+        if feature.placement is Placement.PINNED:
+            raise ValueError("Pointer argument (at 0) doesn't reference XPU device memory")
+        return gather(feature, *arguments)
+
+    gather = DeviceFeature.gather
+    monkeypatch.setattr(DeviceFeature, "gather", refuse_pinned)
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    assert _selftest.main(["--device", str(gpu)]) == 0
+    skipped = cases_with("skipped", capsys.readouterr().out)
+    assert skipped == ["device engine, pinned, 25% cached", "device engine, x pinned"]
+
+
 def negate_features(batch):
     batch.apply(torch.neg, "x")
 
 
 def fill_padding(batch):
     for store in batch.node_stores:
-        if "pad_node_mask" in store:
+        if "pad_node_mask" in store and "n_id" in store:
             store.x[~store.pad_node_mask] = 1
 
 
 def join_padding_to_a_seed(batch):
     for store in batch.edge_stores:
-        if "pad_edge_mask" in store:
+        if "pad_edge_mask" in store and "e_id" in store:
             store.edge_index[1, ~store.pad_edge_mask] = 0
 
 
