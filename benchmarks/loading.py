@@ -3,7 +3,6 @@
 import argparse
 import gc
 import importlib.util
-import json
 import subprocess
 import sys
 import time
@@ -99,8 +98,8 @@ def graphbolt(python: str, case: str, batches: int, stack: ExitStack) -> Callabl
     return measure
 
 
-def run(case: str, args: argparse.Namespace) -> dict[str, float]:
-    """Times every contender on one case. Prints and returns the milliseconds per batch."""
+def run(case: str, args: argparse.Namespace) -> None:
+    """Times every contender on one case. Prints the milliseconds per batch."""
     gc.collect()  # PyG's loaders refer to themselves, so the last case's graphs are still here
     device = DeviceHelper(args.device).device
     batches = args.batches or (DEFAULT_CASES | MODE_CASES)[case]
@@ -133,7 +132,6 @@ def run(case: str, args: argparse.Namespace) -> dict[str, float]:
             contenders["DGL GraphBolt"] = graphbolt(args.graphbolt, case, batches, stack)
         times = interleave(contenders, args.rounds, rest=0.3)
     report(f"{case}, {batches} batches on {device}", times, min(times[name] for name in STOCK))
-    return times
 
 
 def main() -> None:
@@ -144,7 +142,6 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batches", type=int, help="batches per epoch")
-    parser.add_argument("--json", type=Path, help="write the times here, for chart.py")
     with_dgl = sys.executable if importlib.util.find_spec("dgl") else None
     parser.add_argument(
         "--graphbolt", default=with_dgl, metavar="PYTHON", help="an interpreter that has DGL"
@@ -153,9 +150,8 @@ def main() -> None:
     if not torch_geometric.typing.WITH_PYG_LIB:
         parser.error("the stock contenders need pyg-lib; see docs/performance.md")
     print(f"torch {torch.__version__}, PyG {torch_geometric.__version__}")
-    results = {case: run(case, args) for case in args.cases}
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2))
+    for case in args.cases:
+        run(case, args)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The six promises of docs/architecture.md, for each loader class and each option of ours.
+"""The six promises of CONTRIBUTING.md, for each loader class and each option of ours.
 
 The fixture `device` checks the second: it fails on any race that the simulator finds.
 """

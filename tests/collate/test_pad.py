@@ -409,7 +409,7 @@ def test_outputs_and_gradients_equal_those_without_padding():
         )
 
 
-def test_the_guides_way_through_to_dense_batch_keeps_the_real_nodes():
+def test_to_dense_batch_with_max_num_nodes_keeps_the_real_nodes():
     for batch in padded(skewed_molecules(11)):
         most = int(batch.ptr.diff()[batch.pad_graph_mask].max())
         dense, _ = to_dense_batch(batch.x, batch.batch, 0, most, batch.num_graphs)

@@ -170,7 +170,7 @@ def test_kernel_takes_hits_from_the_cache(gpu):
     assert next(iter(loader)).x.tolist() == [[1] * 4] * 2
 
 
-def test_edits_are_seen_as_the_guide_says(gpu):
+def test_edits_are_seen_in_the_next_batch(gpu):
     data, cache, seen = small(gpu), FeatureCache("1MB"), []
     data.x, data.y, data.z = data.x * 0, torch.zeros(40), torch.zeros(40, 3)
     loader = wrap(nodes(data, batch_size=4), gpu, feature_cache=cache)
