@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 
 from .._internals import allocate_for_process, forget_workers
+from .sharing import guard_pickling
 from .tree import is_dense
 
 _MOST_BYTES = 512 << 10  # copying a larger tensor takes longer than giving it a file of its own
@@ -97,6 +98,7 @@ def kept_for_workers(loader: Any, purpose: str, make: Callable[[], DataLoader[An
     is kept there, as torch keeps its own workers. From a table of ours, a `collate_fn` that refers
     to the loader would keep both alive for ever.
     """
+    guard_pickling()  # so that spawned workers map a mapped data set, and do not copy it
     if not loader.persistent_workers:
         return make()
     kept = vars(loader).get(_KEPT)
