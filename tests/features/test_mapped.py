@@ -171,11 +171,13 @@ def test_without_madvise_rows_are_read_all_the_same(x, tmp_path, monkeypatch, re
 
 @pytest.mark.parametrize("pad", [False, True])
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_cold_packed_data_set(device, tmp_path, shards, pad):
+def test_a_cold_packed_data_set(device, tmp_path, monkeypatch, shards, pad):
     graphs = [
         Data(x=torch.rand(32, 256), edge_index=torch.randint(8, (2, 128 * (i % 7))), y=float(i))
         for i in range(4000)
     ]
+    # The first batches are in RAM, so a later one could otherwise pass without a probe.
+    monkeypatch.setattr("pyg_prefetch._prefetch.mapped._MAX_UNPROBED_ITEMS", 0)
     packed, path = pack(graphs, log=False), tmp_path / "packed.pt"
     torch.save(packed, path)
 
