@@ -1,6 +1,7 @@
 """Writes a file so that it appears whole or not at all."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
     with folder_beside(path) as folder:
         yield (unfinished := folder / path.name)
         if unfinished.exists():
+            if path.exists():
+                shutil.copymode(path, unfinished)
             unfinished.replace(path)
 
 

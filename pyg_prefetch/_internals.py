@@ -230,6 +230,14 @@ def rewrap_index(cls: Any, state: dict[str, Any]) -> Tensor:
     return index
 
 
+def keep_devices_in_load() -> None:
+    """Has the running `torch.load` leave an `EdgeIndex` or the like on the device it was saved on.
+
+    Call it from a function given as `map_location`, with which torch would refuse such a tensor.
+    """
+    torch.serialization._serialization_tls.map_location = None
+
+
 def coo_parts(tensor: Tensor) -> list[Tensor]:
     """Returns the indices and values of a sparse COO tensor.
 

@@ -11,8 +11,8 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
+from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,12 +20,15 @@ import numpy as np
 import torch
 from torch import UntypedStorage
 
+from .._internals import keep_devices_in_load
+
 CAN_REMAP = os.access("/proc/self/pagemap", os.R_OK)
 
 # Without it, Linux refuses a private mapping that is larger than memory. Python 3.13 has the name.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _PRESENT_OR_SWAPPED, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)  # in /proc/self/pagemap
 _PAGES_PER_READ = 1 << 16
+_SHARED_BY_TORCH = "/dev/shm/torch_"  # files that torch passes on itself
 
 
 class Region(NamedTuple):
@@ -64,6 +67,7 @@ def load_mapped(path: Path, same_bytes: BinaryIO) -> Any:
     whole, regions = map_file(same_bytes.fileno()), functools.cache(_file_regions)
 
     def move(storage: Any, location: str) -> Any:
+        keep_devices_in_load()
         if location != "cpu":
             return None  # which leaves it to torch
         if (region := _region_of(storage, regions())) is None:  # it is empty
@@ -79,7 +83,7 @@ def _file_regions() -> list[Region]:
     regions = []
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n")[:-1]:
         addresses, permissions, offset, _, inode, *name = line.split(maxsplit=5)
-        if name and name[0].startswith("/"):
+        if name and name[0].startswith("/") and not name[0].startswith(_SHARED_BY_TORCH):
             start, end = (int(address, 16) for address in addresses.split("-"))
             where = start, end, int(offset, 16)
             regions.append(Region(*where, name[0], int(inode), permissions == "rw-s"))
@@ -99,7 +103,7 @@ class SentFile:
         weakref.finalize(self, file.close)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _map_received, (DupFd(self.descriptor), self._writes_through)
+        return _map_received, (reduction.DupFd(self.descriptor), self._writes_through)
 
 
 def _map_received(sent: Any, writes_through: bool) -> UntypedStorage:

@@ -65,10 +65,10 @@ def guard_pickling() -> None:
 
 def _reduce_guarded(reduce: Callable[[UntypedStorage], Any], storage: UntypedStorage) -> Any:
     """Calls `reduce`, the earlier reducer, while no thread is reading `storage`."""
+    if place := place_in_file(storage):
+        return _part_of_file, (*place, storage.nbytes())
     with ExitStack() as stack:
         if not storage.is_shared():  # one that is in shared memory already does not move
-            if place := place_in_file(storage):
-                return _part_of_file, (*place, storage.nbytes())
             for guard in _guards:
                 guard.exclude_readers(storage, stack)
         return reduce(storage)

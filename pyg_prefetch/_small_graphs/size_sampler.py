@@ -216,6 +216,10 @@ def _place_in_job(num_replicas: int | None, rank: int | None) -> tuple[int, int]
 
 
 def _check_budget(totals: np.ndarray, budget: np.ndarray) -> None:
+    if not totals[:, 0].any():
+        raise ValueError(
+            "PyG counts no node in these graphs, so no budget can be kept. Set their num_nodes"
+        )
     for name, counts, most in zip(("nodes", "edges"), totals.T, budget, strict=True):
         if counts.max() > most:
             raise ValueError(
@@ -241,9 +245,9 @@ def _even_batches(
             break
     else:
         raise ValueError(
-            f"Cannot give each of {num_replicas} ranks equally many batches: that takes {count} "
-            f"within this budget, but there are only {len(order)} graphs. Raise the budget, or "
-            "use a number of graphs that the ranks divide"
+            f"Found no way to give each of {num_replicas} ranks equally many batches, with only "
+            f"{len(order)} graphs for {count} batches. Raise the budget, or use a number of "
+            "graphs that the ranks divide"
         )
 
     reach = _reach(totals[order], budget)

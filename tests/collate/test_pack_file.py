@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from small_graphs import EXTRAS, OwnDataset, make_graph, molecules, run
 from support import read, repeatable, same
 from torch.utils.data import Subset
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.loader import DataLoader
 
@@ -131,6 +132,18 @@ def test_a_file_is_replaced_but_not_under_those_who_map_it(path):
     assert same(read(first), read(graphs))
 
 
+def test_a_replaced_file_stays_private(path):
+    path.touch(0o600)
+    pack(molecules(3), path=path, log=False)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_edges_of_class_edge_index(path):
+    edges = [EdgeIndex([[0, n], [1, 0]], sparse_size=(n + 1, n + 1)) for n in (1, 2, 3)]
+    graphs = [Data(x=torch.rand(each.num_rows, 2), edge_index=each) for each in edges]
+    assert same(read(pack(graphs, path=path, log=False)), read(pack(graphs, log=False)))
+
+
 def test_what_path_may_be(tmp_path, path):
     with pytest.raises(ValueError, match="one file"):
         pack(molecules(), path=tmp_path)
@@ -227,6 +240,10 @@ def test_a_spawned_process_maps_the_file_unless_that_holds_something_else(tmp_pa
         flag = mmap.MAP_SHARED if "shared" in name else mmap.MAP_PRIVATE
         with torch.serialization.set_default_mmap_options(flag):
             datasets[name] = load(tmp_path / name)
+    for name in ("from_file", "from_file shared"):
+        torch.arange(16.0).numpy().tofile(tmp_path / name)
+        x = torch.from_file(str(tmp_path / name), "shared" in name, 16)
+        datasets[name] = [None, Data(x=x, y=torch.ones(1).share_memory_())]
     inodes = {name: (tmp_path / name).stat().st_ino for name in datasets}
     packed("replaced", 2.0), packed("loaded and replaced", 2.0)
     datasets["edited"].x.numpy()[1300] = 3

@@ -47,7 +47,7 @@ def numbers(batches):
     shuffle=st.booleans(),
 )
 def test_every_graph_comes_once_within_the_budget(sizes, budget, ranks, shuffle):
-    sizes += [(1, 1)] * (-len(sizes) % ranks)
+    sizes += [(1, 1)] * (ranks - len(sizes) % ranks)
     dataset, options = Graphs(of_sizes(sizes)), {"shuffle": shuffle, "num_replicas": ranks}
     samplers = [SizeBatchSampler(dataset, *budget, **options, rank=r) for r in range(ranks)]
     length = len(samplers[0])
@@ -277,3 +277,9 @@ def test_refuses_the_state_of_another_seed():
     other.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="does not repeat"):
         iter(other)
+
+
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
+def test_graphs_whose_nodes_cannot_be_counted_are_refused():
+    with pytest.raises(ValueError, match="num_nodes"):
+        SizeBatchSampler([Data(atoms=torch.ones(30))] * 4, max_nodes=40)

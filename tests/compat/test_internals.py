@@ -152,6 +152,15 @@ def test_cluster_data_asks_for_its_parts():
     assert sorted(parts[1].node.tolist()) == list(range(1, 200, 2))
 
 
+def test_an_edge_index_loads_with_a_function_as_map_location(tmp_path):
+    def move(storage, location):
+        internals.keep_devices_in_load()
+        return storage
+
+    torch.save(EdgeIndex([[0], [1]]), tmp_path / "edges.pt")
+    assert torch.load(tmp_path / "edges.pt", move, weights_only=False).tolist() == [[0], [1]]
+
+
 def test_forget_workers():
     loader = DataLoader([0], num_workers=1, persistent_workers=True)
     assert not internals.has_workers(loader)
