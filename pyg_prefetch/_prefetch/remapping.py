@@ -8,6 +8,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import sys
 import weakref
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ CAN_REMAP = os.access("/proc/self/pagemap", os.R_OK)
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _PRESENT_OR_SWAPPED, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)  # in /proc/self/pagemap
 _PAGES_PER_READ = 1 << 16
-_SHARED_BY_TORCH = "/dev/shm/torch_"  # files that torch passes on itself
+_SHARED_BY_TORCH = re.compile(r"/dev/shm/torch(_\d+)+( \(deleted\))?")  # it passes these on itself
 
 
 class Region(NamedTuple):
@@ -83,7 +84,7 @@ def _file_regions() -> list[Region]:
     regions = []
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n")[:-1]:
         addresses, permissions, offset, _, inode, *name = line.split(maxsplit=5)
-        if name and name[0].startswith("/") and not name[0].startswith(_SHARED_BY_TORCH):
+        if name and name[0].startswith("/"):
             start, end = (int(address, 16) for address in addresses.split("-"))
             where = start, end, int(offset, 16)
             regions.append(Region(*where, name[0], int(inode), permissions == "rw-s"))
@@ -127,7 +128,8 @@ def place_in_file(storage: UntypedStorage) -> tuple[SentFile, int] | None:
     if process not in _sent_by_process:
         _sent_by_process[process] = dict.fromkeys(_file_regions())
     sent = _sent_by_process[process]
-    if (region := _region_of(storage, list(sent))) is None:
+    region = _region_of(storage, list(sent))
+    if region is None or _SHARED_BY_TORCH.fullmatch(region.name):
         return None
     file = sent[region] = sent[region] or _reopen(region)
     if file is None or _is_edited(storage, region, file.descriptor):

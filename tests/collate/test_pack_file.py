@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
@@ -262,6 +263,23 @@ def test_a_spawned_process_maps_the_file_unless_that_holds_something_else(tmp_pa
         assert (x, y) == (dataset[1].x.tolist(), dataset[1].y.tolist()), name
         is_mapped = name not in ("edited", "loaded and replaced")
         assert (inode == inodes[name] == inode_behind(dataset[1].x)) == is_mapped, name
+
+
+def add_one(tensor):
+    assert tensor.is_shared()
+    tensor += 1
+
+
+def test_torch_still_sends_its_own_shared_memory_but_a_file_beside_it_is_mapped():
+    with tempfile.TemporaryDirectory(prefix="torch_", dir="/dev/shm") as folder:
+        path = Path(folder, "packed.pt")
+        packed = pack(molecules(3), path=path, log=False)
+        assert inode_behind(packed.x) == path.stat().st_ino
+    counter = torch.zeros(1).share_memory_()
+    process = multiprocessing.get_context("spawn").Process(target=add_one, args=(counter,))
+    process.start()
+    process.join()
+    assert counter.item() == 1
 
 
 def test_spawned_workers_leave_the_mapping_in_place_and_no_file_open(path):
