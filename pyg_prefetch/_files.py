@@ -1,5 +1,6 @@
 """Writes a file so that it appears whole or not at all."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -66,6 +67,7 @@ def save_to_disk(value: object, path: Path) -> None:
         finally:
             sink.is_wanted = False
             del value  # whose mapped files a traceback would keep on the disk
+            gc.collect()  # as would a cycle in torch 2.7's writer
         if sink.error is not None:
             raise sink.error
         file.flush()

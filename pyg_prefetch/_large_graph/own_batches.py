@@ -1,6 +1,7 @@
 """The plain sources for sampling loaders whose own workers, or own code, must make the batches."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ class WorkersSource(PlainSource):
         order = order_of(self.context, self._sampler)
         start, batches = order.open(overlaps_previous, self.options.background)
         self.start = start
-        workers = kept_for_workers(self.loader, "our indices", self._new_workers)
+        workers = kept_for_workers(
+            self.loader, "our indices", self._new_workers, self.context.memos
+        )
         # A position's first part holds the RNGs, which are too large to send with every batch.
         workers.sampler.work = ((b.position[1:], b.as_array, b.rng_seed) for b in batches)
         workers.generator.manual_seed(order.epoch_rng_seed)
@@ -157,7 +160,8 @@ class OwnBatchesSource(PlainSource):
         if all(getattr(loader, name) is value for name, value in changes.items()):
             return loader  # type: ignore[no-any-return]
         purpose = f"a copy with a {type(base_sampler)}"
-        return kept_for_workers(self.loader, purpose, lambda: altered_copy(loader, **changes))  # type: ignore[no-any-return]
+        make = partial(altered_copy, loader, **changes)
+        return kept_for_workers(self.loader, purpose, make, self.context.memos)  # type: ignore[no-any-return]
 
 
 def _with_sampler(loader: object, base_sampler: object) -> dict[str, object]:

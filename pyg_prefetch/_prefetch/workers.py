@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 
 from .._internals import allocate_for_process, forget_workers
+from .._memo import Memos
 from .sharing import guard_pickling
 from .tree import is_dense
 
@@ -91,16 +92,25 @@ def can_be_copied(loader: object) -> bool:
     return not (hasattr(type(loader), "__del__") or hasattr(type(loader), "__getattr__"))
 
 
-def kept_for_workers(loader: Any, purpose: str, make: Callable[[], DataLoader[Any]]) -> Any:
+def kept_for_workers(
+    loader: Any, purpose: str, make: Callable[[], DataLoader[Any]], memos: Memos | None = None
+) -> Any:
     """The loader that `make` gives in place of the user's.
 
     With `persistent_workers`, it lasts as long as the user's, whichever wrapper reads that. So it
     is kept there, as torch keeps its own workers. From a table of ours, a `collate_fn` that refers
     to the loader would keep both alive for ever.
+
+    PyG's sampling loaders are freed only by the garbage collector, which takes seconds to end a
+    worker. So theirs are kept in the wrapper's `memos`.
     """
     guard_pickling()  # so that spawned workers map a mapped data set, and do not copy it
     if not loader.persistent_workers:
         return make()
+    if memos is not None:
+        return memos.get(
+            "workers", (purpose, id(loader)), lambda: _WorkerOwner(make(), purpose)
+        ).loader
     kept = vars(loader).get(_KEPT)
     if kept is None or kept.purpose != (purpose, id(loader)):  # a copy may have inherited it
         end_workers(loader)

@@ -326,7 +326,9 @@ def test_workers_end_with_the_loader():
     workers = set(multiprocessing.active_children()) - others
     del loader
     gc.collect()
-    assert [worker.is_alive() for worker in workers] == [False]
+    (worker,) = workers
+    worker.join(60)  # torch does not wait for one that it has had to terminate
+    assert not worker.is_alive()
 
 
 def test_two_loops_cannot_share_persistent_workers():
