@@ -229,9 +229,10 @@ def test_every_kind_of_tensor_arrives_with_its_own_storage_and_no_file():
         "array": np.arange(3),
     }
     carried(0)  # torch opens some files once
+    gc.collect()
     before = open_files()
     found = carried(batch)
-    assert open_files() == before
+    assert open_files() <= before  # an earlier test's threads may still be closing some
     assert [type(value) for value in found.values()] == [type(value) for value in batch.values()]
     assert torch.equal(found.pop("conjugate"), batch.pop("conjugate"))
     assert torch.equal(found.pop("sparse").to_dense(), batch.pop("sparse").to_dense())
