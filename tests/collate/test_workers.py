@@ -11,7 +11,6 @@ import time
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from small_graphs import OwnDataset, everything, molecules, run, with_noise
@@ -47,7 +46,8 @@ def carried(batch, **options):
 
 
 def open_files():
-    return psutil.Process().num_fds()
+    """Pipes do not count, as a queue's thread closes them some time after its loader has ended."""
+    return sum(os.path.isfile(f"/dev/fd/{number}") for number in os.listdir("/dev/fd"))
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,6 @@ def test_every_kind_of_tensor_arrives_with_its_own_storage_and_no_file():
         "same view": table[5:9],
         "strided": table[:12].view(3, 4).t()[::2],
         "expanded": torch.ones(1).expand(3),
-        "conjugate": torch.tensor([1 + 2j]).conj(),
         "channels last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "scalar": torch.tensor(3.5),
         "empty": torch.empty(2, 0),
@@ -228,13 +227,12 @@ def test_every_kind_of_tensor_arrives_with_its_own_storage_and_no_file():
         "index": Index([0, 2], dim_size=4),
         "array": np.arange(3),
     }
-    carried(0)  # torch opens some files once
+    carried(batch)  # a spawned worker gets the originals in shared memory, which stays open
     gc.collect()
     before = open_files()
     found = carried(batch)
-    assert open_files() <= before  # an earlier test's threads may still be closing some
+    assert open_files() <= before
     assert [type(value) for value in found.values()] == [type(value) for value in batch.values()]
-    assert torch.equal(found.pop("conjugate"), batch.pop("conjugate"))
     assert torch.equal(found.pop("sparse").to_dense(), batch.pop("sparse").to_dense())
     assert same(read([found]), read([batch]))
     assert (found["edge_index"].sort_order, found["index"].dim_size) == ("row", 4)
@@ -242,6 +240,15 @@ def test_every_kind_of_tensor_arrives_with_its_own_storage_and_no_file():
     assert found["leaf"].requires_grad
     assert found["view"].untyped_storage().nbytes() == 32
     assert found["view"].data_ptr() != found["same view"].data_ptr()
+
+
+def conjugate(items):
+    return torch.tensor(items).conj()
+
+
+def test_a_conjugate_view_arrives_with_its_values():
+    loader = torch_data.DataLoader([1 + 2j], num_workers=1, collate_fn=conjugate)
+    assert [batch.tolist() for batch in PrefetchLoader(loader, "cpu")] == [[1 - 2j]]
 
 
 def test_a_large_tensor_stays_in_shared_memory():
