@@ -8,6 +8,7 @@ import importlib.util
 import multiprocessing
 import os
 import threading
+import time
 
 import pytest
 import simacc
@@ -104,14 +105,12 @@ def sim(request):
 def seeded_and_no_thread_left():
     torch.manual_seed(0)
     yield
-    for _ in range(2):
-        left = [t for t in threading.enumerate() if t.name.startswith("pyg_prefetch")]
-        if not left:
-            return
+    # Not `join`: the collector can hold a thread up for seconds before it counts as started.
+    deadline = time.monotonic() + 30
+    while left := [t for t in threading.enumerate() if t.name.startswith("pyg_prefetch")]:
+        assert time.monotonic() < deadline, left
         gc.collect()
-        for thread in left:
-            thread.join(5)
-    assert not any(thread.is_alive() for thread in left)
+        time.sleep(0.01)
 
 
 @pytest.fixture
